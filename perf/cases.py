@@ -1,0 +1,153 @@
+"""What is measured. Cases named after a model are calls recorded from its training steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import bfloat16 as bf16
+from torch import complex64 as c64
+from torch import float32 as f32
+from torch import float64 as f64
+
+import tritonops as ops
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Case:
+    """`make(n)` gives the arguments. n is `full` on a GPU and `small` on the simulator."""
+
+    name: str
+    kind: str
+    ours: Callable
+    eager: Callable
+    make: Callable
+    full: int
+    small: int
+    least_bytes: Callable | None = None  # of the arguments, if not all that is read and written
+
+    def bytes_moved(self, args, result):
+        return self.least_bytes(*args) if self.least_bytes else distinct_bytes([args, result])
+
+
+def distinct_bytes(value):
+    if isinstance(value, list | tuple):
+        return sum(map(distinct_bytes, value))
+    if not isinstance(value, torch.Tensor):
+        return 0
+    sizes = (size for size, stride in zip(value.shape, value.stride(), strict=True) if stride)
+    return math.prod(sizes) * value.itemsize
+
+
+def rand(dtype, *shape):
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, dtype=dtype, device=DEVICE)
+    return torch.randint(2 if dtype == torch.bool else 100, shape, dtype=dtype, device=DEVICE)
+
+
+def nhwc(dtype, n, c, h, w):
+    return rand(dtype, n, h, w, c).permute(0, 3, 1, 2)
+
+
+def bshd(n):
+    return rand(bf16, 8, n, 9, 64).transpose(1, 2)
+
+
+def twins(name):
+    return getattr(ops, name), getattr(torch, name, None) or getattr(torch.Tensor, name)
+
+
+def into_new(copy, dtype=None):
+    return lambda x: copy(torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device), x)
+
+
+def eager_diag_fill(x, values):
+    result = x.clone()
+    result.diagonal(0, -2, -1).copy_(values)
+    return result
+
+
+def plus_scaled_eye(x, scale):
+    return x + scale * torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+
+
+def sectors_of_diagonal(x, *values):
+    """Memory comes in 32-byte sectors, so that is the least a lone element costs."""
+    count = x.diagonal(0, -2, -1).numel()
+    return min(32 * count, x.nbytes) + (distinct_bytes(values) if values else count * x.itemsize)
+
+
+def triangle_bytes(x):
+    return x.nbytes * 3 // 2 if x.shape[-1] * x.itemsize > 64 else 2 * x.nbytes
+
+
+ADD, MUL, TRIL, TRIU = map(twins, ["add", "mul", "tril", "triu"])
+CONTIGUOUS = into_new(ops.copy_), into_new(torch.Tensor.copy_)
+TO_FLOAT = into_new(ops.copy_, f32), torch.Tensor.float
+TO_BF16 = into_new(ops.copy_, bf16), torch.Tensor.bfloat16
+DIAG_FILL = ops.diag_fill, eager_diag_fill
+DIAG_FILL_ = ops.diag_fill_, lambda x, v: x.diagonal(0, -2, -1).copy_(v)
+BATCH_DIAG = ops.batch_diag, lambda x: x.diagonal(0, -2, -1).contiguous()
+TRACE = ops.trace, lambda x: x.diagonal(0, -2, -1).sum(-1)
+
+# fmt: off
+CORE = [
+    Case("gpt2 mul f32", "dense", *MUL, lambda n: (rand(f32, 8, n, 3072), rand(f32, 8, n, 3072)), 1024, 8),
+    Case("gpt2 mul by number f32", "dense", *MUL, lambda n: (rand(f32, 8, n, 3072), 0.5), 1024, 8),
+    Case("llama residual add bf16", "dense", *ADD, lambda n: (rand(bf16, 8, n, 576), rand(bf16, 8, n, 576)), 2048, 64),
+    Case("resnet add_ channels_last f32", "dense", *twins("add_"), lambda n: (nhwc(f32, n, 256, 56, 56), nhwc(f32, n, 256, 56, 56)), 64, 1),
+    Case("add odd length bf16", "dense", *ADD, lambda n: (rand(bf16, n), rand(bf16, n)), 100_000_007, 300_007),
+    Case("mul complex64", "dense", *MUL, lambda n: (rand(c64, n), rand(c64, n)), 1 << 25, 1 << 17),
+    Case("llama cast bf16 to f32", "mixed", *TO_FLOAT, lambda n: (rand(bf16, 8, n, 49152),), 2048, 1),
+    Case("cast f32 to bf16", "mixed", *TO_BF16, lambda n: (rand(f32, n, 4096),), 16384, 64),
+    Case("mul f32 by bool mask", "mixed", *MUL, lambda n: (rand(f32, 32, n, 2048), rand(torch.bool, 32, n, 2048)), 512, 4),
+    Case("llama column broadcast f32", "broadcast", *MUL, lambda n: (rand(f32, 8, n, 576), rand(f32, 8, n, 1)), 2048, 64),
+    Case("llama row broadcast bf16", "broadcast", *MUL, lambda n: (rand(bf16, 576), rand(bf16, 8, n, 576)), 2048, 64),
+    Case("llama rope q*cos bf16", "broadcast", *MUL, lambda n: (bshd(n), rand(bf16, 1, 1, n, 64)), 2048, 64),
+    Case("row broadcast 1000 bf16", "broadcast", *ADD, lambda n: (rand(bf16, n, 1000), rand(bf16, 1000)), 100_000, 300),
+    Case("column broadcast 1000 bf16", "broadcast", *ADD, lambda n: (rand(bf16, n, 1000), rand(bf16, n, 1)), 100_000, 300),
+    Case("channel broadcast NCHW bf16", "broadcast", *MUL, lambda n: (rand(bf16, n, 256, 56, 56), rand(bf16, 256, 1, 1)), 128, 1),
+    Case("outer sum f32", "broadcast", *ADD, lambda n: (rand(f32, n, 1, 1024), rand(f32, n, 1024, 1)), 128, 1),
+    Case("lstm bias 33278 f32", "unaligned", *ADD, lambda n: (rand(f32, n, 35, 33278), rand(f32, 33278)), 20, 1),
+    Case("bias 1001 bf16", "unaligned", *ADD, lambda n: (rand(bf16, n, 1001), rand(bf16, 1001)), 100_000, 300),
+    Case("slices of odd rows f32", "unaligned", *ADD, lambda n: (rand(f32, n, 1001)[:, 1:], rand(f32, n, 1001)[:, :-1]), 40_000, 200),
+    Case("halves of rows bf16", "sliced", *MUL, lambda n: rand(bf16, n, 8192).chunk(2, -1), 16384, 64),
+    Case("llama rope sum bf16", "permuted", *ADD, lambda n: (bshd(n), rand(bf16, 8, 9, n, 64)), 2048, 64),
+    Case("llama head transpose bf16", "permuted", *CONTIGUOUS, lambda n: (rand(bf16, 8, 9, n, 64).transpose(1, 2),), 2048, 64),
+    Case("transposed copy f32", "transposed", *CONTIGUOUS, lambda n: (rand(f32, n, n).T,), 8192, 512),
+    Case("transposed copy bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, n).T,), 12288, 512),
+    Case("transposed copy int8", "transposed", *CONTIGUOUS, lambda n: (rand(torch.int8, n, n).T,), 16384, 512),
+    Case("transposed copy 1000s bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 1000, 1000).mT,), 100, 1),
+    Case("transposed copy odd f32", "unaligned", *CONTIGUOUS, lambda n: (rand(f32, n, n + 2).T,), 8191, 511),
+    Case("NCHW to NHWC bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 256, 56, 56).permute(0, 2, 3, 1),), 128, 1),
+    Case("NHWC to NCHW, 3 channels f32", "unaligned", *CONTIGUOUS, lambda n: (nhwc(f32, n, 3, 224, 224),), 256, 2),
+    Case("gp column- by row-major f64", "transposed", *MUL, lambda n: (rand(f64, n, n).T, rand(f64, n, n)), 8192, 256),
+    Case("cholesky A + B.mT f32", "transposed", *ADD, lambda n: (rand(f32, 32, n, n), rand(f32, 32, n, n).mT), 1024, 128),
+]
+
+DIAGONAL = [
+    Case("diag_fill f32", "diag_fill", *DIAG_FILL, lambda n: (rand(f32, n, n), rand(f32, n)), 8192, 512),
+    Case("diag_fill 1000s bf16", "diag_fill", *DIAG_FILL, lambda n: (rand(bf16, n, 1000, 1000), rand(bf16, n, 1000)), 100, 1),
+    Case("diag_fill odd f32", "diag_fill", *DIAG_FILL, lambda n: (rand(f32, n, n), rand(f32, n)), 8191, 511),
+    Case("diag_fill complex64", "diag_fill", *DIAG_FILL, lambda n: (rand(c64, 32, n, n), rand(f32, 32, n)), 1024, 64),
+    Case("diag_fill 3x3 f32", "tiny", *DIAG_FILL, lambda n: (rand(f32, n, 3, 3), rand(f32, n, 3)), 1 << 22, 1 << 14),
+    Case("diag_fill 16x16 f32", "tiny", *DIAG_FILL, lambda n: (rand(f32, n, 16, 16), rand(f32, n, 16)), 1 << 18, 1 << 10),
+    Case("diag_add, against K + s * eye, f32", "diag_fill", ops.diag_add, plus_scaled_eye, lambda n: (rand(f32, n, n), 0.1), 8192, 512),
+    Case("gp diag_embed f32", "diag_fill", *twins("diag_embed"), lambda n: (rand(f32, 1).expand(n),), 8192, 512),
+    Case("gp tril f32", "triangle", *TRIL, lambda n: (rand(f32, n, n),), 8192, 512, triangle_bytes),
+    Case("triu bf16", "triangle", *TRIU, lambda n: (rand(bf16, n, n),), 12288, 1024, triangle_bytes),
+    Case("triu column-major f32", "triangle", *TRIU, lambda n: (rand(f32, n, n).T,), 8192, 512, triangle_bytes),
+    Case("triu_ f32", "in place", *twins("triu_"), lambda n: (rand(f32, n, n),), 16384, 512, lambda x: x.nbytes // 2),
+    Case("triu 2x2 f32", "tiny", *TRIU, lambda n: (rand(f32, n, 2, 2),), 1 << 24, 1 << 15, triangle_bytes),
+    Case("triu 8x8 bf16", "tiny", *TRIU, lambda n: (rand(bf16, n, 8, 8),), 1 << 21, 1 << 12, triangle_bytes),
+    Case("eigh diagonal fill f32", "diagonal", ops.diag_fill_, lambda x, v: x.diagonal(0, -2, -1).fill_(v), lambda n: (rand(f32, n, 1024, 1024), 1.0), 32, 2, sectors_of_diagonal),
+    Case("eig diagonal copy complex64", "diagonal", *DIAG_FILL_, lambda n: (rand(c64, n, 1024, 1024), rand(c64, n, 1024)), 32, 2, sectors_of_diagonal),
+    Case("batch_diag f32", "diagonal", *BATCH_DIAG, lambda n: (rand(f32, n, 64, 64),), 1 << 16, 64, sectors_of_diagonal),
+    Case("batch_diag 3x3 f32", "diagonal", *BATCH_DIAG, lambda n: (rand(f32, n, 3, 3),), 1 << 23, 1 << 14, sectors_of_diagonal),
+    Case("trace 4x4 f32", "diagonal", *TRACE, lambda n: (rand(f32, n, 4, 4),), 1 << 22, 1 << 13, lambda x: x.nbytes * 17 // 16),
+]
+# fmt: on
+
+CASES = CORE + DIAGONAL

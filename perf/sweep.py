@@ -1,0 +1,87 @@
+"""usage: python -m perf.sweep [PATTERN]
+
+Times the cases whose names match under alternatives to the planner's rules, on a GPU. Prints each
+as a share of the copy ceiling. A rule worth changing shows as a column that beats the first.
+"""
+
+import gc
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from tritonops.launcher import tiling
+from tritonops.launcher.cache import Plans
+
+from .cases import CASES
+from .timing import Replay, argument_sets, copy_ceiling
+
+CURRENT = tiling.RULES
+RUNS = {
+    f"w{warps}v{vectors}": replace(CURRENT, warps=warps, vectors=vectors)
+    for warps, vectors in [(4, 1), (4, 4), (8, 1), (8, 2), (2, 2), (16, 1)]
+} | {
+    "uniform": replace(CURRENT, own_widths=False),
+    "p1": replace(CURRENT, pieces=1),
+    "p1v1": replace(CURRENT, pieces=1, vectors=1),
+    "p4v4": replace(CURRENT, pieces=4, vectors=4),
+    "evict": replace(CURRENT, load_policy="evict_first"),
+    "st.cs": replace(CURRENT, store_policy=".cs"),
+}
+SQUARES = {
+    "{}x{}w{}".format(*tile): replace(CURRENT, tiles=dict.fromkeys(CURRENT.tiles, tile))
+    for tile in [
+        *[(32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4), (64, 64, 8), (64, 64, 16)],
+        *[(32, 128, 8), (128, 32, 8), (64, 128, 8), (128, 64, 8), (128, 128, 8), (128, 128, 16)],
+    ]
+}
+
+
+def use(rules):
+    tiling.RULES = rules
+    for plans in PLANS:
+        plans.known.clear()
+
+
+PLANS = [found for found in gc.get_objects() if type(found) is Plans]
+
+
+def alternatives(case):
+    is_tiled = re.search("transposed|NHWC|column-major", f"{case.kind} {case.name}")
+    return {"current": CURRENT} | (SQUARES if is_tiled else RUNS)
+
+
+def compile_ahead(index):
+    """Fill Triton's disk cache."""
+    case = CASES[index]
+    args = case.make(case.full)
+    for rules in alternatives(case).values():
+        use(rules)
+        case.ours(*args)
+    del args
+    torch.cuda.empty_cache()
+
+
+def main(pattern=""):
+    chosen = [n for n, case in enumerate(CASES) if re.search(pattern, f"{case.kind} {case.name}")]
+    with ProcessPoolExecutor(min(os.cpu_count(), 14), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_ahead, chosen))
+    ceiling, header = copy_ceiling(), None
+    print(f"{torch.cuda.get_device_name()}: copy ceiling {ceiling / 1e9:.0f} GB/s")
+    for case in sorted((CASES[n] for n in chosen), key=lambda case: list(alternatives(case))):
+        sets, moved = argument_sets(case)
+        if header != (header := ["eager", *alternatives(case)]):
+            print(" " * 30, *(f"{name:>6}" for name in header))
+        shares = [moved / ceiling / Replay(case.eager, sets, moved).seconds_per_call()]
+        for rules in alternatives(case).values():
+            use(rules)
+            shares.append(moved / ceiling / Replay(case.ours, sets, moved).seconds_per_call())
+        print(f"{case.name:30.30}", *(f"{100 * share:6.1f}" for share in shares), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

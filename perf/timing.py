@@ -1,0 +1,54 @@
+"""Device time, from replays of a CUDA graph so that no host time is in it."""
+
+import statistics
+import time
+
+import torch
+
+from .cases import distinct_bytes
+
+WORKING_SET = 400 << 20  # eight times an H100's L2 cache
+GRAPH_BYTES = 12 << 30  # some milliseconds of work, against microseconds to start and await it
+
+
+def argument_sets(case):
+    """Enough copies of the arguments that none is still in the cache when its turn comes again."""
+    first = case.make(case.full)
+    moved = case.bytes_moved(first, case.eager(*first))
+    copies = min(-(-WORKING_SET // max(moved, distinct_bytes(first))), 32)
+    return [first, *(case.make(case.full) for _ in range(copies - 1))], moved
+
+
+class Replay:
+    """Calling it runs `calls` calls of the function, and waits for them."""
+
+    def __init__(self, function, sets, moved):
+        rounds = max(1, min(GRAPH_BYTES // moved, 256) // len(sets))
+        self.calls, self.sets, self.graph = rounds * len(sets), sets, torch.cuda.CUDAGraph()
+        for args in sets:
+            function(*args)
+        with torch.cuda.graph(self.graph):
+            for _ in range(rounds):
+                results = [function(*args) for args in sets]  # alive together, so at new addresses
+                del results
+        self()
+
+    def __call__(self):
+        self.graph.replay()
+        torch.cuda.synchronize()
+
+    def seconds_per_call(self, repeats=5):
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            self()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times) / self.calls
+
+
+def copy_ceiling():
+    """Bytes a second, read plus written, of a 1 GiB device-to-device copy."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    moved = 2 * source.nbytes
+    return moved / Replay(target.copy_, [(source,)], moved).seconds_per_call(9)

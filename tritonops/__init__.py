@@ -1,0 +1,13 @@
+"""Fast, exact Triton kernels for PyTorch."""
+
+from . import banded as banded
+from . import ops as ops
+from . import registry, strides
+from .launcher.decorator import elementwise
+
+__version__ = "0.1.0"
+__all__ = ["elementwise", "registry", "strides"]
+
+# Importing `banded` and `ops` has registered every built-in op. `__init__.pyi` lists them.
+__all__ += registry.names()
+globals().update({name: registry.get(name) for name in registry.names()})

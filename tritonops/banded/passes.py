@@ -1,0 +1,195 @@
+"""Plan launches of the banded kernels. Matrices are the last two dimensions of a view."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import triton
+
+from ..launcher.call import Call, Work
+from ..launcher.operands import Number, Spec, View
+from ..launcher.pointwise import copy_work, warn_if_lossy
+from ..launcher.tiling import (
+    SECTOR_BYTES,
+    Axis,
+    Grid,
+    Slots,
+    Space,
+    Stream,
+    Tiling,
+    arrange,
+    index_bits,
+    lay_out,
+)
+from ..runtime.compiler import Parameter
+from ..runtime.device import warp_size
+from . import kernels
+from .checks import diagonal_length
+
+SUM_BLOCK = 512  # elements that a program of `sum_diagonals` loads at a time
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is compiled in about a banded pass."""
+
+    out: Spec
+    source: Spec | None  # None for zeros, or in place
+    distance: int  # the walk that gives column - row
+    is_ragged: bool  # a vector of a dense operand may go on into the next row
+    breadth: int | None = None  # slot of the band's last distance
+    skips_loads: bool = False
+    values: Spec | None = None
+    adds: bool = False
+    cycle: int | None = None  # slots: a divisor, then `Cycle.limit` and the values' stride
+
+
+@dataclass(frozen=True)
+class SumJob:
+    out: Spec
+    source: Spec
+    batch: Axis
+    strides: int  # slot of the batch's strides
+    length: int  # slots of the diagonal's length and stride
+    lanes: int
+
+
+class Cycle(NamedTuple):
+    """Element e of a matrix takes value e % rows, if e < limit. See `diag_fill_band`."""
+
+    limit: int
+    is_last_column: bool
+
+
+def diagonal_of(matrices: View, offset: int) -> View:
+    *batch, m, n = matrices.shape
+    *batch_strides, down, across = matrices.strides
+    length = diagonal_length(m, n, offset)
+    start = (offset * across if offset >= 0 else -offset * down) if length else 0
+    shape, strides = (*batch, length), (*batch_strides, down + across)
+    return replace(matrices, shape=shape, strides=strides, start=matrices.start + start)
+
+
+def _coordinate(matrices: View, down: int, across: int, start: int) -> Stream:
+    return Stream((*[0] * (len(matrices.shape) - 2), down, across), start)
+
+
+class _Pass(NamedTuple):
+    job: Job
+    tiling: Tiling
+    grid: Grid
+    operands: list[tuple[int, Parameter]]
+    slots: Slots
+
+    def work(self, kernel: object, **more: object) -> list[Work]:
+        grid = self.grid._replace(geometry=tuple(self.slots.values))
+        constants = (kernel, replace(self.job, **more), self.tiling)  # type: ignore[arg-type]
+        return [Work(kernels.banded, constants, grid, self.operands)]
+
+
+def _tile(call: Call, views: Sequence[View], space: Space, is_scalar: bool = False) -> _Pass:
+    """The streams of `space` are the views', then the distance, then any others."""
+    row = space.sizes[0]
+    widest = 1 if is_scalar else min(16, 1 << (row.bit_length() - 1))  # no vector spans three rows
+    tiling, grid = lay_out(space, warp_size(call.device), widest)
+    walks = tiling.walks
+    specs = [Spec.of(view, n, n) for n, view in enumerate(views)]
+    is_ragged = len(space.sizes) > 1 and any(walk.flat and row % walk.width for walk in walks)
+    job = Job(specs[0], specs[1] if specs[1:] else None, len(views), is_ragged)
+    operands = [view.operand(walk) for view, walk in zip(views, walks, strict=False)]
+    return _Pass(job, tiling, grid, operands, Slots(grid.index_bits, grid.geometry))
+
+
+def set_diagonal_work(
+    call: Call,
+    out: View,
+    source: View | None,
+    values: View | Number,
+    offset: int,
+    *,
+    adds: bool = False,
+    cycle: Cycle | None = None,
+) -> list[Work]:
+    """Write `source`, or zeros, to `out`, with `values` along a diagonal. They have its shape."""
+    if not math.prod(out.shape):
+        return []
+    if not diagonal_of(out, offset).shape[-1]:
+        return copy_work(call, out, source or call.constant(0))
+    warn_if_lossy(call.name, values.dtype, out.dtype)
+    m, n = out.shape[-2:]
+    views = [out, source] if source else [out]
+    for other in (source, values):
+        if isinstance(other, View):
+            call.keep_apart(out, other, may_coincide=other is source)
+    is_last_column = cycle is not None and cycle.is_last_column
+    streams = [view.stream() for view in views]
+    streams += [
+        _coordinate(out, 0, 1, 1 - n) if is_last_column else _coordinate(out, -1, 1, -offset)
+    ]
+    # A value is found from the index that a vector of `out` does not run along.
+    by_row = is_last_column or m == 1 or (n > 1 and out.strides[-1] < out.strides[-2])
+    if isinstance(values, View):
+        step = 0 if cycle else values.strides[-1]
+        along = (step, 0, min(offset, 0) * step) if by_row else (0, step, -max(offset, 0) * step)
+        streams += [Stream((*values.strides[:-1], *along[:2]), along[2], parts=values.format.parts)]
+    if is_last_column:
+        streams += [_coordinate(out, n, 0, n - 1)]
+    elif cycle:
+        streams += [_coordinate(out, *(n + 1, 0, offset) if by_row else (0, n + 1, -offset * n))]
+    space = arrange(out.shape, streams)
+    distance, *lookups = (stream.strides[0] for stream in space.streams[len(views) :])
+    if isinstance(values, View):
+        space = space._replace(reach=values.reach)
+    tiled = _tile(call, views, space, is_scalar=distance == 0 or any(lookups))
+    if isinstance(values, Number):
+        spec = Spec(len(views))
+        tiled.operands.append(call.scalar(values, out.format))
+    else:
+        spec = Spec.of(values, len(views), len(views) + 1)
+        tiled.operands.append(values.operand(None))
+    slot = None
+    if cycle:
+        slot = tiled.slots.add_divisor(m)
+        tiled.slots.add(cycle.limit, values.strides[-1])
+    return tiled.work(kernels.set_diagonal, values=spec, adds=adds, cycle=slot)
+
+
+def band_work(call: Call, out: View, source: View | None, lowest: int, highest: int) -> list[Work]:
+    """Keep the diagonals from `lowest` to `highest`: of `source`, or without one in place."""
+    if not math.prod(out.shape):
+        return []
+    m, n = out.shape[-2:]
+    lowest, highest = (max(-m, min(offset, n)) for offset in (lowest, highest))
+    views = [out, source] if source else [out]
+    if source:
+        call.keep_apart(out, source, may_coincide=True)
+    if not source or source.is_stored_like(out):
+        views = [view.as_bits() for view in views]
+    streams = [*(view.stream() for view in views), _coordinate(out, -1, 1, -lowest)]
+    tiled = _tile(call, views, arrange(out.shape, streams)._replace(reach=m + n))
+    kernel = kernels.keep_band if source else kernels.clear_outside_band
+    skips_loads = n * out.dtype.itemsize > SECTOR_BYTES  # a shorter row arrives whole regardless
+    return tiled.work(kernel, breadth=tiled.slots.add(highest - lowest), skips_loads=skips_loads)
+
+
+def sum_work(out: View, diagonals: View) -> list[Work]:
+    """Sum over the last dimension into `out`, which is contiguous."""
+    if not (count := math.prod(out.shape)):
+        return []
+    length, stride = diagonals.shape[-1], diagonals.strides[-1]
+    starts = diagonals.stream()._replace(strides=diagonals.strides[:-1])
+    space = arrange(out.shape, [out.stream(), starts])
+    reach = max(diagonals.reach, length + SUM_BLOCK, stride)
+    slots = Slots(index_bits(space._replace(reach=reach), SUM_BLOCK))
+    lanes = min(triton.next_power_of_2(max(length, 1)), SUM_BLOCK)
+    job = SumJob(
+        Spec.of(out, 0, None),
+        Spec.of(diagonals, 1, None),
+        slots.add_axis(space.sizes, SUM_BLOCK // lanes, count),
+        slots.add(*space.streams[1].strides),
+        slots.add(length, stride),
+        lanes,
+    )
+    grid = Grid(tuple(slots.values), slots.bits, triton.cdiv(count, job.batch.block), 4)
+    return [Work(kernels.sum_diagonals, (job,), grid, [out.operand(None), diagonals.operand(None)])]

@@ -1,0 +1,107 @@
+"""Kernel-side conversions with PyTorch's rounding. A value is a tuple of one or two parts."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def decode_float8(codes, TYPE: tl.constexpr):
+    magnitude = (codes & 0x7F).to(tl.int32)
+    # Lined up as a float32 the bits are right but for the exponent's bias, subnormals included.
+    value = (magnitude << (23 - TYPE.mantissa_bits)).to(tl.float32, bitcast=True)
+    bits = (value * 2.0 ** (127 - TYPE.bias)).to(tl.int32, bitcast=True)
+    special = tl.where(
+        (magnitude == TYPE.largest + 1) & (magnitude != 0x7F), 0x7F800000, 0x7FC00000
+    )
+    bits = tl.where(magnitude > TYPE.largest, special, bits)
+    return (bits | (codes.to(tl.int32) >> 7 << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_float8(values, TYPE: tl.constexpr):
+    DROPPED: tl.constexpr = 23 - TYPE.mantissa_bits
+    bits = values.to(tl.int32, bitcast=True)
+    magnitude = bits & 0x7FFFFFFF
+    half_to_even = (1 << (DROPPED - 1)) - 1 + ((magnitude >> DROPPED) & 1)
+    normal = (magnitude - ((127 - TYPE.bias) << 23) + half_to_even) >> DROPPED
+    # Adding a number whose last place is the smallest subnormal rounds to a multiple of that.
+    ANCHOR: tl.constexpr = DROPPED + 1 - TYPE.bias
+    anchored = (tl.abs(values) + 2.0**ANCHOR).to(tl.int32, bitcast=True)
+    code = tl.where(magnitude < (128 - TYPE.bias) << 23, anchored - ((127 + ANCHOR) << 23), normal)
+    code = tl.where(code > TYPE.largest, TYPE.overflow, code)
+    code = tl.where(magnitude > 0x7F800000, 0x7F, code)
+    return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def decode_part(stored, FORMAT: tl.constexpr):
+    if FORMAT.float8 is not None:
+        return decode_float8(stored, FORMAT.float8)
+    elif FORMAT.compute == tl.int1:
+        return stored != 0
+    else:
+        return stored.to(FORMAT.compute)
+
+
+@triton.jit
+def to_compute(part, COMPUTE: tl.constexpr):
+    if COMPUTE == tl.int1:
+        return part if part.dtype == tl.int1 else part != 0
+    elif COMPUTE.is_int() and COMPUTE.primitive_bitwidth < 32 and part.dtype.is_floating():
+        # PyTorch goes through a wide integer, which wraps where a direct conversion saturates.
+        return part.to(tl.int64 if COMPUTE == tl.uint8 else tl.int32).to(COMPUTE)
+    else:
+        return part.to(COMPUTE)
+
+
+@triton.jit
+def encode_part(part, FORMAT: tl.constexpr):
+    if FORMAT.float8 is not None:
+        return encode_float8(part, FORMAT.float8)
+    else:
+        return part.to(FORMAT.storage)
+
+
+@triton.jit
+def convert(value, FORMAT: tl.constexpr):
+    """A value in FORMAT's compute type, not rounded to its precision."""
+    first = to_compute(value[0], FORMAT.compute)
+    if FORMAT.parts == 2:
+        return first, to_compute(value[1] if len(value) == 2 else tl.zeros_like(first), first.dtype)
+    elif FORMAT.compute == tl.int1 and len(value) == 2:
+        return (first | (value[1] != 0),)
+    else:
+        return (first,)
+
+
+@triton.jit
+def decode(stored, FORMAT: tl.constexpr):
+    return stored if FORMAT.parts == 2 else (decode_part(stored[0], FORMAT),)
+
+
+@triton.jit
+def encode(value, FORMAT: tl.constexpr):
+    value = convert(value, FORMAT)
+    return value if FORMAT.parts == 2 else (encode_part(value[0], FORMAT),)
+
+
+@triton.jit
+def negate(part):
+    return part * -1.0 if part.dtype.is_floating() else 0 - part  # -x loses -0.0 on Triton 3.6
+
+
+@triton.jit
+def apply_lazy_bits(stored, OPERAND: tl.constexpr):
+    """Apply a view's conjugate and negative bits. Applied again, they undo themselves."""
+    if OPERAND.format.parts == 2:
+        real = negate(stored[0]) if OPERAND.negated else stored[0]
+        return real, negate(stored[1]) if OPERAND.negated != OPERAND.conjugated else stored[1]
+    elif OPERAND.negated:
+        return encode((negate(decode_part(stored[0], OPERAND.format)),), OPERAND.format)
+    else:
+        return stored
+
+
+@triton.jit
+def as_parts(value):
+    return value if isinstance(value, tl.tuple) else (tl.core.to_tensor(value),)

@@ -1,0 +1,102 @@
+"""What PyTorch is doing around a call. All use of its private state is here."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch._C import DispatchKey, _TorchDispatchModeKey
+from torch.autograd import forward_ad
+
+from ..runtime.device import chosen_driver
+
+_thread = threading.local()
+_included_keys = torch._C._dispatch_tls_local_include_set
+_is_autocasting = torch._C._is_any_autocast_enabled
+_TRACER_MODES = [
+    _TorchDispatchModeKey.FAKE,
+    _TorchDispatchModeKey.PROXY,
+    _TorchDispatchModeKey.FUNCTIONAL,
+]
+
+
+def _mask(*names: str) -> int:
+    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
+    return sum(key.raw_repr() for key in keys)
+
+
+_TRACING = _mask("FuncTorchDynamicLayerFrontMode", "Tracer", "PreDispatch", "Functionalize")
+_ANY_MODE = _mask("Python")
+
+
+def eager_state() -> tuple[object, ...] | None:
+    """All outside its arguments that a plan depends on, or None under a tracer or transform."""
+    keys = _included_keys().raw_repr()
+    if keys & _TRACING or (
+        keys & _ANY_MODE and any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
+    ):
+        return None
+    return (
+        torch.is_grad_enabled(),
+        forward_ad._current_level,
+        _is_autocasting(),
+        torch.get_default_dtype(),
+        chosen_driver(),
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Ask PyTorch something while planning, unseen by modes, autograd and autocast."""
+    before, _thread.is_asking = is_asking(), True
+    try:
+        with (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        _thread.is_asking = before
+
+
+def is_asking() -> bool:
+    return getattr(_thread, "is_asking", False)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False of the stand-ins that transforms make, and of autograd's efficient zeros."""
+    is_wrapper = not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
+    return not is_wrapper and bool(tensor.data_ptr() or not tensor.numel())
+
+
+def requires_grad(values: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(value, torch.Tensor) and value.requires_grad for value in values
+    )
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_composite(overload: torch._ops.OpOverload) -> bool:
+    """Whether PyTorch writes this op in terms of others, and differentiates it through them."""
+    return overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+
+
+def overloads_of(name: str) -> list[torch._ops.OpOverload]:
+    """An ATen op's overloads, less those that only TorchScript has."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+
+
+def may_autocast(name: str) -> bool:
+    """Whether autocast is on and may change the dtypes of the ATen op of this name."""
+    keys = (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
+    return _is_autocasting() and any(
+        is_composite(overload) or any(map(overload.has_kernel_for_dispatch_key, keys))
+        for overload in overloads_of(name)
+    )

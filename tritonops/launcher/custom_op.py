@@ -1,0 +1,139 @@
+"""Users' functions as PyTorch's tracers see them: `torch.ops.tritonops.elementwise`.
+
+One custom op serves them all. It takes the function's key, and `kinds`, a letter for each argument
+that says which list holds it.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .cache import Refusal
+from .call import OffDevice, common_device
+from .function import source_of
+from .operands import NUMBER_DTYPES, Constant, Number, View, as_number
+from .plan import Values
+from .pointwise import Input
+from .user_function import UserFunction, Wanted
+
+_functions: dict[str, UserFunction] = {}
+_serials = itertools.count()
+_ANONYMOUS = "<anonymous>"
+
+
+def enrol(user: UserFunction, name: str | None = None) -> None:
+    name = name or f"{_ANONYMOUS}{user.name}.{next(_serials)}"
+    # torch.compile's disk cache sees only the graph, so the graph has to change with the function.
+    backward = user.backward and source_of(user.backward.function.jitted)
+    recipe = repr((user.function.results, user.promotion, user.out_dtypes, backward))
+    user.key = f"{name}@{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+    _functions[name] = user
+    if user.backward:
+        user.backward.key = user.key
+
+
+def forward_of(key: str) -> UserFunction:
+    name = key.rpartition("@")[0]
+    if name not in _functions:
+        raise RuntimeError(
+            f"no elementwise op is named {name!r}: import the module that defines it"
+        )
+    return _functions[name]
+
+
+def function_of(key: str, wanted: Sequence[int]) -> UserFunction:
+    forward = forward_of(key)
+    return forward.backward if wanted and forward.backward else forward
+
+
+def call(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
+    if torch.compiler.is_exporting() and user.key.startswith(_ANONYMOUS):
+        raise RuntimeError(f"{user.name}: to export this op, give it a name: elementwise(name=...)")
+    kinds, tensors, floats, ints = "", [], [], []
+    for n, value in enumerate(args):
+        if isinstance(value, torch.Tensor):
+            kinds += "t"
+            tensors.append(value)
+        elif isinstance(value, (float, torch.SymFloat)):
+            kinds += "f"
+            floats.append(value)
+        elif isinstance(value, (int, torch.SymInt)):
+            kinds += "b" if isinstance(value, bool) else "i"
+            ints.append(value + 0)
+        elif (number := as_number(value)) is not None and not isinstance(number, complex):
+            return call(user, (*args[:n], number, *args[n + 1 :]), wanted)
+        else:
+            got = type(value).__name__
+            raise TypeError(
+                f"{user.name}: {user.labels[n]} must be a tensor or a real number, got {got}"
+            )
+    return tuple(
+        torch.ops.tritonops.elementwise(user.key, list(wanted), kinds, tensors, floats, ints)
+    )
+
+
+def arguments(
+    kinds: str, tensors: Sequence[Any], floats: Sequence[Any], ints: Sequence[Any]
+) -> Values:
+    integers = iter(ints)
+    lists = {"t": iter(tensors), "f": iter(floats), "i": integers, "b": map(bool, integers)}
+    return tuple(next(lists[kind]) for kind in kinds)
+
+
+def launch(user: UserFunction, args: Values, wanted: Wanted) -> Values | Refusal:
+    """Run the kernel with no regard for gradients."""
+    plan = user.find(args, wanted, False)
+    if isinstance(plan, Refusal):
+        return plan
+    results = plan(args)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def refuse(user: UserFunction, args: Values, refusal: Refusal) -> RuntimeError:
+    device = common_device(user.name, args)
+    if refusal.kind is OffDevice:
+        return RuntimeError(
+            f"{user.name}: Triton cannot launch on {device.type} tensors. Move them to a GPU, "
+            "or call tritonops.simulator.install() to run the kernel on the CPU"
+        )
+    return RuntimeError(f"{user.name}: not supported: {refusal.reason}")
+
+
+@torch.library.custom_op("tritonops::elementwise", mutates_args=())
+def elementwise(
+    key: str,
+    wanted: list[int],
+    kinds: str,
+    tensors: list[torch.Tensor],
+    floats: list[float],
+    ints: list[int],
+) -> list[torch.Tensor]:
+    user, args = function_of(key, wanted), arguments(kinds, tensors, floats, ints)
+    results = launch(user, args, tuple(wanted))
+    if isinstance(results, Refusal):
+        raise refuse(user, args, results)
+    return list(results)
+
+
+def facts(user: UserFunction, kinds: str, tensors: Sequence[torch.Tensor]) -> list[Input]:
+    views = (View(-1, tensor.dtype, tuple(tensor.shape), tensor.stride()) for tensor in tensors)
+    types = {"f": float, "i": int, "b": bool}
+    known = [
+        next(views) if kind == "t" else Number(-1, NUMBER_DTYPES[types[kind]]) for kind in kinds
+    ]
+    return [Constant(None) if n in user.constants else fact for n, fact in enumerate(known)]
+
+
+@elementwise.register_fake
+def _(
+    key: str, wanted: list[int], kinds: str, tensors: list[torch.Tensor], *_: Any
+) -> list[torch.Tensor]:
+    user = function_of(key, wanted)
+    device = common_device(user.name, tensors)
+    return [
+        torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
+        for view, dtype, _ in user.results(facts(user, kinds, tensors), tuple(wanted))
+    ]

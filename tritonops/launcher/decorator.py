@@ -1,0 +1,132 @@
+"""`elementwise`: a user's scalar function as an op on tensors."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import torch
+
+from .. import registry
+from . import custom_op
+from .autograd import compute
+from .cache import Refusal
+from .context import requires_grad
+from .plan import Values
+from .pointwise import require_castable
+from .user_function import OutDtypes, UserFunction
+
+Out = torch.Tensor | Sequence[torch.Tensor] | None
+
+
+class ElementwiseOp:
+    """What `elementwise` returns. Call it with the function's arguments, and `out=` if wanted."""
+
+    def __init__(
+        self, function: Any, outputs: int, promotion: str, out_dtypes: OutDtypes, backward: Any
+    ) -> None:
+        self._recipe = (function, outputs, promotion, out_dtypes, backward)
+        self._user = UserFunction.of(*self._recipe)
+        self._arity = len(self._user.labels)
+        functools.update_wrapper(self, self._user.function.python, updated=())
+        custom_op.enrol(self._user)
+
+    def __call__(self, *args: Any, out: Out = None, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._arity:
+            args = self._user.bind(args, kwargs)
+        outs = () if out is None else self._as_outs(out)
+        if not torch.compiler.is_compiling():
+            plan = self._user.find(args + outs)
+            if not isinstance(plan, Refusal):
+                return plan(args + outs)
+        results = self._copy_out(args, outs) if outs else compute(self._user, args)
+        return results if len(results) > 1 else results[0]
+
+    def __repr__(self) -> str:
+        return f"<tritonops.elementwise {self._user.name}{self._user.function.signature}>"
+
+    def __reduce__(self) -> Any:
+        name = self._user.function.python.__qualname__
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return ElementwiseOp, self._recipe
+
+    def _adopt(self, name: str) -> None:
+        self._user.name = self._user.plans.name = name
+        custom_op.enrol(self._user, name)
+
+    def _as_outs(self, out: Out) -> Values:
+        outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+        count = self._user.function.results
+        if len(outs) != count or not all(isinstance(each, torch.Tensor) for each in outs):
+            wanted = "a tensor" if count == 1 else f"a tuple of {count} tensors"
+            got = ", ".join(type(each).__name__ for each in outs)
+            raise TypeError(f"{self._user.name}: out must be {wanted}, got ({got})")
+        return outs
+
+    def _copy_out(self, args: Values, outs: Values) -> Values:
+        """`out=` for calls that PyTorch has to see, such as traced ones."""
+        name = self._user.name
+        if requires_grad(args + outs):
+            raise RuntimeError(
+                f"{name}: out= does not support automatic differentiation, but an argument "
+                "requires grad. Leave out= away, or use torch.no_grad()"
+            )
+        results = compute(self._user, args)
+        for n, result in enumerate(results):
+            require_castable(name, result.dtype, outs[n].dtype)
+            found, needed = ((t.layout, t.device, tuple(t.shape)) for t in (outs[n], result))
+            if found != needed:
+                raise RuntimeError(f"{name}: out is a {found} tensor, but must be a {needed} one")
+        return tuple(out.copy_(results[n]) for n, out in enumerate(outs))
+
+
+@overload
+def elementwise(
+    function: Callable[..., Any],
+    /,
+    *,
+    outputs: int = 1,
+    promotion: str = "default",
+    out_dtypes: OutDtypes = None,
+    name: str | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> ElementwiseOp: ...
+@overload
+def elementwise(
+    *,
+    outputs: int = 1,
+    promotion: str = "default",
+    out_dtypes: OutDtypes = None,
+    name: str | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], ElementwiseOp]: ...
+def elementwise(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    outputs: int = 1,
+    promotion: str = "default",
+    out_dtypes: OutDtypes = None,
+    name: str | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Any:
+    """Turn a Triton function of scalars into an op on tensors of any layout, in one launch.
+
+    Args:
+        outputs: how many values the function returns.
+        promotion: "default"; "int_to_float", to compute integers in the default float dtype; or
+            "bool", for comparisons.
+        out_dtypes: a dtype for all outputs, or one for each. None leaves it to `promotion`.
+        name: registers the op under this name, which `torch.export` needs.
+        backward: `backward(*grad_outputs, *inputs)` returns a gradient, or None, for each input.
+    """
+
+    def decorate(function: Callable[..., Any]) -> ElementwiseOp:
+        op = ElementwiseOp(function, outputs, promotion, out_dtypes, backward)
+        if name is not None:
+            registry.register(name, op)
+            op._adopt(name)
+        return op
+
+    return decorate if function is None else decorate(function)

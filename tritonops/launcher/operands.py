@@ -1,0 +1,140 @@
+"""A call's tensors and numbers as a plan knows them: by their facts, never their data."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import torch
+import triton.language as tl
+
+from ..runtime.compiler import Parameter
+from ..strides import TensorMeta, broadcast_strides, span
+from .formats import BITS, Format, format_of
+from .tiling import INT32_MAX, VECTOR_BYTES, Stream, Walk
+
+NUMBER_DTYPES = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+
+
+def as_number(value: object) -> Any:
+    """The Python number that a value is, such as NumPy's scalars, or None."""
+    if type(value) in NUMBER_DTYPES:
+        return value
+    if type(value).__module__ == "numpy" and type(value).__name__.startswith("bool"):
+        return bool(value)
+    kinds = ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex))
+    return next((kind(value) for family, kind in kinds if isinstance(value, family)), None)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python number, or a 0-dim CPU tensor beside GPU tensors. Either is passed by value."""
+
+    position: int  # among the call's values
+    dtype: torch.dtype
+    is_tensor: bool = False
+    shape: ClassVar[tuple[int, ...]] = ()
+    strides: ClassVar[tuple[int, ...]] = ()
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that is compiled in."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements of a tensor, from `start` elements past its data pointer."""
+
+    position: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int = 0
+    alignment: int = VECTOR_BYTES  # of the pointer, in bytes
+    conjugated: bool = False
+    negated: bool = False
+
+    @classmethod
+    def of(cls, position: int, tensor: torch.Tensor) -> Self:
+        alignment = math.gcd(tensor.data_ptr(), VECTOR_BYTES)
+        layout = (tuple(tensor.shape), tensor.stride(), 0, alignment)
+        return cls(position, tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg())
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.dtype)
+
+    @property
+    def end(self) -> int:
+        """Bytes from the data pointer to just past the last element."""
+        return (self.start + span(self.shape, self.strides)) * self.dtype.itemsize
+
+    @property
+    def reach(self) -> int:
+        """The same, in the units of a kernel's offsets."""
+        return self.end // self.dtype.itemsize * self.format.parts
+
+    def expand(self, shape: Sequence[int]) -> Self:
+        strides = broadcast_strides(self.shape, self.strides, shape)
+        return replace(self, shape=tuple(shape), strides=strides)
+
+    def permute(self, dims: Sequence[int]) -> Self:
+        shape, strides = (tuple(old[dim] for dim in dims) for old in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def as_bits(self) -> Self:
+        return replace(self, dtype=BITS[self.dtype.itemsize], conjugated=False, negated=False)
+
+    def is_stored_like(self, other: "View") -> bool:
+        """Whether equal bits mean equal values in both."""
+        mine, theirs = ((view.dtype, view.conjugated, view.negated) for view in (self, other))
+        return mine == theirs
+
+    def in_bytes(self, shift: int) -> TensorMeta:
+        size = self.dtype.itemsize
+        strides = (*(stride * size for stride in self.strides), 1)
+        return TensorMeta(torch.uint8, (*self.shape, size), strides, shift + self.start * size)
+
+    def stream(self) -> Stream:
+        size = self.dtype.itemsize
+        return Stream(self.strides, self.start, size, max(self.alignment, size), self.format.parts)
+
+    def operand(self, walk: Walk | None) -> tuple[int, Parameter]:
+        """The pointer, promised only the alignment that the walk needs."""
+        width = 1 if walk is None or walk.repeats else walk.width
+        alignment = min(self.alignment, width * self.dtype.itemsize)
+        pointer = f"*{type_name(self.format.storage)}"
+        return self.position, Parameter(pointer, alignment, self.end <= INT32_MAX)
+
+
+def type_name(dtype: tl.dtype) -> str:
+    """A type as kernel signatures spell it."""
+    return str(dtype.name).replace("uint", "u").replace("int", "i")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is compiled in about one operand."""
+
+    operand: int | None  # its place in the kernel's operands, or None for a constant
+    format: Format | None = None  # None for a number
+    walk: int | None = None  # None for a single element
+    conjugated: bool = False
+    negated: bool = False
+    rounded_to: Format | None = None  # on its way in or out
+    constant: object = None
+
+    @classmethod
+    def of(
+        cls, view: View, operand: int, walk: int | None, rounded_to: Format | None = None
+    ) -> Self:
+        return cls(operand, view.format, walk, view.conjugated, view.negated, rounded_to)

@@ -1,0 +1,180 @@
+"""Plan launches of the generic kernel."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+import triton.language as tl
+
+from ..runtime.device import warp_size
+from ..strides import broadcast_shapes, result_strides
+from .call import Call, Unsupported, Work
+from .context import unobserved
+from .formats import FORMATS, Format, format_of
+from .function import ScalarFunction
+from .kernel import pointwise
+from .operands import Constant, Number, Spec, View, as_number
+from .promotion import is_narrow
+from .scalars import identity
+from .tiling import Stream, arrange, lay_out
+
+Input = View | Number | Constant
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is compiled in about one use of a scalar function."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    common: Format  # inputs arrive in its compute type
+    results: int  # how many values the function returns
+    kept: tuple[int, ...]  # which of them each output takes
+    needs_barrier: bool
+    fingerprint: str
+
+
+class Output(NamedTuple):
+    view: View
+    dtype: torch.dtype  # of the result, which is rounded to this before it is cast to the view's
+    result: int = 0
+
+
+class Arithmetic(NamedTuple):
+    """How inputs reach the function."""
+
+    dtype: torch.dtype
+    # What is first rounded to a narrow `dtype`. PyTorch spares scalars, except in comparisons.
+    rounds: Literal["nothing", "tensors", "everything"] = "tensors"
+    counts_bools: bool = False  # as integers, since one bit wraps where True + True is True
+
+    @classmethod
+    def of(cls, common: torch.dtype, promotion: str, counts_bools: bool) -> "Arithmetic":
+        return cls(common, "everything" if promotion == "bool" else "tensors", counts_bools)
+
+
+def result_layout(
+    name: str, operands: Sequence[View | Number]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    try:
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError as error:
+        raise RuntimeError(f"{name}: {error}") from None
+    return shape, result_strides(*((operand.shape, operand.strides) for operand in operands))
+
+
+def require_castable(name: str, result: torch.dtype, out: torch.dtype) -> None:
+    if not torch.can_cast(result, out):
+        raise RuntimeError(f"{name}: result type {result} can't be cast to out's type {out}")
+
+
+def require_fits(name: str, value: object, dtype: torch.dtype) -> None:
+    """Refuse a number that `dtype` cannot hold, as PyTorch does for a fill."""
+    if (number := as_number(value)) is not None:
+        with unobserved():
+            try:
+                torch.full((), number, dtype=dtype, device="cpu")
+            except RuntimeError as error:
+                raise RuntimeError(f"{name}: {number}: {error}") from None
+
+
+def _input_rounding(operand: View | Number, arithmetic: Arithmetic) -> Format | None:
+    common = arithmetic.dtype
+    if operand.dtype in (common, torch.bool) and isinstance(operand, View):
+        return None
+    is_rounded = arithmetic.rounds == "everything" or (
+        arithmetic.rounds == "tensors" and operand.shape
+    )
+    return format_of(common) if common == torch.bool or (is_narrow(common) and is_rounded) else None
+
+
+def pointwise_work(
+    call: Call,
+    function: ScalarFunction,
+    inputs: Sequence[Input],
+    outputs: Sequence[Output],
+    arithmetic: Arithmetic,
+    limit: tuple[Stream, int] | None = None,
+) -> list[Work]:
+    """The launch, if any element exists. `limit` leaves out those where a coordinate reaches it."""
+    if arithmetic.dtype not in FORMATS:
+        raise Unsupported(f"{arithmetic.dtype} result")
+    written = [output.view for output in outputs]
+    shape = written[0].shape
+    if not math.prod(shape):
+        return []
+    read = {n: x.expand(shape) for n, x in enumerate(inputs) if isinstance(x, View)}
+    for n, view in enumerate(written):
+        for other in written[:n]:
+            call.keep_apart(view, other)
+        for other in read.values():
+            call.keep_apart(view, other, may_coincide=True)
+
+    walked = [n for n, view in read.items() if _moves(view)]
+    streams = [view.stream() for view in (*written, *(read[n] for n in walked))]
+    space = arrange(shape, [*streams, limit[0]], limit[1]) if limit else arrange(shape, streams)
+    tiling, grid = lay_out(space, warp_size(call.device), 1 if limit else None)
+
+    common = format_of(arithmetic.dtype)
+    if arithmetic.counts_bools and arithmetic.dtype == torch.bool:
+        common = replace(common, compute=tl.int32)
+    operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
+    specs = []
+    for n, operand in enumerate(inputs):
+        if isinstance(operand, Constant):
+            specs.append(Spec(None, constant=operand.value))
+            continue
+        rounded_to = _input_rounding(operand, arithmetic)
+        if isinstance(operand, Number):
+            specs.append(Spec(len(operands), rounded_to=rounded_to))
+            operands.append(call.scalar(operand, common))
+        else:
+            walk = len(written) + walked.index(n) if n in walked else None
+            specs.append(Spec.of(operand, len(operands), walk, rounded_to))
+            operands.append(operand.operand(None if walk is None else tiling.walks[walk]))
+    job = Job(
+        tuple(specs),
+        tuple(
+            Spec.of(view, n, n, None if dtype == view.dtype else format_of(dtype))
+            for n, (view, dtype, _) in enumerate(outputs)
+        ),
+        common,
+        function.results,
+        tuple(output.result for output in outputs),
+        # An output may be stored by one thread while another has yet to load that element.
+        len(written) > 1 and any(view.position < len(call.values) for view in written),
+        function.fingerprint,
+    )
+    return [Work(pointwise, (function.jitted, job, tiling), grid, operands)]
+
+
+def _moves(view: View) -> bool:
+    """Whether a view needs a walk. A lone element walks too, and so shares the dense kernel."""
+    steps = zip(view.shape, view.strides, strict=True)
+    is_lone = math.prod(view.shape) == 1
+    return is_lone or view.start > 0 or any(size > 1 and stride for size, stride in steps)
+
+
+IDENTITY = ScalarFunction(identity)
+
+
+def warn_if_lossy(name: str, source: torch.dtype, target: torch.dtype) -> None:
+    if source.is_complex and not target.is_complex and target != torch.bool:
+        message = f"{name}: casting complex values to real discards the imaginary part"
+        warnings.warn(message, stacklevel=2)
+
+
+def copy_work(
+    call: Call, target: View, source: View | Number, limit: tuple[Stream, int] | None = None
+) -> list[Work]:
+    """Assign `source`, which broadcasts to `target`, with a cast."""
+    warn_if_lossy(call.name, source.dtype, target.dtype)
+    if isinstance(source, View) and source.is_stored_like(target):
+        source, target = source.as_bits(), target.as_bits()  # keeps NaN payloads, and shares code
+    arithmetic = Arithmetic(source.dtype if isinstance(source, View) else target.dtype)
+    return pointwise_work(
+        call, IDENTITY, [source], [Output(target, target.dtype)], arithmetic, limit
+    )

@@ -1,0 +1,1 @@
+"""The only code that touches Triton's driver and compiler."""
