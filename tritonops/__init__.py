@@ -3,10 +3,11 @@
 from . import banded as banded
 from . import ops as ops
 from . import registry, strides
+from .dropin.switch import disable, enable, enabled
 from .launcher.decorator import elementwise
 
 __version__ = "0.1.0"
-__all__ = ["elementwise", "registry", "strides"]
+__all__ = ["disable", "elementwise", "enable", "enabled", "registry", "strides"]
 
 # Importing `banded` and `ops` has registered every built-in op. `__init__.pyi` lists them.
 __all__ += registry.names()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..launcher.call import require
 from ..launcher.plan import Values
 from ..launcher.routes import Route, builtin
 from . import definitions, planners
@@ -91,6 +92,11 @@ def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: Shapes, *counts: 
     return of_x, grad.new_zeros(grad.shape[:-1]).index_add(-1, picks, grad[..., rows, cols])
 
 
+def _split_trace(x: Tensor) -> tuple[Values, Values]:
+    require(x.ndim == 2)
+    return (x,), ()
+
+
 def _embedded(values: Tensor, shape: Sequence[int], offset: int) -> Tensor:
     return definitions.diag_fill(values.new_zeros(shape), values, offset)
 
@@ -128,4 +134,4 @@ _TRACE = Route(
     definitions.trace,
     lambda grad, _, shapes: (_EMBED((grad[..., None],), tuple(shapes[0]), 0),),
 )
-_TRACE.covers("trace", lambda x: ((x,), ()) if x.ndim == 2 else None)
+_TRACE.covers("trace", _split_trace)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..launcher.call import Call, Unsupported
+from ..launcher.call import Call, require
 from ..launcher.function import ScalarFunction
 from ..launcher.operands import Number, View, as_number
 from ..launcher.plan import Plan
@@ -34,15 +34,10 @@ FAR = 2**64  # past any diagonal
 PLUS = ScalarFunction(plus)
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise Unsupported("arguments that PyTorch refuses")
-
-
 def _input(call: Call, position: int = 0, least_dims: int = 0) -> View:
-    _require(isinstance(call.values[position], torch.Tensor))
+    require(isinstance(call.values[position], torch.Tensor))
     view = call.tensor(position, "input")
-    _require(len(view.shape) >= least_dims)
+    require(len(view.shape) >= least_dims)
     return view
 
 
@@ -50,7 +45,7 @@ def _result(call: Call, dtype: torch.dtype, shape: Sequence[int], inputs: int = 
     strides = contiguous_strides(shape)
     if len(call.values) == inputs:
         return call.allocate(dtype, shape, strides)
-    _require(_input(call, inputs).dtype == dtype)
+    require(_input(call, inputs).dtype == dtype)
     return call.out(inputs, tuple(shape), strides)
 
 
@@ -63,7 +58,7 @@ def _like_clone(call: Call, x: View) -> View:
 
 def _matrices_last(view: View, dim1: int, dim2: int) -> View:
     rank = len(view.shape)
-    _require(-rank <= dim1 < rank and -rank <= dim2 < rank and (dim1 - dim2) % rank)
+    require(-rank <= dim1 < rank and -rank <= dim2 < rank and (dim1 - dim2) % rank)
     last = [dim1 % rank, dim2 % rank]
     return view.permute([*(dim for dim in range(rank) if dim not in last), *last])
 
@@ -122,7 +117,7 @@ def diag_embed(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
     batch, rank = iter(values.shape[:-1]), len(values.shape) + 1
     _matrices_last(replace(values, shape=(0,) * rank, strides=(0,) * rank), dim1, dim2)
     side = values.shape[-1] + abs(offset)
-    _require(side < 2**31)
+    require(side < 2**31)
     shape = [side if dim in (dim1 % rank, dim2 % rank) else next(batch) for dim in range(rank)]
     out = _result(call, values.dtype, shape)
     work = set_diagonal_work(call, _matrices_last(out, dim1, dim2), None, values, offset)
@@ -131,7 +126,7 @@ def diag_embed(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
 
 def diag(call: Call, offset: int) -> Plan:
     rank = len(_input(call).shape)
-    _require(rank in (1, 2))
+    require(rank in (1, 2))
     return (diag_embed if rank == 1 else diagonal_copy)(call, offset, 0, 1)
 
 
@@ -146,7 +141,7 @@ def embed_in(call: Call, shape: tuple[int, ...], offset: int) -> Plan:
 def diagonal_scatter(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
     x, values = _input(call), _input(call, 1)
     source = _matrices_last(x, dim1, dim2)
-    _require(values.shape == diagonal_of(source, offset).shape)
+    require(values.shape == diagonal_of(source, offset).shape)
     is_kept = not has_self_overlap(x.shape, x.strides)  # gaps and all, as in PyTorch
     out = call.allocate(x.dtype, x.shape, x.strides) if is_kept else _like_clone(call, x)
     work = set_diagonal_work(call, _matrices_last(out, dim1, dim2), source, values, offset)
@@ -161,7 +156,7 @@ def eye(call: Call) -> Plan:
 def fill_diagonal_(call: Call, wrap: Any) -> Plan:
     shape, value = _input(call, least_dims=2).shape, call.values[1]
     is_scalar = value.ndim == 0 if isinstance(value, torch.Tensor) else as_number(value) is not None
-    _require(is_scalar and type(wrap) is bool and (len(shape) == 2 or len(set(shape)) == 1))
+    require(is_scalar and type(wrap) is bool and (len(shape) == 2 or len(set(shape)) == 1))
     x, limit = call.destination(0, "input"), None
     diagonal = replace(x, shape=(min(shape),), strides=(sum(x.strides),))
     if wrap and len(shape) == 2 and shape[0] > shape[1] + 1:

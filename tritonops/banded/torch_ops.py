@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..launcher.call import require
+from ..launcher.plan import Values
 from ..launcher.routes import Route, builtin
 from . import definitions, planners
 from .checks import integer
@@ -96,8 +98,7 @@ def eye(
         torch.compiler.is_compiling()
         or min(shape) < 0
         or layout != torch.strided
-        or (requires_grad
-        and out is not None)
+        or (requires_grad and out is not None)
     ):
         return torch.eye(*shape, **options, requires_grad=requires_grad)
     is_ready = out is not None and out.shape == shape and dtype in (None, out.dtype)
@@ -118,6 +119,17 @@ def _taking_out(twin: Callable[..., Tensor], options: int) -> Callable[..., Tens
         return twin(input, *rest) if len(rest) == options else twin(input, *rest[1:], out=rest[0])
 
     return definition
+
+
+def _split_scatter(x: Tensor, src: Tensor, *dims: int) -> tuple[Values, Values]:
+    # Functionalization counts on ATen's op to copy all of a view's storage.
+    require(x.untyped_storage().nbytes() == x.nbytes, "a view of a larger storage")
+    return (x, src), (*dims, *(0, 0, 1)[len(dims) :])
+
+
+def _split_eye(n: int, m: int, *, out: Tensor) -> tuple[Values, Values]:
+    require(min(n, m) >= 0)
+    return (out if out.shape == (n, m) else out.resize_(n, m),), ()
 
 
 def _triangle(name: str, definition: Callable[..., Tensor]) -> Route:
@@ -142,6 +154,5 @@ _DIAG_EMBED.covers("diag_embed", lambda x, offset=0, dim1=-2, dim2=-1: ((x,), (o
 _DIAGONAL_COPY.covers(
     "diagonal_copy", lambda x, offset=0, dim1=0, dim2=1: ((x,), (offset, dim1, dim2))
 )
-_DIAGONAL_SCATTER.covers(
-    "diagonal_scatter", lambda x, src, offset=0, dim1=0, dim2=1: ((x, src), (offset, dim1, dim2))
-)
+_DIAGONAL_SCATTER.covers("diagonal_scatter", _split_scatter)
+_EYE.covers("eye", _split_eye, overloads=["m_out"])

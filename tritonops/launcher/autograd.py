@@ -8,7 +8,7 @@ import torch
 from . import custom_op
 from .cache import Refusal
 from .call import NeedsTracing
-from .context import in_forward_mode, requires_grad
+from .context import in_forward_mode, in_transform, requires_grad
 from .plan import Values
 from .user_function import Backward, UserFunction, Wanted
 
@@ -19,7 +19,7 @@ def compute(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
         _backward_of(user)
     if torch.compiler.is_compiling():
         return custom_op.call(user, args, wanted)
-    if requires_grad(args) or in_forward_mode():
+    if requires_grad(args) or in_forward_mode() or in_transform():
         return _Differentiable.apply(user, wanted, *args)  # type: ignore[no-any-return]
     return _compute_untracked(user, args, wanted)
 
@@ -69,8 +69,6 @@ def _gradients(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[int]) -
 
 
 class _Differentiable(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(user: UserFunction, wanted: Wanted, *args: Any) -> Values:
         return _compute_untracked(user, args, wanted)
@@ -83,6 +81,10 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> Values:
         needed = [n for n, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed]
         return None, None, *_gradients(ctx, grads, needed)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, user: UserFunction, wanted: Wanted, *args: Any) -> Any:
+        return compute(user, _batch_first(user, args, dims[2:]), wanted), 0
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -102,34 +104,30 @@ def _backward_traced(ctx: Any, grads: list[torch.Tensor]) -> Values:
     return *nothing[:3], of_tensors, *nothing[4:]
 
 
-def _batched(
-    info: Any,
-    dims: Any,
-    key: str,
-    wanted: list[int],
-    kinds: str,
-    tensors: list[torch.Tensor],
-    *numbers: Any,
-) -> tuple[list[torch.Tensor], list[int]]:
-    user, pairs = custom_op.function_of(key, wanted), list(zip(tensors, dims[3], strict=True))
+def _batch_first(user: UserFunction, args: Values, dims: Sequence[int | None]) -> Values:
+    """Arguments under vmap, as ordinary ones that broadcast with the batch in front."""
+    pairs = list(zip(args, dims, strict=True))
     members = [
-        tensor
-        if dim is None
-        else tensor.new_empty(tensor.shape[:dim] + tensor.shape[dim + 1 :], device="meta")
-        for tensor, dim in pairs
+        arg if dim is None else arg.new_empty(arg.shape[:dim] + arg.shape[dim + 1 :], device="meta")
+        for arg, dim in pairs
     ]
-    common = user.common_dtype(custom_op.facts(user, kinds, members))
-    rank = max(member.ndim for member in members)
+    common = user.common_dtype(custom_op.facts(user, members))
+    rank = max(getattr(member, "ndim", 0) for member in members)
 
-    def batch_first(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    def align(tensor: torch.Tensor, dim: int) -> torch.Tensor:
         if tensor.ndim == 1:
             tensor = tensor.to(common)  # its members are 0-dim, and weak in promotion
         return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
 
-    aligned = [tensor if dim is None else batch_first(tensor, dim) for tensor, dim in pairs]
-    results = compute(user, custom_op.arguments(kinds, aligned, *numbers), tuple(wanted))
-    return list(results), [0] * len(results)
+    return tuple(arg if dim is None else align(arg, dim) for arg, dim in pairs)
+
+
+def _vmap_traced(info: Any, dims: Any, key: str, wanted: list[int], kinds: str, *lists: Any) -> Any:
+    user, tensor_dims = custom_op.function_of(key, wanted), iter(dims[3])
+    dims = [next(tensor_dims) if kind == "t" else None for kind in kinds]
+    args = _batch_first(user, custom_op.arguments(kinds, *lists), dims)
+    return list(custom_op.call(user, args, tuple(wanted))), 0
 
 
 custom_op.elementwise.register_autograd(_backward_traced, setup_context=_setup_traced)
-custom_op.elementwise.register_vmap(_batched)
+custom_op.elementwise.register_vmap(_vmap_traced)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..runtime.device import INTERPRETED
 from .call import Call, NeedsTracing, Unsupported
 from .context import eager_state
 from .operands import as_number
@@ -68,10 +69,16 @@ class Refusal:
 _TRACED = Refusal(NeedsTracing, "tracing or transform")
 
 
+def _refuse_interpreter(*_: object) -> Plan:
+    raise Unsupported("TRITON_INTERPRET")
+
+
 class Plans:
     """The plans that `planner(call, *options)` makes. Options count by value."""
 
-    def __init__(self, name: str, planner: Callable[..., Plan]) -> None:
+    def __init__(self, name: str, planner: Callable[..., Plan], is_users: bool = False) -> None:
+        # The interpreter rounds wrongly, so it is only for stepping through users' functions.
+        planner = planner if is_users or not INTERPRETED else _refuse_interpreter
         self.name, self.planner = name, planner
         self.known: dict[Hashable, Plan | Refusal] = {}
 

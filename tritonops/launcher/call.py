@@ -36,6 +36,11 @@ class NeedsTracing(Unsupported):
     """The tensors are stand-ins, or a tracer must see the call."""
 
 
+def require(condition: object, reason: str = "arguments that PyTorch refuses") -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
 class Work(NamedTuple):
     """One launch."""
 

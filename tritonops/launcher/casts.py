@@ -104,4 +104,7 @@ def apply_lazy_bits(stored, OPERAND: tl.constexpr):
 
 @triton.jit
 def as_parts(value):
-    return value if isinstance(value, tl.tuple) else (tl.core.to_tensor(value),)
+    if isinstance(value, tl.tensor):
+        return (value,)
+    else:
+        return value if isinstance(value, tl.tuple) else (tl.core.to_tensor(value),)

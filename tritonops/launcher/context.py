@@ -77,6 +77,10 @@ def requires_grad(values: Iterable[object]) -> bool:
     )
 
 
+def in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .cache import Refusal
-from .call import OffDevice, common_device
+from .call import PLAIN_TENSORS, OffDevice, common_device
 from .function import source_of
 from .operands import NUMBER_DTYPES, Constant, Number, View, as_number
 from .plan import Values
@@ -111,29 +111,30 @@ def elementwise(
     floats: list[float],
     ints: list[int],
 ) -> list[torch.Tensor]:
-    user, args = function_of(key, wanted), arguments(kinds, tensors, floats, ints)
+    plain = [t if type(t) in PLAIN_TENSORS else t.as_subclass(torch.Tensor) for t in tensors]
+    user, args = function_of(key, wanted), arguments(kinds, plain, floats, ints)
     results = launch(user, args, tuple(wanted))
     if isinstance(results, Refusal):
         raise refuse(user, args, results)
     return list(results)
 
 
-def facts(user: UserFunction, kinds: str, tensors: Sequence[torch.Tensor]) -> list[Input]:
-    views = (View(-1, tensor.dtype, tuple(tensor.shape), tensor.stride()) for tensor in tensors)
-    types = {"f": float, "i": int, "b": bool}
-    known = [
-        next(views) if kind == "t" else Number(-1, NUMBER_DTYPES[types[kind]]) for kind in kinds
-    ]
-    return [Constant(None) if n in user.constants else fact for n, fact in enumerate(known)]
+def facts(user: UserFunction, args: Sequence[Any]) -> list[Input]:
+    """What promotion and layout depend on, for arguments that may be symbolic."""
+
+    def fact(arg: Any) -> Input:
+        if isinstance(arg, torch.Tensor):
+            return View(-1, arg.dtype, tuple(arg.shape), arg.stride())
+        return Number(-1, NUMBER_DTYPES.get(type(as_number(arg)), torch.int64))  # or a SymInt
+
+    return [Constant(arg) if n in user.constants else fact(arg) for n, arg in enumerate(args)]
 
 
 @elementwise.register_fake
-def _(
-    key: str, wanted: list[int], kinds: str, tensors: list[torch.Tensor], *_: Any
-) -> list[torch.Tensor]:
-    user = function_of(key, wanted)
-    device = common_device(user.name, tensors)
+def _(key: str, wanted: list[int], *lists: Any) -> list[torch.Tensor]:
+    user, args = function_of(key, wanted), arguments(*lists)
+    device = common_device(user.name, args)
     return [
         torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
-        for view, dtype, _ in user.results(facts(user, kinds, tensors), tuple(wanted))
+        for view, dtype, _ in user.results(facts(user, args), tuple(wanted))
     ]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 import triton.language as tl
 
+from .context import unobserved
+
 
 @dataclass(frozen=True)
 class Float8:
@@ -52,5 +54,6 @@ def format_of(dtype: torch.dtype) -> Format:
     if found.float8 is None:
         return found
     # torch 2.11 turns what is too large for float8_e4m3fn into NaN, and 2.14 into 448.
-    huge = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype)
-    return replace(found, float8=replace(found.float8, overflow=int(huge.view(torch.uint8))))
+    with unobserved():
+        huge = int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).view(torch.uint8))
+    return replace(found, float8=replace(found.float8, overflow=huge))

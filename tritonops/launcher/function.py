@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
+from ..runtime.device import INTERPRETED
+
 
 def is_jitted(value: object) -> bool:
     return isinstance(value, KernelInterface)
@@ -26,6 +28,7 @@ class ScalarFunction:
     def __init__(self, function: Callable[..., Any] | Any, results: int = 1) -> None:
         self.jitted: Any = function if is_jitted(function) else triton.jit(function)
         self.python = self.jitted.fn
+        self.callee = self.python if INTERPRETED else self.jitted  # so that pdb stops in it
         self.results = results
         self.signature = inspect.signature(self.python)
         self.compiled_in = [

@@ -57,7 +57,7 @@ def apply(operands, tile, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.conste
         )
         results = (results,)
     tl.static_assert(
-        isinstance(results, tl.tuple) and len(results) == JOB.results,
+        not isinstance(results, tl.tensor) and len(results) == JOB.results,
         "the function must return as many values as outputs= says",
     )
     if JOB.needs_barrier:

@@ -91,6 +91,13 @@ class View:
         shape, strides = (tuple(old[dim] for dim in dims) for old in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def unsqueeze(self, dim: int) -> Self:
+        stride = self.shape[dim] * self.strides[dim] if dim < len(self.shape) else 1
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(dim, 1)
+        strides.insert(dim, stride)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
     def as_bits(self) -> Self:
         return replace(self, dtype=BITS[self.dtype.itemsize], conjugated=False, negated=False)
 

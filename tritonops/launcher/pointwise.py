@@ -17,7 +17,7 @@ from .formats import FORMATS, Format, format_of
 from .function import ScalarFunction
 from .kernel import pointwise
 from .operands import Constant, Number, Spec, View, as_number
-from .promotion import is_narrow
+from .promotion import category, is_narrow
 from .scalars import identity
 from .tiling import Stream, arrange, lay_out
 
@@ -67,7 +67,7 @@ def result_layout(
 
 
 def require_castable(name: str, result: torch.dtype, out: torch.dtype) -> None:
-    if not torch.can_cast(result, out):
+    if category(result) > category(out):
         raise RuntimeError(f"{name}: result type {result} can't be cast to out's type {out}")
 
 
@@ -148,7 +148,7 @@ def pointwise_work(
         len(written) > 1 and any(view.position < len(call.values) for view in written),
         function.fingerprint,
     )
-    return [Work(pointwise, (function.jitted, job, tiling), grid, operands)]
+    return [Work(pointwise, (function.callee, job, tiling), grid, operands)]
 
 
 def _moves(view: View) -> bool:

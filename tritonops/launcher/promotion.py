@@ -33,7 +33,7 @@ def _combine(strong: torch.dtype, weak: torch.dtype) -> torch.dtype:
     if category(weak) <= category(strong):
         return strong
     if weak.is_complex and strong.is_floating_point:
-        return torch.complex128 if strong == torch.float64 else torch.complex64
+        return strong.to_complex() if strong.itemsize > 1 else weak
     return weak
 
 

@@ -1,6 +1,6 @@
 """The way from a public function to its kernel, its derivative or its definition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -47,20 +47,18 @@ class Route:
             return _Linear.apply(self, options, *values)  # type: ignore[no-any-return]
         return twins.run_definition(plan, self.definition, *values, *options)  # type: ignore[no-any-return]
 
-    def covers(self, name: str, split: Callable[..., tuple[Values, Values] | None]) -> None:
+    def covers(self, name: str, split: Callable[..., tuple[Values, Values]], overloads: Sequence[str] = ("default",)) -> None:
         """Stand in for an ATen op. `split` sorts its arguments into values and options."""
 
         def find(*args: Any, **kwargs: Any) -> tuple[Plan | Refusal, Values]:
-            if (parts := split(*args, **kwargs)) is None:
-                return Refusal(Unsupported, "arguments that PyTorch refuses"), ()
-            values, options = parts
+            try:
+                values, options = split(*args, **kwargs)
+            except Unsupported as refusal:
+                return Refusal(Unsupported, str(refusal)), ()
             return self.plans.find(values, options, False), values
 
-        twins.covered[name] = lambda overload: None if _has_out(overload) else find
-
-
-def _has_out(overload: torch._ops.OpOverload) -> bool:
-    return any(argument.is_out for argument in overload._schema.arguments)
+        op = self.plans.name.rstrip("_")
+        twins.cover(name, op, lambda overload: find if overload._overloadname in overloads else None)
 
 
 class _Linear(torch.autograd.Function):

@@ -1,7 +1,21 @@
-"""Scalar helpers that step around Triton's traps. A complex number is a (real, imaginary) pair."""
+"""Scalar functions that step around Triton's traps. A complex number is a (real, imag) pair."""
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from .casts import negate
+
+
+@triton.jit
+def identity(x):
+    return x
+
+
+@triton.jit
+def like(x, VALUE: tl.constexpr):
+    """A constant of x's type. A bare literal would pass through float32."""
+    return tl.full((), VALUE, x.dtype)
 
 
 @triton.jit
@@ -15,6 +29,11 @@ def minus(a, b):
 
 
 @triton.jit
+def negative(x):
+    return (negate(x[0]), negate(x[1])) if isinstance(x, tl.tuple) else negate(x)
+
+
+@triton.jit
 def times(a, b):
     if isinstance(a, tl.tuple):
         return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
@@ -23,5 +42,69 @@ def times(a, b):
 
 
 @triton.jit
-def identity(x):
-    return x
+def divide(a, b):
+    """IEEE division of reals. One of the two may be a small integer literal."""
+    DTYPE: tl.constexpr = (a + b).dtype
+    a, b = tl.cast(a, DTYPE), tl.cast(b, DTYPE)
+    return tl.div_rn(a, b) if DTYPE == tl.float32 else a / b
+
+
+@triton.jit
+def over(a, b):
+    if isinstance(a, tl.tuple):
+        # Smith's method: scaling by the larger part of b keeps its square from overflowing.
+        is_flat = tl.abs(b[0]) >= tl.abs(b[1])
+        large, small = tl.where(is_flat, b[0], b[1]), tl.where(is_flat, b[1], b[0])
+        ratio = divide(small, large)
+        scale = divide(1, large + small * ratio)
+        real = tl.where(is_flat, a[0] + a[1] * ratio, a[0] * ratio + a[1]) * scale
+        imag = tl.where(is_flat, a[1] - a[0] * ratio, a[1] * ratio - a[0]) * scale
+        is_zero, infinity = (b[0] == 0) & (b[1] == 0), float("inf")
+        return tl.where(is_zero, a[0] * infinity, real), tl.where(is_zero, a[1] * infinity, imag)
+    else:
+        return divide(a, b)
+
+
+@triton.jit
+def root(x):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def magnitude(x):
+    return libdevice.hypot(x[0], x[1]) if isinstance(x, tl.tuple) else tl.abs(x)
+
+
+@triton.jit
+def is_nonzero(x):
+    return (x[0] != 0) | (x[1] != 0) if isinstance(x, tl.tuple) else x != 0
+
+
+@triton.jit
+def is_infinite(x):
+    return tl.abs(x) == float("inf") if x.dtype.is_floating() else x != x
+
+
+@triton.jit
+def select(condition, a, b):
+    if isinstance(a, tl.tuple):
+        return tl.where(condition, a[0], b[0]), tl.where(condition, a[1], b[1])
+    else:
+        return tl.where(condition, a, b)
+
+
+@triton.jit
+def larger(a, b):
+    """The maximum, or NaN if either is."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def rounded(x, DTYPE: tl.constexpr):
+    """x with no more precision than DTYPE has."""
+    return x.to(DTYPE).to(x.dtype)

@@ -73,7 +73,7 @@ class Walk:
     length: int
     lines_differ: bool
     repeats: bool  # all of a vector is one element
-    flat: bool  # the offset is the column index itself
+    flat: bool  # the offset grows with the column index
     start: int | None  # slots, and None for what is always 0
     row_strides: int | None
     col_strides: int | None
@@ -162,7 +162,7 @@ def _full_width(stream: Stream) -> int:
 
 
 def _is_flat(sizes: Sequence[int], stream: Stream) -> bool:
-    return stream.start == 0 and stream.strides == dense_strides(sizes, range(len(sizes)))
+    return stream.strides == dense_strides(sizes, range(len(sizes)))
 
 
 def _aligned_width(sizes: Sequence[int], stream: Stream, dim: int) -> int:
@@ -189,7 +189,7 @@ def _cut_runs(space: Space, warp_size: int, most: int) -> Cut:
 
     def width(stream: Stream) -> int:
         if stream in flat:
-            return min(most, stream.alignment // stream.itemsize)
+            return math.gcd(most, stream.alignment // stream.itemsize, stream.start)
         if stream in runs:
             return min(most, _full_width(stream), *short)
         is_repeated = stream.itemsize and not stream.strides[0]
@@ -300,10 +300,10 @@ def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
         return slots.add(*strides) if any(strides) else None
 
     def walk(stream: Stream, width: int, transposed: bool) -> Walk:
-        if not cut.row_dims and _is_flat(sizes, stream):
-            return Walk(width, False, 1, cut.cols, True, False, True, None, None, None)
-        repeats = stream.strides[(cut.row_dims if transposed else cut.col_dims)[0]] == 0
         start = slots.add(stream.start) if stream.start or not stream.itemsize else None
+        if not cut.row_dims and _is_flat(sizes, stream):
+            return Walk(width, False, 1, cut.cols, True, False, True, start, None, None)
+        repeats = stream.strides[(cut.row_dims if transposed else cut.col_dims)[0]] == 0
         strides = add_strides(stream, cut.row_dims), add_strides(stream, cut.col_dims)
         shape = (cut.cols, cut.rows) if transposed else (cut.rows, cut.cols)
         differ = strides[transposed] is not None
@@ -326,7 +326,7 @@ def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
         RULES.load_policy,
         RULES.store_policy,
     )
-    if count % widest:
+    if len(sizes) == 1 and widest > 1 or sizes[0] % widest:  # even if empty, to share the code
         tail_cols = replace(cols, block=widest, count=slots.add(count))
         scalar = tuple(replace(walk, width=1, length=widest) for walk in walks)
         tiling = replace(tiling, tail=replace(tiling, cols=tail_cols, walks=scalar))

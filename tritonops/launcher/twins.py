@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,14 +14,23 @@ from .plan import Plan, Values
 # Takes an overload's arguments, and gives its plan and the values to call that with.
 Finder = Callable[..., tuple[Plan | Refusal, Values]]
 
-# ATen op's name → the finder for one of its overloads, or None if no kernel covers it.
-covered: dict[str, Callable[[torch._ops.OpOverload], Finder | None]] = {}
+
+class Cover(NamedTuple):
+    op: str  # the public name of the op that stands in
+    finder_of: Callable[[torch._ops.OpOverload], Finder | None]  # None if no kernel covers it
+
+
+covered: dict[str, Cover] = {}  # by ATen's name
+
+
+def cover(name: str, op: str, finder_of: Callable[[torch._ops.OpOverload], Finder | None]) -> None:
+    covered[name] = Cover(op, finder_of)
 
 
 @functools.cache
 def finder_of(overload: torch._ops.OpOverload) -> Finder | None:
     namespace, _, name = overload._schema.name.partition("::")
-    return covered[name](overload) if namespace == "aten" and name in covered else None
+    return covered[name].finder_of(overload) if namespace == "aten" and name in covered else None
 
 
 class _Substitute(TorchDispatchMode):
@@ -35,7 +44,9 @@ class _Substitute(TorchDispatchMode):
             plan, values = find(*args, **kwargs)
             if not isinstance(plan, Refusal):
                 return plan(values)
-        return func(*args, **kwargs)
+        # Forward mode makes zeros that have no memory, and PyTorch crashes on them below a mode.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False):
+            return func(*args, **kwargs)
 
 
 def run_definition(

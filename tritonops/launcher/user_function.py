@@ -29,7 +29,7 @@ class UserFunction:
         self.name: str = function.python.__name__
         self.labels = list(function.signature.parameters)
         self.constants = [n for n, is_constant in enumerate(function.compiled_in) if is_constant]
-        self.plans = Plans(self.name, self._plan)
+        self.plans = Plans(self.name, self._plan, is_users=True)
         self.backward: Backward | None = None
         self.key = ""  # by which traced graphs name it
 

@@ -1,5 +1,16 @@
-"""PyTorch's pointwise ops, one file a family."""
+"""PyTorch's pointwise ops, one file a family. Importing a file registers its ops."""
 
-from . import arithmetic, copies
-
-__all__ = ["arithmetic", "copies"]
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    backward,
+    comparisons,
+    copies,
+    division,
+    floats,
+    joins,
+    logic,
+    powers,
+    special,
+    trigonometry,
+)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..launcher.call import Call, Unsupported
+from ..launcher.call import Call, Unsupported, require
+from ..launcher.context import unobserved
 from ..launcher.operands import View, as_number
-from ..launcher.plan import Plan
+from ..launcher.plan import Plan, Values
 from ..launcher.pointwise import copy_work, require_fits
 from ..launcher.routes import Route, builtin
 
@@ -21,6 +23,64 @@ def copy_(dst: Tensor, src: Tensor | complex, non_blocking: bool = False) -> Ten
 def fill_(input: Tensor, value: Tensor | complex) -> Tensor:
     """As `Tensor.fill_`."""
     return _FILL((input, value))
+
+
+@builtin
+def clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+    """As `torch.clone`."""
+    return _CLONE((input,), None, memory_format)
+
+
+@builtin
+def contiguous(
+    input: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    """As `Tensor.contiguous`: `input` itself if it already is."""
+    if input.is_contiguous(memory_format=memory_format):
+        return input
+    return clone(input, memory_format=memory_format)
+
+
+@builtin
+def to(
+    input: Tensor,
+    dtype: torch.dtype,
+    *,
+    copy: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Tensor:
+    """As `Tensor.to(dtype)`: a cast, and a change of layout in the same pass."""
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"to: dtype must be a torch.dtype, got {dtype!r}")
+    if input.dtype == dtype and not copy:
+        return input.to(dtype, memory_format=memory_format)
+    return _TO((input,), dtype, memory_format)
+
+
+@builtin
+def positive(input: Tensor) -> Tensor:
+    """As `torch.positive`: `input` itself."""
+    return torch.positive(input)
+
+
+def _plan_new(call: Call, dtype: torch.dtype | None, memory_format: torch.memory_format) -> Plan:
+    require(isinstance(call.values[0], Tensor))
+    source = call.tensor(0, "input")
+    with unobserved():
+        like = torch.empty_strided(source.shape, source.strides, device="meta")
+        strides = torch.empty_like(like, memory_format=memory_format).stride()
+    out = call.allocate(dtype or source.dtype, source.shape, strides)
+    return call.plan(copy_work(call, out, source), out)
+
+
+def _split_new(input: Tensor, **options: Any) -> tuple[Values, Values]:
+    require(options.get("device", input.device) == input.device and not options.get("pin_memory"))
+    return (input,), (options.get("dtype"), options.get("memory_format") or torch.preserve_format)
+
+
+def _split_copy(dst: Tensor, src: Any, non_blocking: bool = False) -> tuple[Values, Values]:
+    require(getattr(src, "is_cpu", dst.is_cpu) == dst.is_cpu, "tensors on several devices")
+    return (dst, src), ()
 
 
 def _plan_copy(call: Call, non_blocking: bool = False) -> Plan:
@@ -46,7 +106,11 @@ def _torch_copy(dst: Tensor, src: Any, non_blocking: bool) -> Tensor:
     return dst.copy_(src, non_blocking)
 
 
+_CLONE = Route("clone", _plan_new, lambda x, _, layout: x.clone(memory_format=layout))
+_CLONE.covers("clone", _split_new)
+_TO = Route("to", _plan_new, lambda x, dtype, layout: x.to(dtype, copy=True, memory_format=layout))
+_TO.covers("_to_copy", _split_new)
 _COPY = Route("copy_", _plan_copy, _torch_copy)
-_COPY.covers("copy_", lambda dst, src, non_blocking=False: ((dst, src), ()))
+_COPY.covers("copy_", _split_copy)
 _FILL = Route("fill_", _plan_fill, lambda input, value: input.fill_(value))
-_FILL.covers("fill_", lambda input, value: ((input, value), ()))
+_FILL.covers("fill_", lambda input, value: ((input, value), ()), ["Scalar", "Tensor"])

@@ -17,48 +17,46 @@ from ..launcher.pointwise import require_castable
 from ..launcher.routes import builtin
 from .form import DEFAULT, Definition, Form
 
+Function = Callable[..., Any]
+
 definitions: dict[str, Definition] = {}
 _OUT = Parameter("out", Parameter.KEYWORD_ONLY, default=None)
 
 
 def pointwise(
-    twin: Callable[..., Any],
+    twin: Function,
     *,
-    promotion: str = DEFAULT,
+    promotion: str | Callable[..., str] = DEFAULT,
     takes_complex: bool = False,
+    layout: Sequence[str] | None = None,
     results: int = 1,
     aliases: Sequence[str] = (),
-) -> Callable[[Callable[..., Any]], Any]:
+    accepts: Callable[..., bool] | None = None,
+) -> Callable[[Function], Any]:
     """Define the op that has the function's name. Gives the jitted function, for others to call.
 
     The parameters are the ATen op's, in its order, under the names that `twin` has for them.
+    `accepts` sends a public call to `twin` for a reason that no plan can know. An alias that starts
+    with an underscore is ATen's alone.
     """
 
-    def define(python: Callable[..., Any]) -> Any:
+    def define(python: Function) -> Any:
         function = ScalarFunction(python, results)
-        definition = Definition(python.__name__, twin, function, promotion, takes_complex)
-        signature = _signature(definition)
-        is_python = inspect.isfunction(twin) or isinstance(twin, OpOverloadPacket)
-        to_new = with_out(twin) if is_python else twin
-        with_out_signature = signature.replace(parameters=[*signature.parameters.values(), _OUT])
+        definition = Definition(python.__name__, function, promotion, takes_complex, layout)
+        definitions[definition.name] = definition
         for name in (definition.name, *aliases):
-            definitions[name] = definition
-            _publish(name, Form(definition, to_new, with_out_signature, in_place=False))
-            twins.covered[name] = functools.partial(_finder, definition, False)
-            in_place = getattr(torch.Tensor, f"{name}_", None) or getattr(
-                torch.ops.aten, f"{name}_", None
-            )
-            if in_place is not None:
-                _publish(
-                    f"{name}_", Form(definition, in_place, _aten_order(definition), in_place=True)
-                )
-                twins.covered[f"{name}_"] = functools.partial(_finder, definition, True)
+            in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+            twins.cover(name, definition.name, functools.partial(finder, definition, False))
+            twins.cover(in_place, definition.name, functools.partial(finder, definition, True))
+            if not name.startswith("_"):
+                own_twin = twin if name == definition.name else getattr(torch, name, twin)
+                _publish_forms(name, definition, own_twin, accepts)
         return function.jitted
 
     return define
 
 
-def with_out(twin: Callable[..., Any]) -> Callable[..., Any]:
+def with_out(twin: Function) -> Function:
     """`twin`, given the `out=` that it lacks."""
 
     def call(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
@@ -66,17 +64,19 @@ def with_out(twin: Callable[..., Any]) -> Callable[..., Any]:
         if out is None:
             return result
         if result.requires_grad:
-            raise RuntimeError(f"{twin.__name__}: out= does not support automatic differentiation")
-        require_castable(twin.__name__, result.dtype, out.dtype)
+            raise RuntimeError("out= does not support automatic differentiation")
+        require_castable("out=", result.dtype, out.dtype)
         return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     return call
 
 
-def _aten_order(definition: Definition) -> Signature:
-    """The scalar function's signature, keyword-only where ATen's is."""
-    schemas = (overload._schema for overload in overloads_of(definition.name))
-    by_keyword = {arg.name for schema in schemas for arg in schema.arguments if arg.kwarg_only}
+def _aten_signature(definition: Definition) -> Signature:
+    """The scalar function's signature, keyword-only where all of ATen's overloads have it so."""
+    arguments = [
+        a for overload in overloads_of(definition.name) for a in overload._schema.arguments
+    ]
+    by_keyword = {argument.name for argument in arguments if argument.kwarg_only}
     kinds = {False: Parameter.POSITIONAL_OR_KEYWORD, True: Parameter.KEYWORD_ONLY}
     return Signature(
         [
@@ -86,16 +86,28 @@ def _aten_order(definition: Definition) -> Signature:
     )
 
 
-def _signature(definition: Definition) -> Signature:
-    twin = definition.twin
-    return inspect.signature(twin) if inspect.isfunction(twin) else _aten_order(definition)
+def _publish_forms(
+    name: str, definition: Definition, twin: Function, accepts: Function | None
+) -> None:
+    signature = in_order = _aten_signature(definition)
+    if twin.__module__ == "torch.nn.functional" and inspect.isfunction(twin):
+        plain = (p.replace(annotation=p.empty) for p in inspect.signature(twin).parameters.values())
+        signature, twin = Signature(list(plain)), with_out(twin)
+    elif isinstance(twin, OpOverloadPacket):
+        twin = with_out(twin)
+    signature = signature.replace(parameters=[*signature.parameters.values(), _OUT])
+    _publish(name, Form(definition, twin, signature, False), accepts)
+    if in_place := getattr(torch.Tensor, f"{name}_", None) or getattr(
+        torch.ops.aten, f"{name}_", None
+    ):
+        _publish(f"{name}_", Form(definition, in_place, in_order, True), accepts)
 
 
-def _publish(name: str, form: Form) -> None:
+def _publish(name: str, form: Form, accepts: Function | None) -> None:
     find, original = form.plans.find, form.original
 
     def op(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (accepts and not accepts(*args, **kwargs)):
             return original(*args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         plan = find(values, (*kwargs,))
@@ -109,7 +121,7 @@ def _publish(name: str, form: Form) -> None:
     builtin(op)
 
 
-def _finder(definition: Definition, in_place: bool, overload: OpOverload) -> twins.Finder | None:
+def finder(definition: Definition, in_place: bool, overload: OpOverload) -> twins.Finder | None:
     """Bind an overload's arguments to the definition's parameters: by position, or by keyword."""
     names, parameters = iter(definition.parameters), []
     for argument in overload._schema.arguments:
@@ -121,6 +133,10 @@ def _finder(definition: Definition, in_place: bool, overload: OpOverload) -> twi
         kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
         default = argument.default_value if argument.has_default_value() else Parameter.empty
         parameters.append(Parameter(name, kind, default=default))
-    if sum(parameter.name == "out" for parameter in parameters) > 1:
+    bound = [parameter.name for parameter in parameters]
+    lacks = any(
+        p.default is p.empty and name not in bound for name, p in definition.parameters.items()
+    )
+    if lacks or bound.count("out") > 1:
         return None
     return Form(definition, overload, Signature(parameters), in_place).find

@@ -10,39 +10,97 @@ from inspect import Parameter, Signature
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from ..launcher.cache import Plans, Refusal
 from ..launcher.call import Call, NeedsDispatcher, Unsupported
 from ..launcher.context import may_autocast, unobserved
+from ..launcher.formats import FORMATS
 from ..launcher.function import ScalarFunction
 from ..launcher.operands import Constant, Number, View
 from ..launcher.plan import Plan, Values
 from ..launcher.pointwise import Arithmetic, Input, Output, pointwise_work, result_layout
-from ..launcher.promotion import common_dtype
+from ..launcher.promotion import common_dtype, promote_pair
+from ..strides import contiguous_strides
 
 DEFAULT, INT_TO_FLOAT, BOOL = "default", "int_to_float", "bool"
 TENSORS = "tensors"  # numbers have no say
 FIRST = "first"  # the first argument's dtype
-RESULT_DTYPE = "DTYPE"  # a parameter of this name is given the common torch dtype
+WITH_INTEGER = "with an integer"  # as if the op also took a Python int
+DOUBLE = "double"
+
+CONTIGUOUS = "contiguous"
+OUT_KEYWORDS = ("out", "grad_input")
+# Parameters of these names are given Triton dtypes: the common one, and the second argument's own,
+# which is None for a number. One that starts with an underscore is ignored.
+INJECTED = ("DTYPE", "SECOND")
 
 
 @dataclass(frozen=True)
 class Definition:
     name: str
-    twin: Callable[..., Any]
     function: ScalarFunction
-    promotion: str
+    promotion: str | Callable[..., str]  # or a function of the constexpr arguments
     takes_complex: bool
+    layout: Sequence[str] | None  # CONTIGUOUS, or the arguments whose strides the result follows
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, Parameter]:
-        return {n: p for n, p in self.function.signature.parameters.items() if n != RESULT_DTYPE}
+        return {n: p for n, p in self.function.signature.parameters.items() if n not in INJECTED}
+
+    def common_dtype(self, named: Mapping[str, Input]) -> tuple[torch.dtype, str]:
+        promotion = self.promotion
+        if callable(promotion):
+            promotion = promotion(*(x.value for x in named.values() if isinstance(x, Constant)))
+        voters = [
+            x
+            for name, x in named.items()
+            if isinstance(x, View)
+            or (isinstance(x, Number) and x.is_tensor)
+            # A factor such as `alpha`, known by its default, never promotes.
+            or (
+                isinstance(x, Number)
+                and promotion != TENSORS
+                and self.parameters[name].default in (Parameter.empty, None)
+            )
+        ]
+        if not any(isinstance(x, View) for x in voters):
+            raise Unsupported("no tensor")
+        if promotion == WITH_INTEGER:
+            voters.append(Number(-1, torch.int64))
+        common = voters[0].dtype if promotion == FIRST else common_dtype(voters, promotion)
+        return promote_pair(common, torch.float64) if promotion == DOUBLE else common, promotion
+
+    def result_layout(self, named: Mapping[str, Input]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        names = named if self.layout in (None, CONTIGUOUS) else self.layout or ()
+        # PyTorch wraps a number for `other` in a tensor, which has a say in the result's strides.
+        operands: Any = [
+            named[n] for n in names if isinstance(named[n], View) or n in ("input", "other")
+        ]
+        shape, strides = result_layout(self.name, operands)
+        return shape, contiguous_strides(shape) if self.layout == CONTIGUOUS else strides
+
+    def inputs(self, named: Mapping[str, Input], common: torch.dtype) -> list[Input]:
+        """All the scalar function's arguments."""
+        operands = [x for x in named.values() if not isinstance(x, Constant)]
+        if not self.takes_complex and any(x.dtype.is_complex for x in operands):
+            raise Unsupported("complex operand")
+
+        def injected(name: str) -> Constant:
+            if name == "SECOND" and isinstance(operands[1], Number) and not operands[1].is_tensor:
+                return Constant(None)
+            dtype = common if name == "DTYPE" else operands[1].dtype
+            if dtype not in FORMATS or FORMATS[dtype].float8:
+                raise Unsupported(f"{dtype} tensor")
+            return Constant(tl.int1 if dtype == torch.bool else FORMATS[dtype].storage)
+
+        return [named.get(name) or injected(name) for name in self.function.signature.parameters]
 
 
 class Form:
     """One way to call a definition: public or as an ATen overload, to a new tensor or not.
 
-    `signature` binds the arguments of `original`, under the definition's names, `out` and `inplace`.
+    `signature` binds the arguments of `original` to the definition's names, `out` and `inplace`.
     """
 
     def __init__(
@@ -56,8 +114,8 @@ class Form:
         self.in_place = in_place
         self.plans = Plans(definition.name + "_" * in_place, self._plan)
 
-    def find(self, *args: Any, **kwargs: Any) -> tuple[Plan | Refusal, Values]:
-        values = (*args, *kwargs.values())
+    def find(self, /, *args: Any, **kwargs: Any) -> tuple[Plan | Refusal, Values]:
+        values = (*args, *kwargs.values()) if kwargs else args
         return self.plans.find(values, (*kwargs,), False), values
 
     def _plan(self, call: Call, *keywords: str) -> Plan:
@@ -65,38 +123,33 @@ class Form:
         if call.is_direct and may_autocast(self.plans.name):
             raise NeedsDispatcher("autocast")
         positions = self._bind(call.values, keywords)
-        expected = _probe(self.original, call.values, keywords)
+        dtypes = _probe(self.original, call.values, keywords)
+        if len(dtypes) != definition.function.results:
+            raise Unsupported("another signature")
         named = {name: self._input(call, name, positions) for name in definition.parameters}
-        operands = {name: x for name, x in named.items() if not isinstance(x, Constant)}
-        common = self._common_dtype(operands)
-        if not definition.takes_complex and any(x.dtype.is_complex for x in operands.values()):
-            raise Unsupported("complex operand")
-        # PyTorch wraps a number for `other` in a tensor, which has a say in the result's strides.
-        shaping = [
-            x for name, x in operands.items() if isinstance(x, View) or name in ("input", "other")
-        ]
-        shape, strides = result_layout(call.name, shaping)
-        views = self._outputs(call, positions, shape, strides)
-        dtypes = (
-            expected if views is None else [torch.bool if definition.promotion == BOOL else common]
-        )
-        views = views or [call.allocate(dtype, shape, strides) for dtype in dtypes]
-        if len(views) != definition.function.results:
-            raise Unsupported("several outputs")
-        inputs = [
-            named.get(name, Constant(common)) for name in definition.function.signature.parameters
-        ]
+        common, promotion = definition.common_dtype(named)
+        shape, strides = definition.result_layout(named)
+        definition.inputs(named, common)  # refuses before `out` is resized
+        if given := self._destination(call, positions, shape, strides):
+            views, dtypes = [given], [torch.bool if promotion == BOOL else common]
+        else:
+            views = [call.allocate(dtype, shape, strides) for dtype in dtypes]
+            if dtypes[0].is_floating_point and not common.is_complex:
+                common = dtypes[0]  # the same, but for quirks that change between releases
         outputs = [Output(view, dtypes[n], n) for n, view in enumerate(views)]
-        arithmetic = Arithmetic.of(common, definition.promotion, counts_bools=True)
+        inputs, arithmetic = (
+            definition.inputs(named, common),
+            Arithmetic.of(common, promotion, True),
+        )
         return call.plan(
             pointwise_work(call, definition.function, inputs, outputs, arithmetic), *views
         )
 
-    def _bind(self, values: Values, keywords: Sequence[str]) -> dict[str, int]:
+    def _bind(self, values: Values, keywords: Sequence[str]) -> Mapping[str, int]:
         """The position of each argument that was given, by name."""
         count = len(values) - len(keywords)
+        names = ("out" if keyword in OUT_KEYWORDS else keyword for keyword in keywords)
         try:
-            names = ("out" if keyword == "grad_input" else keyword for keyword in keywords)
             named = dict(zip(names, range(count, len(values)), strict=True))
             return self.signature.bind(*range(count), **named).arguments
         except TypeError:
@@ -105,44 +158,32 @@ class Form:
     def _input(self, call: Call, name: str, positions: Mapping[str, int]) -> Input:
         parameter = self.signature.parameters.get(name) or self.definition.parameters[name]
         value = call.values[positions[name]] if name in positions else parameter.default
-        if value is None or "constexpr" in str(self.definition.parameters[name].annotation):
+        if value is None or name.startswith("_"):
+            return Constant(None)
+        if "constexpr" in str(self.definition.parameters[name].annotation):
             return Constant(value)
         return call.operand(positions[name], name) if name in positions else call.constant(value)
 
-    def _common_dtype(self, operands: Mapping[str, View | Number]) -> torch.dtype:
-        promotion, parameters = self.definition.promotion, self.definition.parameters
-        if not any(isinstance(operand, View) for operand in operands.values()):
-            raise Unsupported("no tensor")
-        if promotion == FIRST:
-            return next(iter(operands.values())).dtype
-        voters = [
-            operand
-            for name, operand in operands.items()
-            if isinstance(operand, View)
-            or operand.is_tensor
-            # A factor such as `alpha`, known by its default, never promotes.
-            or (promotion != TENSORS and parameters[name].default in (Parameter.empty, None))
-        ]
-        return common_dtype(voters, promotion)
-
-    def _outputs(
+    def _destination(
         self,
         call: Call,
         positions: Mapping[str, int],
         shape: tuple[int, ...],
         strides: tuple[int, ...],
-    ) -> list[View] | None:
-        """The caller's tensors that take the result, if any."""
+    ) -> View | None:
+        """The caller's tensor that takes the result, if any."""
         given = {name: call.values[position] for name, position in positions.items()}
+        out = given.get("out")
+        if out is not None and (not isinstance(out, torch.Tensor) or given.get("inplace")):
+            raise Unsupported("several outputs")
         if self.in_place or given.get("inplace"):
             name, position = next(iter(positions.items()))
-            if given[name].shape != shape:
-                found = tuple(given[name].shape)
+            if (found := tuple(given[name].shape)) != shape:
                 raise RuntimeError(
                     f"{call.name}: {name} has shape {found}, which doesn't match the broadcast shape {shape}"
                 )
-            return [call.destination(position, name)]
-        return None if given.get("out") is None else [call.out(positions["out"], shape, strides)]
+            return call.destination(position, name)
+        return None if out is None else call.out(positions["out"], shape, strides)
 
 
 def _probe(
@@ -151,18 +192,19 @@ def _probe(
     """The dtypes of PyTorch's results, or Unsupported if it would raise."""
 
     def stand_in(value: Any, keyword: str = "") -> Any:
+        if isinstance(value, list | tuple):
+            raise Unsupported("several outputs")
         if not isinstance(value, torch.Tensor):
             return value
-        shape = (0,) if keyword in ("out", "grad_input") else (1,) * value.ndim
+        shape = (0,) if keyword in OUT_KEYWORDS else (1,) * value.ndim
         return torch.ones(shape, dtype=value.dtype, device="cpu")
 
     count = len(values) - len(keywords)
     with unobserved():
-        named = {
-            key: stand_in(value, key) for key, value in zip(keywords, values[count:], strict=True)
-        }
+        args = [stand_in(value) for value in values[:count]]
+        kwargs = {k: stand_in(value, k) for k, value in zip(keywords, values[count:], strict=True)}
         try:
-            results = original(*map(stand_in, values[:count]), **named)
+            results = original(*args, **kwargs)
         except Exception:
             raise Unsupported("arguments that PyTorch refuses") from None
     return [result.dtype for result in (results if isinstance(results, tuple) else [results])]

@@ -15,28 +15,41 @@ def chosen_driver() -> object:
     return drivers._active
 
 
-def runs_on(device: torch.device) -> bool:
-    if device.type == "meta":
-        return False
-    if INTERPRETED:
-        return True
+def device_type() -> str | None:
+    """The type of device that kernels run on, if any."""
+    if chosen_driver() is not drivers._default:
+        return str(drivers.active.get_active_torch_device().type)
     # Triton's own choice is a GPU driver. Asking it would initialise CUDA, or fail after a fork.
-    if device.type == "cpu" and chosen_driver() is drivers._default:
-        return False
-    return bool(device.type == drivers.active.get_active_torch_device().type)
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type != "meta" if INTERPRETED else device.type == device_type()
 
 
 def index_of(device: torch.device) -> int:
     return int(drivers.active.get_current_device() if device.index is None else device.index)
 
 
-def selected(device: torch.device) -> AbstractContextManager[Any]:
-    """Make `device` the current one inside a block."""
-    return drivers.active.get_device_interface().device(index_of(device))  # type: ignore[no-any-return]
+def selected(index: int) -> AbstractContextManager[Any]:
+    """Make a device the current one inside a block."""
+    return drivers.active.get_device_interface().device(index)  # type: ignore[no-any-return]
 
 
 def warp_size(device: torch.device) -> int:
     if INTERPRETED:
         return 32
-    with selected(device):
+    with selected(index_of(device)):
         return int(drivers.active.get_current_target().warp_size)
+
+
+def description() -> str:
+    if device_type() is None:
+        return "no GPU. Built-in ops use PyTorch, unless tritonops.simulator.install() is called"
+    device, target = drivers.active.get_active_torch_device(), drivers.active.get_current_target()
+    name = (
+        torch.cuda.get_device_name(device)
+        if torch.cuda.is_available()
+        else type(drivers.active).__name__
+    )
+    return f"{device}, {name}, compiling for {target.backend} {target.arch}"

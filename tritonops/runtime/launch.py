@@ -22,11 +22,11 @@ os.register_at_fork(
 )
 
 
-def load(variant: Variant, device: torch.device) -> Any:
-    key = (variant, drivers.active, index_of(device))
+def load(variant: Variant, index: int) -> Any:
+    key = (variant, drivers.active, index)
     with _loading:
         if (compiled := loaded.get(key)) is None:
-            with selected(device):
+            with selected(index):
                 compiled = compile_variant(variant, drivers.active.get_current_target())
                 compiled._init_handles()
             loaded[key] = compiled
@@ -41,7 +41,8 @@ def bind(
         interpret = variant.kernel[(programs,)]
         return lambda operands: interpret(operands, geometry, *variant.constants)
 
-    compiled, index, knobs = load(variant, device), index_of(device), triton.knobs.runtime
+    index, knobs = index_of(device), triton.knobs.runtime
+    compiled = load(variant, index)
     current_device = drivers.active.get_current_device
     current_stream = drivers.active.get_current_stream
     run = functools.partial(compiled.run, programs, 1, 1)
@@ -50,7 +51,7 @@ def bind(
 
     def launch(operands: tuple[Any, ...]) -> None:
         if current_device() != index:
-            with selected(device):
+            with selected(index):
                 launch(operands)
         elif getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):
             compiled[programs, 1, 1](operands, *rest)  # a profiler is listening

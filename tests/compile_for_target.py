@@ -1,0 +1,66 @@
+"""usage: compile_for_target.py BACKEND ARCH WARP_SIZE
+
+Compiles the kinds of kernel there are for one target. A process each, since on Triton 3.6 one
+target's lowering leaks into the next.
+"""
+
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tritonops
+from perf.cases import CASES
+from tritonops import simulator
+from tritonops.runtime.launch import loaded
+from tritonops.simulator.driver import SimulatorDriver
+
+backend, arch, warp_size = sys.argv[1:4]
+TARGET = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
+WIDE = {
+    "cuda": [
+        r"ld\.global[.\w:]*\.v(4\.[bf]32|2\.[bf]64)",
+        r"st\.global[.\w:]*\.v(4\.[bf]32|2\.[bf]64)",
+    ],
+    "hip": [r"(buffer|global)_load_(dwordx4|b128)", r"(buffer|global)_store_(dwordx4|b128)"],
+}
+
+
+class Driver(SimulatorDriver):
+    def get_current_target(self):
+        return TARGET
+
+
+def assembly(compiled):
+    return compiled.asm["ptx" if backend == "cuda" else "amdgcn"]
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def every_kind():
+    for case in CASES:
+        before = len(loaded)
+        case.ours(*case.make(case.small))
+        if case.kind == "dense" and len(loaded) > before:
+            code = assembly(list(loaded.values())[-1])
+            assert all(re.search(pattern, code) for pattern in WIDE[backend]), case.name
+    for dtype in [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.complex128]:
+        x = empty(5, 33, 33, dtype=dtype)
+        tritonops.copy_(x, empty(33)), tritonops.diag_add(x, x[0, 0]), tritonops.trace(x)
+    tritonops.diag_fill_band(empty(8, 5), empty(8), 1, -1)
+    tritonops.fill_diagonal_(empty(9, 2), 1, True)
+    far = torch.empty_strided((2, 64), (2**31, 1), dtype=torch.int8)  # never touched
+    tritonops.add(far, far), tritonops.triu(far), tritonops.diag_fill(far, 1), tritonops.trace(far)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(Driver())
+    with simulator.dry():
+        every_kind()
+    for compiled in loaded.values():
+        assert not re.search(r"\.vgpr_spill_count: *[1-9]", assembly(compiled))
+    print(len(loaded))

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tritonops import simulator
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    simulator.install()
+torch.set_num_threads(1)  # the tests run in several processes
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulator") and HAS_GPU:
+        pytest.skip("needs the simulator, which runs where there is no GPU")
+    torch.manual_seed(0)

@@ -1,0 +1,124 @@
+"""What the tests share: inputs, awkward layouts with guard bands, and proof that kernels ran."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+from tritonops import strides
+from tritonops.runtime import launch
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+COMPLEX = [torch.complex64, torch.complex128]
+DTYPES = [torch.bool, *INTEGERS, *FLOAT8, *FLOATS, *COMPLEX]
+
+
+@contextlib.contextmanager
+def launches(expected=None, *, any_number=False):
+    """Collect Triton's launches in a block: `expected` many, or else at least one."""
+    launcher, seen = triton.runtime.driver.active.launcher_cls, []
+    original = launcher.__call__
+
+    def counted(self, *args):
+        seen.append(args[:3])
+        return original(self, *args)
+
+    with mock.patch.object(launcher, "__call__", counted):
+        yield seen
+    assert any_number or (seen if expected is None else len(seen) == expected), f"{len(seen)} launches"
+
+
+@contextlib.contextmanager
+def compilations():
+    """The kernel variants that are first loaded in a block, once it has ended."""
+    before, new = set(launch.loaded), []
+    yield new
+    new += [key[0] for key in launch.loaded if key not in before]
+
+
+def rand(*shape, dtype=torch.float32, **options):
+    if dtype.is_complex:
+        values = torch.randn(shape, dtype=dtype)
+    elif dtype.is_floating_point:
+        values = torch.randn(shape, dtype=torch.float64).to(dtype)
+    else:
+        values = torch.randint(-100, 100, shape)
+        values = values > 0 if dtype == torch.bool else values.to(dtype)
+    return values.to(DEVICE).requires_grad_(options.get("requires_grad", False))
+
+
+def scattered(rng, shape, dtype=torch.float32):
+    """A random permuted, sliced and offset view, with other data all around it."""
+    padded = [size * rng.choice([1, 1, 1, 1, 2]) + rng.choice([0, 0, 0, 1, 8]) for size in shape]
+    order = list(reversed(range(len(shape))))
+    if rng.random() < 0.5:
+        rng.shuffle(order)
+    steps = strides.dense_strides([max(size, 1) for size in padded], order)
+    steps = [
+        s * (2 if p >= 2 * n and rng.random() < 0.5 else 1)
+        for s, p, n in zip(steps, padded, shape, strict=True)
+    ]
+    offset = rng.choice([32, 32, 32, 33, 34])
+    return rand(offset + strides.span(shape, steps) + 32, dtype=dtype).as_strided(
+        shape, steps, offset
+    )
+
+
+def random_shape(rng, least_rank=0, most_elements=6000):
+    while True:
+        rank = rng.randint(least_rank, 4)
+        shape = [rng.choice([1, 2, 3, 4, 5, 8, 16, 17, 24, 40, 64, 70, 136]) for _ in range(rank)]
+        if torch.Size(shape).numel() <= most_elements:
+            return shape
+
+
+def storage_of(view):
+    return torch.empty(0, dtype=view.dtype, device=view.device).set_(view.untyped_storage())
+
+
+def twin_of(view):
+    """The same view of a copy of its whole storage, on the CPU."""
+    copy = storage_of(view).to("cpu", copy=True)
+    return copy.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def on_cpu(value):
+    return twin_of(value) if isinstance(value, torch.Tensor) else value
+
+
+def assert_same(actual, expected, *, exact=True, strides=False):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if strides and actual.numel():
+        pairs = zip(actual.shape, actual.stride(), expected.stride(), strict=True)
+        assert all(size <= 1 or a == b for size, a, b in pairs), (
+            actual.stride(),
+            expected.stride(),
+        )
+    actual, expected = (t.detach().cpu() for t in (actual, expected))
+    if actual.dtype in FLOAT8:
+        actual, expected = actual.float(), expected.float()
+    tolerances = {"rtol": 0, "atol": 0} if exact else {}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+
+
+def assert_same_storage(actual, expected, **options):
+    """Both what was written, and all around it."""
+    assert_same(storage_of(actual), storage_of(expected), **options)
+
+
+def run_python(*args, **environment):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -1,0 +1,130 @@
+"""Traffic, instruction and compilation counts, which are the same on every run."""
+
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+
+import tritonops
+from perf.cases import CASES
+from tests.support import assert_same, compilations, launches, rand
+from tritonops import simulator
+from tritonops.launcher import cache
+
+# kind → least coalescing, least bytes for each warp request
+TARGETS = dict.fromkeys(
+    ["dense", "mixed", "broadcast", "sliced", "permuted", "transposed", "triangle"], (0.9, 384)
+)
+TARGETS |= {
+    "unaligned": (0.6, 0),
+    "diag_fill": (0.9, 256),
+    "tiny": (0.8, 100),
+    "in place": (0.9, 0),
+    "diagonal": (0, 0),
+}
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_traffic(case):
+    args = case.make(case.small)
+    with simulator.record() as recorded:
+        result = case.ours(*args)
+    (launch,), (coalescing, request) = recorded, TARGETS[case.kind]
+    assert launch.dram_bytes <= 1.05 * case.bytes_moved(args, result)
+    assert launch.coalescing >= coalescing
+    assert launch.bytes_per_request >= request
+    assert launch.divisions == 0 == launch.resources["STACK"]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("other", ["dense", "row", "column", "transposed"])
+def test_instructions_of_add(other, dtype):
+    x, y = rand(512, 1000, dtype=dtype), rand(1000, 512, dtype=dtype).T
+    y = {"dense": x + 1, "row": x[0].clone(), "column": y[:, :1], "transposed": y}[other]
+    with simulator.record() as recorded:
+        tritonops.add(x, y)
+    assert recorded[0].instructions <= 2.5 * recorded[0].dram_bytes
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("n", [2, 3, 4, 5, 8, 13, 16])
+def test_batches_of_tiny_matrices(n):
+    x, values = rand(4096, n, n), rand(4096, n)
+    with simulator.record() as recorded:
+        tritonops.diag_add(x, values), tritonops.triu(x), tritonops.band_part(x, 1, 1)
+    for launch in recorded:
+        assert launch.coalescing >= 0.8
+        assert launch.grid[0] * launch.threads <= x.numel() / 3  # no lane waits for a matrix
+
+
+@pytest.mark.simulator
+def test_in_place_ops_touch_only_what_changes():
+    x = rand(256, 256)
+    with simulator.record() as recorded:
+        tritonops.diag_fill_(x, 1.0), tritonops.triu_(x)
+    assert [launch.loads.bytes for launch in recorded] == [0, 0]
+    assert [launch.stores.bytes for launch in recorded] == [4 * 256, 4 * 256 * 255 // 2]
+
+
+LAYOUT_KINDS = {
+    "dense": lambda x: tritonops.add(x, x),
+    "row": lambda x: tritonops.add(x, x[0].clone()),
+    "column": lambda x: tritonops.add(x, x[:, :1].clone()),
+    "sliced": lambda x: tritonops.add(x, x.new_empty(len(x), x.shape[1] + 8)[:, 8:]),
+    "transposed": lambda x: tritonops.add(x, x.T.contiguous().T),
+    "diag_fill": lambda x: tritonops.diag_fill(x, x.new_empty(min(x.shape))),
+}
+
+
+@pytest.mark.parametrize("kind", LAYOUT_KINDS)
+def test_two_hundred_shapes_take_few_compilations(kind, monkeypatch):
+    monkeypatch.setattr("tritonops.runtime.launch.loaded", {})
+    rng = random.Random(0)
+    with compilations() as new, launches(200):
+        for _ in range(200):
+            shape = (
+                rng.choice([rng.randint(1, 20), rng.randint(1, 200), 8 * rng.randint(1, 25)])
+                for _ in "mn"
+            )
+            LAYOUT_KINDS[kind](rand(*shape, dtype=torch.float16))
+    assert 0 < len(new) <= 24
+
+
+def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
+    @tritonops.elementwise
+    def double(x):
+        return 2 * x
+
+    monkeypatch.setattr(cache, "PLAN_LIMIT", 20)
+    for n in range(1, 100):
+        x = rand(4 * n)
+        assert_same(double(x, out=x.clone()), 2 * x)
+    assert 0 < len(double._user.plans.known) <= 20
+    alive = weakref.ref(x)
+    gc.disable()
+    del x
+    gc.enable()
+    assert alive() is None
+
+
+def test_alternating_facts_never_share_a_plan():
+    x = rand(2, 64, dtype=torch.complex64)
+    views = [
+        x,
+        x.conj(),
+        x[:, 1:],
+        x[:, :-1],
+        x[:1],
+        x.real,
+        x.imag,
+        x.conj().imag,
+        x.view(torch.int64),
+        x.view(torch.float64),
+    ]
+    for view in views * 2:
+        with launches(1):
+            assert_same(tritonops.add(view, 1), view + 1)

@@ -1,0 +1,270 @@
+import itertools
+import random
+
+import numpy
+import pytest
+import torch
+
+import tritonops
+from tests.support import (
+    COMPLEX,
+    DEVICE,
+    DTYPES,
+    assert_same,
+    assert_same_storage,
+    launches,
+    on_cpu,
+    rand,
+    random_shape,
+    scattered,
+    twin_of,
+)
+from tritonops.banded import definitions
+
+SEEDS = [pytest.param(seed, marks=pytest.mark.slow if seed >= 16 else ()) for seed in range(160)]
+
+
+def filled(x, values, offset=0):
+    result = on_cpu(x).clone()
+    result.diagonal(offset, -2, -1).copy_(on_cpu(values))
+    return result
+
+
+def added(x, values, offset=0):
+    result = on_cpu(x).clone()
+    result.diagonal(offset, -2, -1).add_(on_cpu(values))
+    return result
+
+
+def paddle_fill(x, scale, num_lower, num_upper):
+    result, (m, n) = on_cpu(x).clone(), x.shape[-2:]
+    for r in range(m):
+        start, end = (
+            0 if num_lower < 0 else r - num_lower,
+            n if num_upper < 0 else r + num_upper + 1,
+        )
+        if start <= end - 1 < n:
+            result[..., r, end - 1] = scale[..., (r * n + end - 1) % m]
+    return result
+
+
+def banded(x, num_lower, num_upper):
+    x = on_cpu(x)
+    x = x if num_lower < 0 else x.triu(-num_lower)
+    return (x if num_upper < 0 else x.tril(num_upper)).contiguous()
+
+
+def draw(seed):
+    """A batch in a dense or an awkward layout, an offset, and values for that diagonal."""
+    rng = random.Random(seed)
+    shape, dtype = random_shape(rng, 2), rng.choice([torch.float32, torch.int16, torch.complex64])
+    x = scattered(rng, shape, dtype) if rng.random() < 0.6 else rand(*shape, dtype=dtype)
+    offset = rng.choice([0, 0, 1, -1, rng.randint(-shape[-2], shape[-1])])
+    sizes = [size if rng.random() < 0.8 else 1 for size in x.diagonal(offset, -2, -1).shape]
+    values = scattered(rng, sizes[rng.choice([0, 0, 1]) :], dtype) if rng.random() < 0.8 else 3
+    return rng, x, offset, values
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_updates_in_any_layout(seed):
+    _, x, offset, values = draw(seed)
+    for name, reference in [("diag_fill", filled), ("diag_add", added)]:
+        expected = reference(x, values, offset)
+        wanted = twin_of(x).copy_(expected)
+        with launches(1):
+            assert_same(getattr(tritonops, name)(x, values, offset), expected, strides=True)
+        with launches(min(x.diagonal(offset, -2, -1).numel(), 1)):
+            assert getattr(tritonops, f"{name}_")(x, values, offset) is x
+        assert_same_storage(x, wanted)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_bands_in_any_layout(seed):
+    rng, x, offset, _ = draw(seed)
+    counts, name = [rng.choice([-1, 0, 1, 3, 200]) for _ in "lu"], rng.choice(["tril", "triu"])
+    expected = getattr(on_cpu(x), name)(offset)
+    wanted = twin_of(x).copy_(expected)
+    with launches(3):
+        assert_same(tritonops.band_part(x, *counts), banded(x, *counts), strides=True)
+        assert_same(getattr(tritonops, name)(x, offset), expected, strides=True)
+        getattr(tritonops, f"{name}_")(x, offset)
+    assert_same_storage(x, wanted)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reads_in_any_layout(seed):
+    rng, x, offset, _ = draw(seed)
+    dims = rng.sample(range(x.ndim), 2)
+    diagonal = x.diagonal(offset, *dims)
+    src = scattered(rng, diagonal.shape, x.dtype)
+    with launches(bool(x.diagonal(offset, -2, -1).numel()) + bool(diagonal.numel())):
+        assert_same(
+            tritonops.batch_diag(x, offset), x.diagonal(offset, -2, -1).contiguous(), strides=True
+        )
+        assert_same(tritonops.diagonal_copy(x, offset, *dims), diagonal.contiguous(), strides=True)
+    with launches(2 + bool(src.diag_embed(offset).numel())):
+        assert_same(tritonops.trace(x), on_cpu(x).diagonal(0, -2, -1).sum(-1), exact=False)
+        scattered_in = tritonops.diagonal_scatter(x, src, offset, *dims)
+        embedded = tritonops.diag_embed(src, offset, *dims)
+    assert_same(scattered_in, x.diagonal_scatter(src, offset, *dims), strides=True)
+    assert_same(embedded, src.diag_embed(offset, *dims), strides=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_paddle_band_in_any_layout(seed):
+    rng, x, _, _ = draw(seed)
+    scale = scattered(rng, rng.choice([x.shape[:-1], x.shape[-2:-1]]), x.dtype)
+    counts = rng.choice([-1, 0, 2]), rng.choice([-1, 0, 0, 1, 5])
+    with launches(1):
+        result = tritonops.diag_fill_band(x, scale, *counts)
+    assert_same(result, paddle_fill(x, scale, *counts), strides=True)
+
+
+@pytest.mark.parametrize("m, n", list(itertools.product([1, 2, 3, 4, 5, 9], repeat=2)))
+def test_vectors_that_span_rows_and_matrices(m, n):
+    x, scale = rand(7, m, n, dtype=torch.bfloat16), rand(7, m, dtype=torch.bfloat16)
+    for offset in range(-m, n + 1):
+        values = rand(*x.diagonal(offset, -2, -1).shape, dtype=x.dtype)
+        with launches(3):
+            assert_same(tritonops.diag_fill(x, values, offset), filled(x, values, offset))
+            assert_same(tritonops.triu(x, offset), x.triu(offset))
+            assert_same(tritonops.tril_(x.clone(), offset), x.tril(offset))
+    for counts in itertools.product([-1, 0, 1], [-1, 0, 2]):
+        expected = paddle_fill(x, scale, *counts)
+        with launches(1):
+            assert_same(tritonops.diag_fill_band(x, scale, *counts), expected)
+        assert_same(definitions.diag_fill_band(x, scale, *counts), expected, strides=True)
+        assert_same(definitions.band_part(x, *counts), banded(x, *counts))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_dtype(dtype):
+    x, values = rand(2, 6, 16, dtype=dtype), rand(2, 6, dtype=dtype)
+    wide = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+    expected_sum = added(x.to(wide), values.to(wide)).to(dtype)
+    with launches(7):
+        assert_same(tritonops.diag_fill(x, values), filled(x, values))
+        assert_same(tritonops.diag_add(x, values), expected_sum)
+        assert_same(tritonops.diag_add_(x.clone(), values), expected_sum)
+        assert_same(tritonops.batch_diag(x), x.diagonal(0, -2, -1))
+        assert_same(tritonops.triu(x), x.to(wide).triu().to(dtype))
+        assert_same(tritonops.eye(6, 16, dtype=dtype, device=DEVICE), torch.eye(6, 16).to(dtype))
+        total = tritonops.trace(x)
+    assert_same(total, x.to(wide).diagonal(0, -2, -1).sum(-1).to(total.dtype), exact=False)
+    assert_same(definitions.diag_fill(x, values, 0), filled(x, values))
+    assert_same(definitions.diag_add(x, values, 0), expected_sum)
+
+
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_real_values_and_conjugate_views(dtype):
+    x, values = rand(3, 5, 5, dtype=dtype).mH, rand(3, 5, dtype=dtype).conj()
+    plain = x.resolve_conj()
+    with launches(7):
+        assert_same(tritonops.diag_fill(x, values.imag), filled(plain, values.imag.resolve_neg()))
+        assert_same(tritonops.diag_add(x, 1 + 2j), added(plain, 1 + 2j))
+        assert_same(tritonops.batch_diag(x), plain.diagonal(0, -2, -1))
+        assert_same(tritonops.tril(x), plain.tril())
+        assert_same(tritonops.trace(x), plain.diagonal(0, -2, -1).sum(-1), exact=False)
+        assert_same(tritonops.diag_embed(values), values.diag_embed())
+        assert_same(tritonops.diag_fill_(x, values), filled(plain, values.resolve_conj()))
+
+
+def test_values_are_cast_to_the_matrix():
+    counts, x = rand(4, 4, dtype=torch.int32), rand(4, 4, dtype=torch.float64)
+    with launches(5):
+        assert tritonops.diag_fill(counts, 2.7).diagonal().tolist() == [2] * 4
+        assert_same(tritonops.diag_add(counts, x[0] * 9), added(counts, (x[0] * 9).int()))
+        assert_same(tritonops.diag_add_(counts.clone(), 2.7), added(counts, 2))
+        assert_same(tritonops.diag_fill(x, 1 / 3), filled(x, torch.tensor(1 / 3, dtype=x.dtype)))
+        assert_same(tritonops.diag_fill(x, torch.tensor(5)), filled(x, 5))  # a CPU scalar
+    assert_same(definitions.diag_add(counts, 2.7, 0), added(counts, 2))
+
+
+@pytest.mark.parametrize("offset", [2**63 - 1, -(2**63), 2**31, -(2**32)])
+def test_huge_offsets(offset):
+    x = rand(5, 5)
+    zeros = torch.zeros_like(x)
+    with launches(4):
+        assert_same(tritonops.triu(x, offset), zeros if offset > 0 else x)
+        assert_same(tritonops.tril(x, offset), x if offset > 0 else zeros)
+        assert_same(tritonops.diag_fill(x, 1, offset), x)
+        assert_same(tritonops.band_part(x, offset, offset), x)
+    assert tritonops.batch_diag(x, offset).shape == (0,)
+    assert_same(definitions.diag_fill(x, 1, offset), x)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_matrices(shape):
+    x = rand(*shape)
+    with launches(0):
+        assert tritonops.diag_fill(x, 1).shape == tritonops.triu_(x).shape == shape
+        assert tritonops.diag_fill_band(x, rand(shape[1]), -1, -1).shape == shape
+        assert tritonops.batch_diag(x).shape == x.diagonal(0, -2, -1).shape
+    assert_same(tritonops.trace(x), torch.zeros(shape[0]))
+
+
+def test_inputs_that_broke_other_libraries():
+    many, ones = rand(65536 + 3, 2, 2), torch.ones(3, 4, 4, device=DEVICE)
+    with launches(4):
+        assert_same(tritonops.triu(many), many.triu())
+        assert tritonops.triu(ones[1]).sum() == 10
+        assert tritonops.triu(-torch.inf * ones[0, :2, :2], 1).tolist() == [[0, -torch.inf], [0, 0]]
+        assert_same(tritonops.trace((200 * ones[0, :2, :2]).byte()), torch.tensor(400))
+
+
+def test_trace_of_a_long_diagonal_is_deterministic():
+    x = rand(3001).as_strided((1500, 1500), (1, 1))
+    with launches(2):
+        assert_same(tritonops.trace(x), tritonops.trace(x))
+    assert_same(tritonops.trace(x), x.double().trace().float(), exact=False)
+
+
+@pytest.mark.parametrize("shape", [(10, 3), (8, 3), (4, 3), (3, 5), (7, 1), (3, 3, 3)])
+@pytest.mark.parametrize("wrap", [False, True])
+def test_fill_diagonal_on_a_view_is_numpys(shape, wrap):
+    base = rand(*shape[:-1], shape[-1] + 2)
+    expected, by_torch = base.cpu().numpy().copy(), base.clone()
+    numpy.fill_diagonal(expected[..., :-2], 7, wrap)
+    with launches(1):
+        tritonops.fill_diagonal_(base[..., :-2], 7, wrap)
+    definitions.fill_diagonal_(by_torch[..., :-2], 7, wrap)
+    assert_same(base, torch.from_numpy(expected)), assert_same(by_torch, base)
+
+
+def test_out_arguments():
+    x, out = rand(5, 7), rand(7, 9).T[:5]
+    with launches(5):
+        assert_same(tritonops.tril(x, out=out), x.tril())
+        assert_same(tritonops.diag(x, 1, out=out[:, 0]), x.diag(1))
+        assert_same(tritonops.eye(5, 7, out=out), torch.eye(5, 7))
+        assert_same(tritonops.diag(x[0], out=rand(0)), x[0].diag())
+        assert_same(tritonops.triu(y := x.clone(), out=y), x.triu())
+
+
+BAD_CALLS = {
+    "at least 2 dimensions": (RuntimeError, lambda x: tritonops.diag_fill_(x[0], 1)),
+    "x needs at least 2": (RuntimeError, lambda x: tritonops.batch_diag(x[0])),
+    r"does not broadcast to \(3,\)": (RuntimeError, lambda x: tritonops.diag_fill_(x, rand(4), 1)),
+    "does not broadcast": (RuntimeError, lambda x: tritonops.diag_add(x, rand(2, 4))),
+    "scale needs shape": (RuntimeError, lambda x: tritonops.diag_fill_band(x, rand(1), 0, 0)),
+    "same device": (RuntimeError, lambda x: tritonops.diag_fill_(x, x[0].to("meta"))),
+    "sparse": (RuntimeError, lambda x: tritonops.diag_fill(x.to_sparse(), 1)),
+    "values must be a strided": (RuntimeError, lambda x: tritonops.diag_add_(x, x[0].to_sparse())),
+    "more than one element": (RuntimeError, lambda x: tritonops.triu_(x[0, 0].expand(3, 3), 1)),
+    "single memory location": (RuntimeError, lambda x: tritonops.diag_fill_(x[0].expand(4, 4), 1)),
+    "partly overlaps": (RuntimeError, lambda x: tritonops.diag_fill_(x, x[1])),
+    "overflow": (RuntimeError, lambda x: tritonops.diag_fill_(x.view(torch.int8), 300)),
+    "offset must be an integer": (TypeError, lambda x: tritonops.diag_fill_(x, 1, 0.5)),
+    "tensor or a number": (TypeError, lambda x: tritonops.diag_fill_(x, [1, 2, 3, 4])),
+    "x must be a tensor": (TypeError, lambda x: tritonops.band_part(x.tolist(), 0, 0)),
+    "leaf Variable": (RuntimeError, lambda x: tritonops.diag_add_(x.requires_grad_(), 1)),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_calls_write_nothing(message):
+    (error, call), x = BAD_CALLS[message], rand(4, 4)
+    before = x.clone()
+    with launches(0), pytest.raises(error, match=message):
+        call(x)
+    assert_same(x, before)

@@ -1,0 +1,63 @@
+"""Past 32-bit offsets."""
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import DEVICE, assert_same, compilations, launches, rand
+
+HUGE = 2**31 + 4096
+
+
+def far_apart(rows, stride):
+    """A small matrix whose rows lie far apart. The gaps are never touched, so cost no memory."""
+    view = torch.empty_strided((rows, 64), (stride, 1), dtype=torch.int8, device=DEVICE)
+    return view.copy_(rand(rows, 64, dtype=torch.int8))
+
+
+def test_a_small_view_that_spans_more_than_32_bits():
+    x, values = far_apart(3, 2**30 + 64), rand(3, dtype=torch.int8)
+    small = x.cpu().contiguous()
+    with launches(7):
+        assert_same(tritonops.add(x, 1), small + 1)
+        assert_same(tritonops.copy_(rand(64, 3), x.T), small.T.float())
+        assert_same(tritonops.triu(x), small.triu())
+        assert_same(tritonops.trace(x), small.trace())
+        assert_same(tritonops.diag_fill(x, values), small.diagonal_scatter(values.cpu()))
+        assert_same(tritonops.diag_fill_(x, 5, -2), small.diagonal_scatter(torch.tensor([5]), -2))
+        assert_same(tritonops.tril_(x, -1)[:2], small.tril(-1)[:2])
+
+
+@pytest.mark.parametrize("stride, bits", [(2**31 - 80, "i32"), (2**31 - 48, "i64")])
+def test_offsets_are_64_bit_only_when_needed(stride, bits):
+    @tritonops.elementwise
+    def double(x):
+        return x + x
+
+    x = far_apart(2, stride)
+    with compilations() as new:
+        assert_same(double(x), x + x)
+    assert {variant.geometry[0] for variant in new} == {bits}
+
+
+@pytest.mark.slow
+def test_over_two_billion_elements():
+    x = torch.zeros(HUGE + 3, dtype=torch.int8, device=DEVICE)
+    x[-5:] = 7
+    with launches(1):
+        tritonops.add(x, 1, out=x)
+    assert x[-6:].tolist() == [1, 8, 8, 8, 8, 8]
+    assert (x.min(), x[:-5].max()) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["triu", "diag_fill"])
+def test_matrices_of_over_two_billion_elements(op):
+    n = 46400
+    x = torch.ones(n, n, dtype=torch.bool, device=DEVICE)
+    with launches(1):
+        result = tritonops.triu(x) if op == "triu" else tritonops.diag_fill(x, False)
+    assert result.count_nonzero() == (n * (n + 1) // 2 if op == "triu" else n * n - n)
+    assert result[-2, -3:].tolist() == (
+        [False, True, True] if op == "triu" else [True, False, True]
+    )

@@ -1,0 +1,168 @@
+"""Processes, threads, devices and streams."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+
+import tritonops
+from tests.support import ROOT, assert_same, launches, rand, run_python
+
+USER_OP = """
+import torch, tritonops
+
+@tritonops.elementwise
+def axpy(a, x, y):
+    return a * x + y
+
+x = torch.arange(3003.0).view(3, 1001)
+"""
+
+
+def script(tmp_path, body):
+    (tmp_path / "script.py").write_text(USER_OP + body)
+    return tmp_path / "script.py"
+
+
+def test_without_a_driver_builtins_use_torch_and_nothing_is_compiled(tmp_path):
+    body = """
+assert torch.equal(tritonops.diag_add(x, 2), x + 2 * torch.eye(3, 1001))
+assert torch.equal(tritonops.mul(x, x), x * x)
+try:
+    axpy(2, x, x)
+except RuntimeError as error:
+    print(error)
+assert not torch.cuda.is_initialized()
+"""
+    cache = tmp_path / "cache"
+    assert "simulator.install()" in run_python(script(tmp_path, body), TRITON_CACHE_DIR=str(cache))
+    assert not cache.exists()
+
+
+def test_the_interpreter_runs_a_float32_function(tmp_path):
+    body = "print(torch.equal(axpy(2.0, x, x[0]), 2 * x + x[0]), torch.equal(tritonops.add(x, 1), x + 1))"
+    assert run_python(script(tmp_path, body), TRITON_INTERPRET="1").split() == ["True", "True"]
+
+
+def test_the_report_names_versions_and_ops():
+    report = run_python("-m", "tritonops")
+    assert all(
+        text in report for text in [torch.__version__, triton.__version__, "diag_fill", "device"]
+    )
+
+
+@pytest.mark.simulator
+def test_processes_share_a_cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    path = script(tmp_path, "assert torch.equal(axpy(2, x, x), 3 * x)")
+    command = [sys.executable, "-m", "tritonops.simulator", path]
+    processes = [subprocess.Popen(command, cwd=ROOT) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+
+
+def test_threads_share_a_cold_op_and_each_launches_once():
+    @tritonops.elementwise
+    def doubled(x):
+        return x * 2
+
+    start, tensors = threading.Barrier(8), [rand(100 + n // 2) for n in range(8)]
+    expected = [2 * x for x in tensors]
+    with launches(8), ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda x: (start.wait(), doubled(x, out=x)), tensors))
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
+
+
+def test_profilers_hooks_see_launches():
+    x, seen = rand(8), []
+    tritonops.add(x, x)
+    hook = lambda metadata: seen.append(metadata.get()["name"])  # noqa: E731
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        assert_same(tritonops.add(x, x), x + x)
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(hook)
+    assert seen == ["pointwise"]
+
+
+@pytest.mark.simulator
+def test_the_tensors_device_is_selected_for_the_launch(monkeypatch):
+    @tritonops.elementwise
+    def doubled(x):
+        return x * 2
+
+    driver, current, during = triton.runtime.driver.active, [-1], []
+
+    class Selected:
+        def __init__(self, index):
+            self.index = index
+
+        def __enter__(self):
+            current.append(self.index)
+
+        def __exit__(self, *_):
+            current.pop()
+
+    monkeypatch.setattr(driver, "get_current_device", lambda: current[-1])
+    monkeypatch.setattr(
+        driver, "get_current_stream", lambda index: during.append((current[-1], index)) or 0
+    )
+    monkeypatch.setattr(
+        driver, "get_device_interface", lambda: type("Interface", (), {"device": Selected})
+    )
+    x = rand(4)
+    doubled(x)
+    current[0] = 3
+    assert_same(doubled(x), 2 * x)
+    assert during == [(-1, -1)] * 2 and current == [3]
+
+
+@pytest.mark.gpu
+def test_side_streams():
+    x, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
+    tritonops.add(x, 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), launches(1):
+        torch.cuda._sleep(10**8)
+        x.fill_(5)
+        assert tritonops.add(x, 1).min() == 6
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_and_no_synchronisation():
+    @tritonops.elementwise
+    def tripled(x):
+        return x * 3
+
+    def step(x, v):
+        y = tritonops.diag_add(tritonops.tril(tripled(x)), v)
+        return tritonops.add(tritonops.batch_diag(y), tritonops.trace(y))
+
+    x, v, graph = rand(37, 37), rand(37), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), launches(6):  # which fails on any synchronisation
+        result = step(x, v)
+    x.normal_(), v.normal_()
+    graph.replay()
+    assert_same(result, step(x, v))
+
+
+@pytest.mark.gpu
+def test_cpu_tensors_beside_a_gpu():
+    x = torch.randn(3, 3)
+    with launches(0):
+        assert_same(tritonops.copy_(rand(3, 3), x), x)
+        assert_same(tritonops.triu(x), x.triu())
+        with pytest.raises(RuntimeError, match="same device"):
+            tritonops.diag_fill(x.cuda(), x[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_second_gpu():
+    x = torch.randn(64, 64, device="cuda:1")
+    with launches(1):
+        assert_same(tritonops.diag_add(x, 1), x + torch.eye(64, device="cuda:1"))
+    assert torch.cuda.current_device() == 0

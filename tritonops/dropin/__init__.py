@@ -1,0 +1,1 @@
+"""The switch that routes unchanged PyTorch code to our kernels."""

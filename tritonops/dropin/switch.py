@@ -1,0 +1,117 @@
+"""Which ops are taken over, and for how long. It holds for all threads: backward has its own."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch._ops import OpOverload
+
+from .. import registry
+from ..launcher import twins
+from ..launcher.context import is_composite, overloads_of
+from ..runtime.device import device_type
+from .override import take_over
+from .report import Report
+
+# These meet broadcast, transposed or mixed operands, or skip work. The others mostly tie.
+DEFAULT = frozenset(
+    "add sub mul div addcmul addcdiv where masked_fill threshold_backward copy cat "
+    "tril triu diag_embed diagonal_scatter eye".split()
+)
+# PyTorch writes these in terms of others. An override of `_to_copy` would break `x + 1`.
+REACHED_THROUGH = {
+    "clone": ["copy"],
+    "contiguous": ["copy"],
+    "to": ["copy"],
+    "stack": ["cat"],
+    "diag": ["diag_embed", "diagonal_copy"],
+    "fill_diagonal": ["fill"],
+    "square": ["pow"],
+    "float_power": ["pow"],
+    "selu": ["elu"],
+    "relu6": ["hardtanh"],
+    "isfinite": ["eq", "ne", "abs", "mul"],
+    "positive": [],
+}
+
+
+@dataclass(eq=False)
+class _Scope:
+    ops: frozenset[str]
+    report: Report | None = None
+
+
+_lock = threading.RLock()
+_scopes: list[_Scope] = []  # the last decides what is taken over, and all of them count calls
+_reports: list[Report] = []
+_libraries: dict[tuple[OpOverload, str], torch.library.Library] = {}
+
+
+def enable(*, include: Iterable[str] | None = None, exclude: Iterable[str] = ()) -> None:
+    """Run PyTorch's own calls on our kernels, forward and backward, until `disable()`.
+
+    `include` is a list of op names or "all", and by default the ops that can beat PyTorch. A name
+    stands for all forms of its op. Where Triton has no device, this does nothing.
+    """
+    scope = _Scope(_selection(include, exclude))
+    with _lock:
+        _switch_to([*(other for other in _scopes if other.report), scope])
+
+
+def disable() -> None:
+    """Give every op back to PyTorch."""
+    with _lock:
+        _switch_to([])
+
+
+@contextlib.contextmanager
+def enabled(*, include: Iterable[str] | None = None, exclude: Iterable[str] = ()) -> Iterator[Report]:
+    """`enable` inside a block. Gives a report of the calls that it sees: print it."""
+    scope = _Scope(_selection(include, exclude), report := Report())
+    try:
+        with _lock:
+            _switch_to([*_scopes, scope])
+        yield report
+    finally:
+        with _lock:
+            _switch_to([other for other in _scopes if other is not scope])
+
+
+def _ops_named(label: str, names: Iterable[str]) -> set[str]:
+    if isinstance(names, str):
+        raise TypeError(f"{label} must be a list of op names, got {names!r}")
+    ops: set[str] = set()
+    for name in names:
+        registry.get(name)
+        op = twins.covered[name].op if name in twins.covered else name.rstrip("_")
+        if op not in REACHED_THROUGH and name not in twins.covered:
+            raise ValueError(f"{label}: PyTorch has no op that {name!r} stands in for")
+        ops.update(REACHED_THROUGH.get(op, [op]))
+    return ops
+
+
+def _selection(include: Iterable[str] | None, exclude: Iterable[str]) -> frozenset[str]:
+    if include == "all":
+        ops = {cover.op for cover in twins.covered.values()} - REACHED_THROUGH.keys()
+    else:
+        ops = set(DEFAULT) if include is None else _ops_named("include", include)
+    return frozenset(ops - _ops_named("exclude", exclude))
+
+
+def overloads(ops: frozenset[str]) -> dict[OpOverload, twins.Finder]:
+    """What may be overridden. A composite op may not: its gradient would vanish."""
+    found = (o for name, cover in twins.covered.items() if cover.op in ops for o in overloads_of(name))
+    return {o: find for o in found if not is_composite(o) and (find := twins.finder_of(o))}
+
+
+def _switch_to(scopes: list[_Scope]) -> None:
+    _scopes[:] = scopes
+    _reports[:] = [scope.report for scope in scopes if scope.report]
+    device = device_type() if scopes else None
+    wanted = {(o, device.upper()): f for o, f in overloads(scopes[-1].ops).items()} if device else {}
+    for entry in _libraries.keys() - wanted.keys():
+        _libraries.pop(entry)._destroy()
+    for overload, key in wanted.keys() - _libraries.keys():
+        _libraries[overload, key] = take_over(overload, wanted[overload, key], key, _reports)

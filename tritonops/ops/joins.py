@@ -1,0 +1,95 @@
+"""`cat` and `stack`, from any strides and with casts."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..launcher.call import Call, require
+from ..launcher.operands import View
+from ..launcher.plan import Plan
+from ..launcher.pointwise import copy_work
+from ..launcher.promotion import category, promote_pair
+from ..launcher.routes import Route, builtin
+from ..strides import channels_last_strides, contiguous_strides
+
+MOST_INPUTS = 16  # each is a launch, so PyTorch's batched copy wins on long lists
+
+
+@builtin
+def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.cat`, in a launch for each input."""
+    return _CAT(_values(tensors, out), dim, out is not None)
+
+
+@builtin
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.stack`, in a launch for each input."""
+    return _STACK(_values(tensors, out), dim, out is not None)
+
+
+def _values(tensors: Sequence[Tensor], out: Tensor | None) -> tuple[Tensor, ...]:
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors must be a list or tuple of tensors, got {type(tensors).__name__}")
+    return (*tensors,) if out is None else (*tensors, out)
+
+
+def _suggests_channels_last(view: View) -> bool:
+    """PyTorch's guess at a memory format: strides that grow in the order C, W, H, N."""
+    shape, strides, least = view.shape, view.strides, view.strides[1:2]
+    if len(shape) not in (4, 5) or 0 in shape or least == (0,):
+        return False
+    (reached,) = least
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[dim] < reached or (dim == 0 and reached == strides[1]):
+            return False
+        reached = strides[dim] * shape[dim]
+    return True
+
+
+def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan:
+    count = len(call.values) - has_out
+    require(0 < count <= MOST_INPUTS, f"no input, or over {MOST_INPUTS}")
+    require(type(dim) is int and all(isinstance(value, Tensor) for value in call.values))
+    views = [call.tensor(n, "tensors") for n in range(count)]
+    rank = max(len(view.shape) for view in views) + adds_dim
+    require(-rank <= dim < rank)
+    dim %= rank
+    if adds_dim:
+        require(all(view.shape == views[0].shape for view in views))
+        views = [view.unsqueeze(dim) for view in views]
+    dtype = functools.reduce(promote_pair, (view.dtype for view in views))
+    require(dtype.itemsize > 1 or not dtype.is_floating_point or len({v.dtype for v in views}) == 1)
+    is_channels_last = all(map(_suggests_channels_last, views))
+    views = [view for view in views if view.shape != (0,) or rank == 1]  # these fit any shape
+    others = {(*view.shape[:dim], *view.shape[dim + 1 :], len(view.shape)) for view in views}
+    require(len(others) == 1)
+    shape = (*views[0].shape[:dim], sum(v.shape[dim] for v in views), *views[0].shape[dim + 1 :])
+    strides = (channels_last_strides if is_channels_last else contiguous_strides)(shape)
+    if has_out:
+        require(category(dtype) <= category(call.values[-1].dtype))
+    out = call.out(count, shape, strides) if has_out else call.allocate(dtype, shape, strides)
+    works, start = [], 0
+    for view in views:
+        if math.prod(view.shape):
+            call.keep_apart(out, view)
+        works += copy_work(call, replace(out, shape=view.shape, start=start), view)
+        start += view.shape[dim] * out.strides[dim]
+    return call.plan(works, out)
+
+
+def _route(name: str, twin: Callable[..., Tensor]) -> Route:
+    def definition(*arguments: Any) -> Tensor:
+        *tensors, dim, has_out = arguments
+        return twin(tensors[:-1], dim, out=tensors[-1]) if has_out else twin(tensors, dim)
+
+    route = Route(name, functools.partial(_plan, adds_dim=name == "stack"), definition)
+    route.covers(name, lambda tensors, dim=0: ((*tensors,), (dim, False)))
+    return route
+
+
+_CAT, _STACK = _route("cat", torch.cat), _route("stack", torch.stack)
