@@ -34,7 +34,9 @@ def launches(expected=None, *, any_number=False):
 
     with mock.patch.object(launcher, "__call__", counted):
         yield seen
-    assert any_number or (seen if expected is None else len(seen) == expected), f"{len(seen)} launches"
+    assert any_number or (seen if expected is None else len(seen) == expected), (
+        f"{len(seen)} launches"
+    )
 
 
 @contextlib.contextmanager
@@ -95,14 +97,15 @@ def on_cpu(value):
     return twin_of(value) if isinstance(value, torch.Tensor) else value
 
 
+def have_same_strides(a, b):
+    """Wherever a stride matters."""
+    steps = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return not a.numel() or all(size == 1 or mine == theirs for size, mine, theirs in steps)
+
+
 def assert_same(actual, expected, *, exact=True, strides=False):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if strides and actual.numel():
-        pairs = zip(actual.shape, actual.stride(), expected.stride(), strict=True)
-        assert all(size <= 1 or a == b for size, a, b in pairs), (
-            actual.stride(),
-            expected.stride(),
-        )
+    assert not strides or have_same_strides(actual, expected), (actual.stride(), expected.stride())
     actual, expected = (t.detach().cpu() for t in (actual, expected))
     if actual.dtype in FLOAT8:
         actual, expected = actual.float(), expected.float()

@@ -31,7 +31,7 @@ OPS = {
     "triu_": (lambda x: tritonops.triu_(x.clone(), 1), (3, 3)),
     "add": (lambda x, y: tritonops.add(x, y, alpha=2), (2, 3), (3,)),
     "mul": (tritonops.mul, (2, 1), (3,)),
-    "copy_": (lambda x, y: tritonops.copy_(x.clone(), y), (2, 3), (2, 3)),
+    "copy_": (lambda y: tritonops.copy_(y.new_zeros(2, 3), y), (2, 3)),
 }
 
 

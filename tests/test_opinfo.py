@@ -1,25 +1,23 @@
 """Every op that has a twin, on PyTorch's own sample, reference and error inputs."""
 
-import functools
 import warnings
 
 import pytest
 import torch
+from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves
 
 import tritonops
-from tests.support import DEVICE, assert_same, launches
+from tests.support import COMPLEX, DEVICE, FLOATS, assert_same, have_same_strides, launches
 from tritonops.launcher.formats import FORMATS
 from tritonops.ops.definition import definitions
 
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database needs it")
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_device_type import precisionOverride
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")
-
-# (op, dtype or None for all) → why PyTorch's result is no reference there. The only exemptions.
-DIFFERENCES = {}
 
 
 def name_of(info):
@@ -39,8 +37,7 @@ INFOS = [
 def cases():
     for n, info in enumerate(INFOS):
         dtypes = [dtype for dtype in FORMATS if dtype in info.supported_dtypes(DEVICE)]
-        real = [dtype for dtype in dtypes if not dtype.is_complex]
-        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, real[n % len(real)]}
+        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 7 :][:1]}
         for dtype in dtypes:
             label = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
             if dtype in quick:
@@ -54,14 +51,19 @@ def tensors_in(*values):
 
 def is_quick(sample, dtype):
     """Small dense operands of one shape, which all share a compiled kernel or two."""
-    first, *others = tensors = tensors_in(sample.input, sample.args, sample.kwargs) or [torch.empty(0)]
-    is_dense = all(t.is_contiguous() and t.dtype in (dtype, torch.bool) and not t.storage_offset() for t in tensors)
+    first, *others = tensors = tensors_in(sample.input, sample.args, sample.kwargs) or [
+        torch.empty(0)
+    ]
+    is_dense = all(
+        t.is_contiguous() and t.dtype in (dtype, torch.bool) and not t.storage_offset()
+        for t in tensors
+    )
     return is_dense and first.numel() < 3000 and all(t.shape == first.shape for t in others)
 
 
 def inputs_of(info, dtype, quick):
-    for sample in info.reference_inputs(DEVICE, dtype):
-        if not quick or is_quick(sample, dtype):
+    for n, sample in enumerate(info.reference_inputs(DEVICE, dtype)):
+        if not quick or n == 0 or is_quick(sample, dtype):
             yield sample
     if not quick:
         for sample in info.sample_inputs(DEVICE, dtype):
@@ -73,7 +75,9 @@ def is_left_to_torch(name, sample, results):
     tensors = tensors_in(sample.input, sample.args, sample.kwargs)
     values = tree_leaves((sample.input, sample.args, sample.kwargs))
     is_complex = any(t.is_complex() for t in tensors) or any(isinstance(v, complex) for v in values)
-    definition = definitions.get({"max": "maximum", "min": "minimum", "true_divide": "div"}.get(name, name))
+    definition = definitions.get(
+        {"max": "maximum", "min": "minimum", "true_divide": "div"}.get(name, name)
+    )
     return (
         (is_complex and definition is not None and not definition.takes_complex)
         or any(t.dtype not in FORMATS for t in tensors + results)
@@ -83,35 +87,92 @@ def is_left_to_torch(name, sample, results):
     )
 
 
+def ours(info):
+    op = getattr(tritonops, name_of(info))
+    if info.name == "where":  # the database has the condition second
+        return lambda x, condition, y, **kwargs: op(condition, x, y, **kwargs)
+    return op
+
+
+def call(op, sample):
+    input = sample.input.clone() if sample.kwargs.get("inplace") else sample.input
+    return tensors_in(op(input, *sample.args, **sample.kwargs))
+
+
+def tolerances(info, dtype):
+    """PyTorch's defaults, or what the database allows this op in all its tests."""
+    rtol, atol = default_tolerances(dtype)
+    for decorator in info.decorators:
+        if isinstance(decorator, precisionOverride):
+            atol = max(atol, decorator.d.get(dtype, 0))
+    return {"rtol": rtol, "atol": atol}
+
+
+def assert_close(info, sample, result, n, expected):
+    """Each element is close to PyTorch's, or to what PyTorch gives in double precision."""
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape), sample
+    if result.dtype not in (*FLOATS, *COMPLEX):
+        return assert_same(result, expected)
+    limits = tolerances(info, result.dtype)
+    result, expected = (
+        t.to(torch.promote_types(t.dtype, torch.float64)) for t in (result, expected)
+    )
+    is_close = torch.isclose(result, expected, equal_nan=True, **limits)
+    if not is_close.all():
+        widened = sample.transform(lambda t: widen(t) if isinstance(t, torch.Tensor) else t)
+        expected = expected.where(is_close, call(info.op, widened)[n].to(expected.dtype))
+    torch.testing.assert_close(
+        result, expected, equal_nan=True, **limits, msg=lambda m: f"{m}\n{sample}"
+    )
+
+
+def widen(tensor):
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return (
+        tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+        if is_inexact
+        else tensor
+    )
+
+
 @pytest.mark.parametrize("info, dtype, quick", list(cases()))
-def test_results(info, dtype, quick):
+def test_results(info, dtype, quick, record_property):
     name, checked = name_of(info), 0
-    if reason := DIFFERENCES.get((name, dtype)) or DIFFERENCES.get((name, None)):
-        pytest.skip(reason)
     warnings.simplefilter("ignore")
     for sample in inputs_of(info, dtype, quick):
-        call = functools.partial(lambda op, s: op(s.input, *s.args, **s.kwargs), s=sample)
-        if sample.kwargs.get("inplace"):
-            call = lambda op, s=sample: op(s.input.clone(), *s.args, **s.kwargs)  # noqa: E731
+        if name == "eye":
+            sample.kwargs.update(dtype=dtype, device=DEVICE)
         try:
-            expected = tensors_in(call(info.op))
+            expected = call(info.op, sample)
         except Exception as error:
             with pytest.raises(type(error)):
-                call(getattr(tritonops, name))
+                call(ours(info), sample)
             continue
         with launches(any_number=True) as seen:
-            results = tensors_in(call(getattr(tritonops, name)))
+            results = call(ours(info), sample)
         assert seen or is_left_to_torch(name, sample, expected), sample
-        is_uniform = len({t.dtype for t in tensors_in(sample.input, sample.args, expected[0])} - {torch.bool}) <= 1
-        for result, reference in zip(results, expected, strict=True):
-            assert_same(result, reference, exact=False, strides=is_uniform)
+        # On the CPU, PyTorch casts mixed operands beforehand, which changes the strides it picks.
+        dtypes = {t.dtype for t in tensors_in(sample.input, sample.args, expected[0])} - {
+            torch.bool
+        }
+        for n, (result, reference) in enumerate(zip(results, expected, strict=True)):
+            assert_close(info, sample, result, n, reference)
+            assert len(dtypes) > 1 or have_same_strides(result, reference), sample
         checked += 1
+    record_property("inputs", checked)
     assert checked
 
 
-@pytest.mark.parametrize("info", [i for i in INFOS if i.error_inputs_func], ids=lambda i: i.full_name)
+@pytest.mark.parametrize(
+    "info", [i for i in INFOS if i.error_inputs_func], ids=lambda i: i.full_name
+)
 def test_errors(info):
     for error in info.error_inputs(DEVICE):
         sample = error.sample_input
-        with launches(0), pytest.raises(error.error_type):
-            getattr(tritonops, name_of(info))(sample.input, *sample.args, **sample.kwargs)
+        if info.name == "trace" and sample.input.ndim > 2:  # ours takes a batch
+            continue
+        try:
+            call(info.op, sample)  # the database lists some errors that PyTorch does not raise
+        except Exception as raised:
+            with launches(0), pytest.raises(type(raised)):
+                call(ours(info), sample)

@@ -48,7 +48,10 @@ def take_over(
     overload: OpOverload, find: Finder, key: str, reports: Sequence[Report]
 ) -> torch.library.Library:
     """Route an overload to `find` until the returned library is destroyed."""
-    name, original = overload._schema.name.removeprefix("aten::"), torch.library.get_kernel(overload, key)
+    name, original = (
+        overload._schema.name.removeprefix("aten::"),
+        torch.library.get_kernel(overload, key),
+    )
     arguments = enumerate(overload._schema.arguments)
     tensors = [n for n, a in arguments if isinstance(a.type, torch.TensorType) and not a.kwarg_only]
 
@@ -76,7 +79,9 @@ def take_over(
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch 2.11 warns of any override
-        library.impl(overload, torch.compiler.disable(kernel), key, with_keyset=True, allow_override=True)
+        library.impl(
+            overload, torch.compiler.disable(kernel), key, with_keyset=True, allow_override=True
+        )
     _kept_alive.setdefault((overload, key), []).append(torch.library.get_kernel(overload, key))
     del _kept_alive[overload, key][:-8]
     return library

@@ -67,7 +67,9 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def enabled(*, include: Iterable[str] | None = None, exclude: Iterable[str] = ()) -> Iterator[Report]:
+def enabled(
+    *, include: Iterable[str] | None = None, exclude: Iterable[str] = ()
+) -> Iterator[Report]:
     """`enable` inside a block. Gives a report of the calls that it sees: print it."""
     scope = _Scope(_selection(include, exclude), report := Report())
     try:
@@ -102,7 +104,9 @@ def _selection(include: Iterable[str] | None, exclude: Iterable[str]) -> frozens
 
 def overloads(ops: frozenset[str]) -> dict[OpOverload, twins.Finder]:
     """What may be overridden. A composite op may not: its gradient would vanish."""
-    found = (o for name, cover in twins.covered.items() if cover.op in ops for o in overloads_of(name))
+    found = (
+        o for name, cover in twins.covered.items() if cover.op in ops for o in overloads_of(name)
+    )
     return {o: find for o in found if not is_composite(o) and (find := twins.finder_of(o))}
 
 
@@ -110,7 +114,9 @@ def _switch_to(scopes: list[_Scope]) -> None:
     _scopes[:] = scopes
     _reports[:] = [scope.report for scope in scopes if scope.report]
     device = device_type() if scopes else None
-    wanted = {(o, device.upper()): f for o, f in overloads(scopes[-1].ops).items()} if device else {}
+    wanted = (
+        {(o, device.upper()): f for o, f in overloads(scopes[-1].ops).items()} if device else {}
+    )
     for entry in _libraries.keys() - wanted.keys():
         _libraries.pop(entry)._destroy()
     for overload, key in wanted.keys() - _libraries.keys():

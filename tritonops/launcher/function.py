@@ -2,9 +2,11 @@
 
 import ast
 import functools
+import hashlib
 import inspect
+import linecache
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import triton
@@ -22,19 +24,41 @@ def source_of(jitted: Any) -> str:
     return textwrap.dedent(inspect.getsource(jitted.fn))
 
 
+def jit_source(source: str, scope: dict[str, Any]) -> Any:
+    """Jit the one function that `source` defines. Triton reads source through `linecache`."""
+    file = f"<tritonops {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    defined: dict[str, Any] = {}
+    exec(compile(source, file, "exec"), {"__name__": __name__, "tl": tl, **scope}, defined)
+    return triton.jit(*defined.values())
+
+
 class ScalarFunction:
     """A Triton function from one element of each input to `results` values."""
 
     def __init__(self, function: Callable[..., Any] | Any, results: int = 1) -> None:
         self.jitted: Any = function if is_jitted(function) else triton.jit(function)
         self.python = self.jitted.fn
-        self.callee = self.python if INTERPRETED else self.jitted  # so that pdb stops in it
+        self._given: dict[str, Any] = {}
         self.results = results
         self.signature = inspect.signature(self.python)
         self.compiled_in = [
             "constexpr" in str(parameter.annotation)
             for parameter in self.signature.parameters.values()
         ]
+
+    def given(self, constants: Mapping[int, object]) -> Any:
+        """The function of its other arguments. Triton's tuples cannot carry None or a string."""
+        callee = self.python if INTERPRETED else self.jitted  # so that pdb stops in the source
+        if not constants:
+            return callee
+        if (key := repr(constants)) not in self._given:
+            names = [f"C{n}" if n in constants else f"x{n}" for n in range(len(self.compiled_in))]
+            free = ", ".join(name for name in names if name.startswith("x"))
+            scope = {f"C{n}": tl.constexpr(value) for n, value in constants.items()}
+            source = f"def given({free}):\n    return FN({', '.join(names)})\n"
+            self._given.setdefault(key, jit_source(source, {"FN": callee, **scope}))
+        return self._given[key]
 
     def _with_callees(self) -> Iterator[Any]:
         pending, seen = [self.jitted], set()

@@ -7,11 +7,6 @@ from .casts import apply_lazy_bits, as_parts, convert, decode, encode
 from .tiles import load_tile, store_tile, tail_of, tile_of
 
 
-@triton.constexpr_function
-def constant(value):
-    return value
-
-
 @triton.jit
 def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr, COMMON: tl.constexpr):
     """An argument of the scalar function: a tensor, or a pair of them for a complex number."""
@@ -43,13 +38,10 @@ def write(operands, result, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
 
 @triton.jit
 def apply(operands, tile, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr):
-    arguments = ()
+    values = ()
     for n in tl.static_range(len(JOB.inputs)):
-        if JOB.inputs[n].operand is None:
-            arguments = arguments + (constant(JOB.inputs[n].constant),)
-        else:
-            arguments = arguments + (read(operands, tile, TILING, JOB.inputs[n], JOB.common),)
-    results = FN(*arguments)
+        values = values + (read(operands, tile, TILING, JOB.inputs[n], JOB.common),)
+    results = FN(*values)
     if JOB.results == 1:
         tl.static_assert(
             JOB.common.parts == 2 or not isinstance(results, tl.tuple),

@@ -132,13 +132,12 @@ def type_name(dtype: tl.dtype) -> str:
 class Spec:
     """What is compiled in about one operand."""
 
-    operand: int | None  # its place in the kernel's operands, or None for a constant
+    operand: int  # its place in the kernel's operands
     format: Format | None = None  # None for a number
     walk: int | None = None  # None for a single element
     conjugated: bool = False
     negated: bool = False
     rounded_to: Format | None = None  # on its way in or out
-    constant: object = None
 
     @classmethod
     def of(

@@ -122,10 +122,9 @@ def pointwise_work(
     if arithmetic.counts_bools and arithmetic.dtype == torch.bool:
         common = replace(common, compute=tl.int32)
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
-    specs = []
+    specs: list[Spec] = []
     for n, operand in enumerate(inputs):
         if isinstance(operand, Constant):
-            specs.append(Spec(None, constant=operand.value))
             continue
         rounded_to = _input_rounding(operand, arithmetic)
         if isinstance(operand, Number):
@@ -135,6 +134,7 @@ def pointwise_work(
             walk = len(written) + walked.index(n) if n in walked else None
             specs.append(Spec.of(operand, len(operands), walk, rounded_to))
             operands.append(operand.operand(None if walk is None else tiling.walks[walk]))
+    constants = {n: x.value for n, x in enumerate(inputs) if isinstance(x, Constant)}
     job = Job(
         tuple(specs),
         tuple(
@@ -146,9 +146,9 @@ def pointwise_work(
         tuple(output.result for output in outputs),
         # An output may be stored by one thread while another has yet to load that element.
         len(written) > 1 and any(view.position < len(call.values) for view in written),
-        function.fingerprint,
+        function.fingerprint + repr(constants),
     )
-    return [Work(pointwise, (function.callee, job, tiling), grid, operands)]
+    return [Work(pointwise, (function.given(constants), job, tiling), grid, operands)]
 
 
 def _moves(view: View) -> bool:

@@ -47,7 +47,12 @@ class Route:
             return _Linear.apply(self, options, *values)  # type: ignore[no-any-return]
         return twins.run_definition(plan, self.definition, *values, *options)  # type: ignore[no-any-return]
 
-    def covers(self, name: str, split: Callable[..., tuple[Values, Values]], overloads: Sequence[str] = ("default",)) -> None:
+    def covers(
+        self,
+        name: str,
+        split: Callable[..., tuple[Values, Values]],
+        overloads: Sequence[str] = ("default",),
+    ) -> None:
         """Stand in for an ATen op. `split` sorts its arguments into values and options."""
 
         def find(*args: Any, **kwargs: Any) -> tuple[Plan | Refusal, Values]:
@@ -58,7 +63,9 @@ class Route:
             return self.plans.find(values, options, False), values
 
         op = self.plans.name.rstrip("_")
-        twins.cover(name, op, lambda overload: find if overload._overloadname in overloads else None)
+        twins.cover(
+            name, op, lambda overload: find if overload._overloadname in overloads else None
+        )
 
 
 class _Linear(torch.autograd.Function):

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launcher.call import Call, Unsupported, require
+from ..launcher.call import Call, require
 from ..launcher.context import unobserved
 from ..launcher.operands import View, as_number
 from ..launcher.plan import Plan, Values
 from ..launcher.pointwise import copy_work, require_fits
 from ..launcher.routes import Route, builtin
+from ..strides import has_self_overlap
 
 
 @builtin
@@ -96,8 +97,10 @@ def _plan_copy(call: Call, non_blocking: bool = False) -> Plan:
 def _plan_fill(call: Call) -> Plan:
     input, value = call.values
     is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_number(value) is not None
-    if not is_scalar or not isinstance(input, Tensor) or 0 in input.stride():
-        raise Unsupported("arguments that PyTorch refuses, or an expanded tensor")
+    require(is_scalar and isinstance(input, Tensor))
+    require(
+        not has_self_overlap(input.shape, input.stride()), "expanded tensor"
+    )  # which is allowed
     require_fits(call.name, value, input.dtype)
     return _plan_copy(call)
 

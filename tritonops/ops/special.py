@@ -1,6 +1,7 @@
 """Error, gamma and Bessel functions."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
@@ -11,6 +12,12 @@ from ..launcher.scalars import (
 )
 from .definition import pointwise
 from .form import INT_TO_FLOAT
+
+
+@triton.jit
+def _nan_at_infinity(x, value):
+    """PyTorch's Bessel functions do not take the limit, as libdevice's do."""
+    return tl.where(is_infinite(x), float("nan"), value)
 
 
 @pointwise(torch.erf, promotion=INT_TO_FLOAT)
@@ -67,32 +74,32 @@ def special_xlog1py(input, other):
 
 @pointwise(torch.i0, promotion=INT_TO_FLOAT)
 def i0(input):
-    return libdevice.cyl_bessel_i0(input)
+    return _nan_at_infinity(input, libdevice.cyl_bessel_i0(input))
 
 
 @pointwise(special.i1, promotion=INT_TO_FLOAT)
 def special_i1(input):
-    return libdevice.cyl_bessel_i1(input)
+    return _nan_at_infinity(input, libdevice.cyl_bessel_i1(input))
 
 
 @pointwise(special.bessel_j0, promotion=INT_TO_FLOAT)
 def special_bessel_j0(input):
-    return libdevice.j0(input)
+    return _nan_at_infinity(input, libdevice.j0(input))
 
 
 @pointwise(special.bessel_j1, promotion=INT_TO_FLOAT)
 def special_bessel_j1(input):
-    return libdevice.j1(input)
+    return _nan_at_infinity(input, libdevice.j1(input))
 
 
 @pointwise(special.bessel_y0, promotion=INT_TO_FLOAT)
 def special_bessel_y0(input):
-    return libdevice.y0(input)
+    return _nan_at_infinity(input, libdevice.y0(input))
 
 
 @pointwise(special.bessel_y1, promotion=INT_TO_FLOAT)
 def special_bessel_y1(input):
-    return libdevice.y1(input)
+    return _nan_at_infinity(input, libdevice.y1(input))
 
 
 @pointwise(special.spherical_bessel_j0, promotion=INT_TO_FLOAT)
