@@ -13,8 +13,8 @@ from tritonops.launcher.formats import FORMATS
 from tritonops.ops.definition import definitions
 
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database needs it")
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_device_type import precisionOverride
+from torch.testing._internal.common_methods_invocations import op_db
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..launcher.call import require
@@ -11,8 +10,6 @@ from ..launcher.plan import Values
 from ..launcher.routes import Route, builtin
 from . import definitions, planners
 from .checks import integer
-
-Shapes = Sequence[torch.Size]
 
 
 @builtin
@@ -75,16 +72,16 @@ def _counts(name: str, num_lower: int, num_upper: int) -> tuple[int, int]:
     return integer(name, "num_lower", num_lower), integer(name, "num_upper", num_upper)
 
 
-def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: Shapes, offset: int) -> Values:
+def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
     of_x = diag_fill(grad, 0, offset) if needs[0] else None
     return of_x, batch_diag(grad, offset) if needs[1] else None
 
 
-def _add_adjoint(grad: Tensor, needs: Sequence[bool], _: Shapes, offset: int) -> Values:
+def _add_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
     return grad if needs[0] else None, batch_diag(grad, offset) if needs[1] else None
 
 
-def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: Shapes, *counts: int) -> Values:
+def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: object, *counts: int) -> Values:
     of_x = diag_fill_band(grad, grad.new_zeros(grad.shape[-2]), *counts) if needs[0] else None
     if not needs[1]:
         return of_x, None
@@ -120,7 +117,7 @@ _BATCH_DIAG = Route(
     "batch_diag",
     planners.batch_diag,
     definitions.batch_diag,
-    lambda grad, _, shapes, offset: (_EMBED((grad,), tuple(shapes[0]), offset),),
+    lambda grad, _, layouts, offset: (_EMBED((grad,), layouts[0][0], offset),),
 )
 _BAND_PART = Route(
     "band_part",
@@ -132,6 +129,6 @@ _TRACE = Route(
     "trace",
     planners.trace,
     definitions.trace,
-    lambda grad, _, shapes: (_EMBED((grad[..., None],), tuple(shapes[0]), 0),),
+    lambda grad, _, layouts: (_EMBED((grad[..., None],), layouts[0][0], 0),),
 )
 _TRACE.covers("trace", _split_trace)

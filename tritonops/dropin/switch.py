@@ -17,8 +17,24 @@ from .report import Report
 
 # These meet broadcast, transposed or mixed operands, or skip work. The others mostly tie.
 DEFAULT = frozenset(
-    "add sub mul div addcmul addcdiv where masked_fill threshold_backward copy cat "
-    "tril triu diag_embed diagonal_scatter eye".split()
+    [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "addcmul",
+        "addcdiv",
+        "where",
+        "masked_fill",
+        "threshold_backward",
+        "copy",
+        "cat",
+        "tril",
+        "triu",
+        "diag_embed",
+        "diagonal_scatter",
+        "eye",
+    ]
 )
 # PyTorch writes these in terms of others. An override of `_to_copy` would break `x + 1`.
 REACHED_THROUGH = {
@@ -86,6 +102,9 @@ def _ops_named(label: str, names: Iterable[str]) -> set[str]:
         raise TypeError(f"{label} must be a list of op names, got {names!r}")
     ops: set[str] = set()
     for name in names:
+        if name == "foreach":
+            ops.add(name)
+            continue
         registry.get(name)
         op = twins.covered[name].op if name in twins.covered else name.rstrip("_")
         if op not in REACHED_THROUGH and name not in twins.covered:

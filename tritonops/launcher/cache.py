@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,7 +14,9 @@ from .context import eager_state
 from .operands import as_number
 from .plan import Plan, Values
 
+Kept = TypeVar("Kept")
 PLAN_LIMIT = 1024  # for each op
+VALUE_LIMIT = 200_000  # of all its plans together, which counts for long lists
 
 
 def _number_classes() -> list[float]:
@@ -66,7 +68,21 @@ class Refusal:
     reason: str
 
 
-_TRACED = Refusal(NeedsTracing, "tracing or transform")
+TRACED = Refusal(NeedsTracing, "tracing or transform")
+
+
+class Bounded(dict[Hashable, Kept]):
+    """Starts afresh when it is full. That is cheaper on every hit than keeping an order of use."""
+
+    weight = 0
+
+    def keep(self, key: Hashable, value: Kept, weight: int) -> Kept:
+        if len(self) >= PLAN_LIMIT or self.weight >= VALUE_LIMIT:
+            self.clear()
+            self.weight = 0
+        self.weight += weight
+        self[key] = value
+        return value
 
 
 def _refuse_interpreter(*_: object) -> Plan:
@@ -80,14 +96,14 @@ class Plans:
         # The interpreter rounds wrongly, so it is only for stepping through users' functions.
         planner = planner if is_users or not INTERPRETED else _refuse_interpreter
         self.name, self.planner = name, planner
-        self.known: dict[Hashable, Plan | Refusal] = {}
+        self.known: Bounded[Plan | Refusal] = Bounded()
 
     def find(
         self, values: Values, options: tuple[Any, ...] = (), is_direct: bool = True
     ) -> Plan | Refusal:
         state = eager_state()
         if state is None:
-            return _TRACED
+            return TRACED
         key = (state, options, is_direct, *map(describe, values))
         found = self.known.get(key)
         if found is None:
@@ -98,7 +114,5 @@ class Plans:
                     return found
             except Unsupported as refusal:
                 found = Refusal(type(refusal), str(refusal))
-            if len(self.known) >= PLAN_LIMIT:
-                self.known.clear()  # cheaper on every hit than keeping an order of use
-            self.known[key] = found
+            self.known.keep(key, found, len(values))
         return found

@@ -1,7 +1,7 @@
 """One call while it is being planned: its checks, and the plan that it builds up."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from .plan import Hazard, OverlapError, Plan, Values
 from .tiling import Grid
 
 CPU = torch.device("cpu")
+REFUSED = "arguments that PyTorch refuses"
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -36,7 +37,7 @@ class NeedsTracing(Unsupported):
     """The tensors are stand-ins, or a tracer must see the call."""
 
 
-def require(condition: object, reason: str = "arguments that PyTorch refuses") -> None:
+def require(condition: object, reason: str = REFUSED) -> None:
     if not condition:
         raise Unsupported(reason)
 
@@ -48,6 +49,8 @@ class Work(NamedTuple):
     constants: tuple[Any, ...]
     grid: Grid
     operands: Sequence[tuple[int, Parameter]]  # each one's position among the call's values
+    views: Mapping[int, View] = {}  # of the generic kernel's operands that are tensors
+    outputs: int = 1
 
     @property
     def variant(self) -> Variant:
@@ -60,7 +63,11 @@ def _devices(values: Iterable[object]) -> list[torch.device]:
     """As in PyTorch, 0-dim CPU tensors go with any device."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     found = [tensor.device for tensor in tensors if tensor.ndim or tensor.device.type != "cpu"]
-    return [device for n, device in enumerate(found) if device not in found[:n]] or [CPU]
+    devices = found[:1] or [CPU]
+    for device in found:
+        if device not in devices:
+            devices.append(device)
+    return devices
 
 
 def common_device(name: str, values: Iterable[object]) -> torch.device:
@@ -88,7 +95,7 @@ class Call:
     def __init__(self, name: str, values: Values, is_direct: bool) -> None:
         self.name, self.values, self.is_direct = name, values, is_direct
         self.is_repeatable = True
-        self._makers: list[Callable[[Values], Any]] = []
+        self.makers: list[Callable[[Values], Any]] = []
         self._written: dict[int, None] = {}
         self._hazards: list[Hazard] = []
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -108,7 +115,7 @@ class Call:
             return self._number(position, value, label)
         if value.device != self.device:
             return Number(self.make(lambda values: values[position].item()), value.dtype, True)
-        return View.of(position, value)
+        return self.tensor(position, label)
 
     def tensor(self, position: int, label: str) -> View:
         value = self.values[position]
@@ -134,8 +141,8 @@ class Call:
 
     def make(self, maker: Callable[[Values], Any]) -> int:
         """Have each call work out one more value, and give its position."""
-        self._makers.append(maker)
-        return len(self.values) + len(self._makers) - 1
+        self.makers.append(maker)
+        return len(self.values) + len(self.makers) - 1
 
     def scalar(self, number: Number, format: Format) -> tuple[int, Parameter]:
         """A number as a kernel operand. Its type depends on `format`, so 1 and 0.5 share code."""
@@ -182,24 +189,34 @@ class Call:
         """Refuse calls in which the two overlap. Given `may_coincide`, they may be the same."""
         if max(written.position, other.position) >= len(self.values):
             return
-        steps = zip(written.shape, written.strides, other.strides, strict=False)
-        may_coincide = (
-            may_coincide
-            and (written.dtype.itemsize, written.start) == (other.dtype.itemsize, other.start)
-            and all(size == 1 or mine == theirs for size, mine, theirs in steps)
-        )
+        may_coincide = may_coincide and written.walks_like(other)
         if written.position != other.position or not may_coincide:
             bounds = (-other.end, written.end, may_coincide, (written, other))
             self._hazards.append(Hazard(written.position, other.position, *bounds))
+
+    @property
+    def written(self) -> list[int]:
+        """The caller's tensors whose versions we have to advance."""
+        return list(self._written) if self.is_direct else []
 
     def plan(self, works: Sequence[Work], *results: View) -> Plan:
         launches = []
         for work in works:
             launch = bind(work.variant, self.device, work.grid.programs, work.grid.geometry)
             launches.append((launch, pick([position for position, _ in work.operands])))
-        written = list(self._written) if self.is_direct else []
         result = operator.itemgetter(*(view.position for view in results))
-        return Plan(self.name, self._makers, written, self._hazards, launches, result)
+        return Plan(self.name, self.makers, self.written, self._hazards, launches, result)
+
+
+class MemberCall(Call):
+    """A call for one member of a list, which is planned but launched with the others."""
+
+    def tensor(self, position: int, label: str) -> View:
+        return super().tensor(position, label).coarse()
+
+    def plan(self, works: Sequence[Work], *results: View) -> Plan:
+        self.works, self.results = works, [view.position for view in results]
+        return super().plan([], *results)
 
 
 def pick(positions: Sequence[int]) -> Callable[[Values], Values]:

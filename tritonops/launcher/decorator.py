@@ -12,6 +12,7 @@ from . import custom_op
 from .autograd import compute
 from .cache import Refusal
 from .context import requires_grad
+from .foreach import Foreach
 from .plan import Values
 from .pointwise import require_castable
 from .user_function import OutDtypes, UserFunction
@@ -28,6 +29,7 @@ class ElementwiseOp:
         self._recipe = (function, outputs, promotion, out_dtypes, backward)
         self._user = UserFunction.of(*self._recipe)
         self._arity = len(self._user.labels)
+        self._lists = Foreach(self._user.plans, outputs)
         functools.update_wrapper(self, self._user.function.python, updated=())
         custom_op.enrol(self._user)
 
@@ -41,6 +43,31 @@ class ElementwiseOp:
                 return plan(args + outs)
         results = self._copy_out(args, outs) if outs else compute(self._user, args)
         return results if len(results) > 1 else results[0]
+
+    def foreach(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """The op on each member of lists, in one launch for all that are laid out alike.
+
+        A number or a 0-dim tensor may stand for all members. It returns a list for each output, and
+        `out` takes the same.
+        """
+        if kwargs or len(args) != self._arity:
+            args = self._user.bind(args, kwargs)
+        count = self._user.function.results
+        outs = () if out is None else (out,) if count == 1 else tuple(out)
+        if out is not None and (
+            len(outs) != count or not all(isinstance(o, (list, tuple)) for o in outs)
+        ):
+            wanted = "a list" if count == 1 else f"a tuple of {count} lists"
+            raise TypeError(f"{self._user.name}.foreach: out must be {wanted} of tensors")
+
+        def single(values: Values) -> Any:
+            return self(*values[: self._arity], out=values[self._arity :] or None)
+
+        if any(isinstance(args[n], (list, tuple)) for n in self._user.constants):
+            raise TypeError(
+                f"{self._user.name}.foreach: a constexpr must be the same for all members"
+            )
+        return self._lists((*args, *outs), self._user.options(args), single, outs)
 
     def __repr__(self) -> str:
         return f"<tritonops.elementwise {self._user.name}{self._user.function.signature}>"

@@ -65,3 +65,41 @@ def pointwise(operands, geometry, FN: tl.constexpr, JOB: tl.constexpr, TILING: t
     if TILING.tail is not None:  # noqa: SIM102 - decided at compile time, the next at run time
         if tl.program_id(0) == 0:
             apply(operands, tail_of(geometry, TILING), FN, JOB, TILING.tail)
+
+
+@triton.jit
+def pointwise_list(
+    tables, counts, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr, ROWS: tl.constexpr
+):
+    """Each program applies FN to a few tiles of one member of a list. See `lists` for the table."""
+    program, members = tl.program_id(0), counts[0]
+    SIZE: tl.constexpr = 2 + ROWS.geometry
+    facts = tables[0] + members * len(ROWS.operands)
+    member = tl.load((facts + members * SIZE).to(tl.pointer_type(tl.int32)) + program)
+    facts += member * SIZE
+    geometry = ()
+    for n in tl.static_range(2, SIZE):
+        geometry = geometry + (tl.load(facts + n).to(ROWS.index),)
+    operands = ()
+    for n in tl.static_range(len(ROWS.operands)):
+        operands = operands + (
+            from_cell(tables[0] + member * len(ROWS.operands) + n, ROWS.operands[n]),
+        )
+    first = (program - tl.load(facts).to(tl.int32)) * ROWS.tiles
+    for tile in range(first, tl.minimum(first + ROWS.tiles, tl.load(facts + 1).to(tl.int32))):
+        apply(operands, tile_of(tile, geometry, TILING), FN, JOB, TILING)
+    if TILING.tail is not None:  # noqa: SIM102
+        if first == 0:
+            apply(operands, tail_of(geometry, TILING), FN, JOB, TILING.tail)
+
+
+@triton.jit
+def from_cell(address, CELL: tl.constexpr):
+    bits = tl.load(address)
+    DTYPE: tl.constexpr = CELL.dtype
+    if CELL.alignment > 0:
+        return tl.multiple_of(bits.to(tl.pointer_type(DTYPE)), tl.constexpr(CELL.alignment))
+    elif DTYPE.is_floating():
+        return bits.to(tl.float64, bitcast=True).to(DTYPE)
+    else:
+        return bits

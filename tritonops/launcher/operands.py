@@ -101,6 +101,17 @@ class View:
     def as_bits(self) -> Self:
         return replace(self, dtype=BITS[self.dtype.itemsize], conjugated=False, negated=False)
 
+    def coarse(self) -> Self:
+        """Aligned or not, with no grades between: in a list, each would be another launch."""
+        is_aligned = self.alignment == VECTOR_BYTES
+        return self if is_aligned else replace(self, alignment=self.dtype.itemsize)
+
+    def walks_like(self, other: "View") -> bool:
+        """Whether from one pointer, both would have the same bytes for each element."""
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        is_alike = (self.dtype.itemsize, self.start) == (other.dtype.itemsize, other.start)
+        return is_alike and all(size == 1 or mine == theirs for size, mine, theirs in steps)
+
     def is_stored_like(self, other: "View") -> bool:
         """Whether equal bits mean equal values in both."""
         mine, theirs = ((view.dtype, view.conjugated, view.negated) for view in (self, other))

@@ -19,6 +19,21 @@ class OverlapError(RuntimeError):
     """A write would depend on the order in which threads happen to run."""
 
 
+def overlap_error(name: str) -> OverlapError:
+    return OverlapError(
+        f"{name}: unsupported operation: the tensor that is written partly overlaps another "
+        "operand, so some elements refer to a single memory location. Clone one of them first"
+    )
+
+
+def require_writable(name: str, tensors: Sequence[torch.Tensor]) -> None:
+    if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, tensors)):
+        raise RuntimeError(
+            f"{name}: an inference tensor cannot be updated in place outside inference mode: "
+            "clone it first"
+        )
+
+
 class Hazard(NamedTuple):
     """A view that is written, and another that may share memory with it."""
 
@@ -31,7 +46,7 @@ class Hazard(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _share_memory(written: View, other: View, distance: int) -> bool:
+def share_memory(written: View, other: View, distance: int) -> bool:
     return overlaps(written.in_bytes(max(-distance, 0)), other.in_bytes(max(distance, 0)))
 
 
@@ -57,17 +72,10 @@ class Plan:
 
     def check_writes(self, values: Values) -> None:
         for position in self.written:
-            if values[position].is_inference() and not torch.is_inference_mode_enabled():
-                raise RuntimeError(
-                    f"{self.name}: an inference tensor cannot be updated in place outside "
-                    "inference mode: clone it first"
-                )
+            if values[position].is_inference():
+                require_writable(self.name, [values[position]])
         for written, other, nearest, farthest, may_coincide, views in self.hazards:
             distance = values[other].data_ptr() - values[written].data_ptr()
             is_near = nearest < distance < farthest and (distance or not may_coincide)
-            if is_near and _share_memory(*views, distance):
-                raise OverlapError(
-                    f"{self.name}: unsupported operation: the tensor that is written partly "
-                    "overlaps another operand, so some elements refer to a single memory "
-                    "location. Clone one of them first"
-                )
+            if is_near and share_memory(*views, distance):
+                raise overlap_error(self.name)

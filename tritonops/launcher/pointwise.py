@@ -123,6 +123,7 @@ def pointwise_work(
         common = replace(common, compute=tl.int32)
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
     specs: list[Spec] = []
+    views = dict(enumerate(written))
     for n, operand in enumerate(inputs):
         if isinstance(operand, Constant):
             continue
@@ -132,6 +133,7 @@ def pointwise_work(
             operands.append(call.scalar(operand, common))
         else:
             walk = len(written) + walked.index(n) if n in walked else None
+            views[len(operands)] = read[n]
             specs.append(Spec.of(operand, len(operands), walk, rounded_to))
             operands.append(operand.operand(None if walk is None else tiling.walks[walk]))
     constants = {n: x.value for n, x in enumerate(inputs) if isinstance(x, Constant)}
@@ -148,7 +150,11 @@ def pointwise_work(
         len(written) > 1 and any(view.position < len(call.values) for view in written),
         function.fingerprint + repr(constants),
     )
-    return [Work(pointwise, (function.given(constants), job, tiling), grid, operands)]
+    return [
+        Work(
+            pointwise, (function.given(constants), job, tiling), grid, operands, views, len(written)
+        )
+    ]
 
 
 def _moves(view: View) -> bool:

@@ -11,7 +11,7 @@ from .cache import Plans, Refusal
 from .call import NeedsDispatcher, Unsupported
 from .plan import Plan, Values
 
-# (the result's gradient, which values need one, each value's shape, *options) → their gradients
+# (the result's gradient, which values need one, each value's (shape, strides), *options) → their gradients
 Adjoint = Callable[..., Values]
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ class Route:
     def __init__(
         self,
         name: str,
-        planner: Callable[..., Plan],
+        planner: Callable[..., Any],
         definition: Callable[..., torch.Tensor],
         adjoint: Adjoint | None = None,
     ) -> None:
@@ -74,22 +74,29 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Route, options: Values, *values: Any) -> torch.Tensor:
         ctx.route, ctx.options = route, options
-        ctx.shapes = [getattr(value, "shape", ()) for value in values]
+        ctx.layouts = [
+            (tuple(v.shape), v.stride()) if isinstance(v, torch.Tensor) else ((), ())
+            for v in values
+        ]
         ctx.is_real = [isinstance(v, torch.Tensor) and not v.is_complex() for v in values]
         plan = route.plans.find(values, options, False)
-        return route.definition(*values, *options) if isinstance(plan, Refusal) else plan(values)  # type: ignore[no-any-return]
+        result = route.definition(*values, *options) if isinstance(plan, Refusal) else plan(values)
+        ctx.is_inexact = result.is_floating_point() or result.is_complex()
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Values:
-        gradients = ctx.route.adjoint(grad, ctx.needs_input_grad[2:], ctx.shapes, *ctx.options)
+        gradients = ctx.route.adjoint(grad, ctx.needs_input_grad[2:], ctx.layouts, *ctx.options)
         pairs = zip(gradients, ctx.is_real, strict=True)
         # Autograd itself sums over broadcast dimensions and casts.
         return None, None, *(g.real if g is not None and is_real else g for g, is_real in pairs)
 
     @staticmethod
     def jvp(ctx: Any, _route: None, _options: None, *tangents: Any) -> Any:
-        if tangents[0] is None:  # an integer matrix
+        if not ctx.is_inexact:
             return None
-        zero = tangents[0].new_zeros
-        filled = (zero(ctx.shapes[n]) if t is None else t for n, t in enumerate(tangents))
+        given = next(tangent for tangent in tangents if tangent is not None)
+        filled = (
+            given.new_zeros(ctx.layouts[n][0]) if t is None else t for n, t in enumerate(tangents)
+        )
         return ctx.route(tuple(filled), *ctx.options)

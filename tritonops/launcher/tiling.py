@@ -326,7 +326,7 @@ def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
         RULES.load_policy,
         RULES.store_policy,
     )
-    if len(sizes) == 1 and widest > 1 or sizes[0] % widest:  # even if empty, to share the code
+    if (len(sizes) == 1 and widest > 1) or sizes[0] % widest:  # even if empty, to share the code
         tail_cols = replace(cols, block=widest, count=slots.add(count))
         scalar = tuple(replace(walk, width=1, length=widest) for walk in walks)
         tiling = replace(tiling, tail=replace(tiling, cols=tail_cols, walks=scalar))

@@ -62,8 +62,10 @@ class UserFunction:
         return tuple(bound.arguments.values())
 
     def find(self, values: Values, wanted: Wanted = (), is_direct: bool = True) -> Plan | Refusal:
-        constants = self.constants and repr([values[n] for n in self.constants])
-        return self.plans.find(values, (wanted, constants or ""), is_direct)
+        return self.plans.find(values, self.options(values, wanted), is_direct)
+
+    def options(self, values: Values, wanted: Wanted = ()) -> tuple[Wanted, str]:
+        return wanted, repr([values[n] for n in self.constants]) if self.constants else ""
 
     def common_dtype(self, inputs: Sequence[Input]) -> torch.dtype:
         if not any(isinstance(operand, View) for operand in inputs):

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     copies,
     division,
     floats,
+    foreach,
     joins,
     logic,
     powers,

@@ -1,5 +1,6 @@
 """Copies, casts and fills."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..launcher.call import Call, require
 from ..launcher.context import unobserved
+from ..launcher.foreach import Foreach
 from ..launcher.operands import View, as_number
 from ..launcher.plan import Plan, Values
 from ..launcher.pointwise import copy_work, require_fits
@@ -98,11 +100,14 @@ def _plan_fill(call: Call) -> Plan:
     input, value = call.values
     is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_number(value) is not None
     require(is_scalar and isinstance(input, Tensor))
-    require(
-        not has_self_overlap(input.shape, input.stride()), "expanded tensor"
-    )  # which is allowed
+    require(not has_self_overlap(input.shape, input.stride()), "expanded tensor")  # a legal call
     require_fits(call.name, value, input.dtype)
     return _plan_copy(call)
+
+
+def _copy_each(dst: Sequence[Tensor], src: Any) -> list[Tensor]:
+    """`copy_` on each member of lists, in one launch for all that are laid out alike."""
+    return _COPIES((dst, src), (), lambda values: copy_(*values), (dst,))  # type: ignore[no-any-return]
 
 
 def _torch_copy(dst: Tensor, src: Any, non_blocking: bool) -> Tensor:
@@ -115,5 +120,7 @@ _TO = Route("to", _plan_new, lambda x, dtype, layout: x.to(dtype, copy=True, mem
 _TO.covers("_to_copy", _split_new)
 _COPY = Route("copy_", _plan_copy, _torch_copy)
 _COPY.covers("copy_", _split_copy)
+copy_.foreach = _copy_each  # type: ignore[attr-defined]
+_COPIES = Foreach(_COPY.plans)
 _FILL = Route("fill_", _plan_fill, lambda input, value: input.fill_(value))
 _FILL.covers("fill_", lambda input, value: ((input, value), ()), ["Scalar", "Tensor"])

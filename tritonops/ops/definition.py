@@ -12,7 +12,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from ..launcher import twins
 from ..launcher.cache import Refusal
 from ..launcher.context import overloads_of
+from ..launcher.foreach import Foreach, member_of
 from ..launcher.function import ScalarFunction
+from ..launcher.plan import Values
 from ..launcher.pointwise import require_castable
 from ..launcher.routes import builtin
 from .form import DEFAULT, Definition, Form
@@ -20,6 +22,7 @@ from .form import DEFAULT, Definition, Form
 Function = Callable[..., Any]
 
 definitions: dict[str, Definition] = {}
+foreaches: dict[str, Foreach] = {}
 _OUT = Parameter("out", Parameter.KEYWORD_ONLY, default=None)
 
 
@@ -115,9 +118,25 @@ def _publish(name: str, form: Form, accepts: Function | None) -> None:
             return twins.run_definition(plan, original, *args, **kwargs)
         return plan(values)
 
+    def foreach(*args: Any, **kwargs: Any) -> Any:
+        """The op on each member of lists, in one launch for all that are laid out alike."""
+
+        def single(values: Values, function: Function = op) -> Any:
+            keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+            return function(*values[: len(args)], **keywords)
+
+        columns = (*args, *kwargs.values())
+        members = [member_of(columns, n) for n in range(lists.length(columns))] if accepts else []
+        if accepts and not all(single(values, accepts) for values in members):
+            return [single(values) for values in members]
+        written = args[:1] if form.in_place or kwargs.get("inplace") else (kwargs.get("out"),)
+        return lists(columns, (*kwargs,), single, written)
+
+    lists = foreaches[name] = Foreach(form.plans, form.definition.function.results)
     op.__name__ = op.__qualname__ = name
     op.__doc__ = f"As PyTorch's `{name}`, in one launch for any layout."
     op.__signature__ = form.signature  # type: ignore[attr-defined]
+    op.foreach = foreach  # type: ignore[attr-defined]
     builtin(op)
 
 

@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 
 from ..launcher.cache import Plans, Refusal
-from ..launcher.call import Call, NeedsDispatcher, Unsupported
+from ..launcher.call import REFUSED, Call, NeedsDispatcher, Unsupported
 from ..launcher.context import may_autocast, unobserved
 from ..launcher.formats import FORMATS
 from ..launcher.function import ScalarFunction
@@ -206,5 +206,5 @@ def _probe(
         try:
             results = original(*args, **kwargs)
         except Exception:
-            raise Unsupported("arguments that PyTorch refuses") from None
+            raise Unsupported(REFUSED) from None
     return [result.dtype for result in (results if isinstance(results, tuple) else [results])]

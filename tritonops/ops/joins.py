@@ -1,7 +1,7 @@
 """`cat` and `stack`, from any strides and with casts."""
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..launcher.call import Call, require
+from ..launcher.lists import ListPlan, plan_copies
 from ..launcher.operands import View
 from ..launcher.plan import Plan
 from ..launcher.pointwise import copy_work
@@ -17,18 +18,18 @@ from ..launcher.promotion import category, promote_pair
 from ..launcher.routes import Route, builtin
 from ..strides import channels_last_strides, contiguous_strides
 
-MOST_INPUTS = 16  # each is a launch, so PyTorch's batched copy wins on long lists
+FEW = 4  # inputs, for which a launch each is cheaper than a table
 
 
 @builtin
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """As `torch.cat`, in a launch for each input."""
+    """As `torch.cat`."""
     return _CAT(_values(tensors, out), dim, out is not None)
 
 
 @builtin
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """As `torch.stack`, in a launch for each input."""
+    """As `torch.stack`."""
     return _STACK(_values(tensors, out), dim, out is not None)
 
 
@@ -51,10 +52,9 @@ def _suggests_channels_last(view: View) -> bool:
     return True
 
 
-def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan:
+def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan | ListPlan:
     count = len(call.values) - has_out
-    require(0 < count <= MOST_INPUTS, f"no input, or over {MOST_INPUTS}")
-    require(type(dim) is int and all(isinstance(value, Tensor) for value in call.values))
+    require(count and type(dim) is int and all(isinstance(value, Tensor) for value in call.values))
     views = [call.tensor(n, "tensors") for n in range(count)]
     rank = max(len(view.shape) for view in views) + adds_dim
     require(-rank <= dim < rank)
@@ -73,13 +73,14 @@ def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan:
     if has_out:
         require(category(dtype) <= category(call.values[-1].dtype))
     out = call.out(count, shape, strides) if has_out else call.allocate(dtype, shape, strides)
-    works, start = [], 0
+    sizes = (view.shape[dim] * out.strides[dim] for view in views)
+    starts = itertools.accumulate(sizes, initial=0)
+    pairs = [(replace(out, shape=v.shape, start=s), v) for v, s in zip(views, starts, strict=False)]
     for view in views:
-        if math.prod(view.shape):
-            call.keep_apart(out, view)
-        works += copy_work(call, replace(out, shape=view.shape, start=start), view)
-        start += view.shape[dim] * out.strides[dim]
-    return call.plan(works, out)
+        call.keep_apart(out, view)
+    if len(pairs) > FEW and not has_out:
+        return plan_copies(call, pairs, out)
+    return call.plan([work for pair in pairs for work in copy_work(call, *pair)], out)
 
 
 def _route(name: str, twin: Callable[..., Tensor]) -> Route:

@@ -1,0 +1,3 @@
+"""Lists of tensors as flat buffers."""
+
+from . import flat, parameters  # noqa: F401
