@@ -3,13 +3,16 @@
 from . import banded as banded
 from . import ops as ops
 from . import packing as packing
-from . import registry, strides
+from . import fused, registry, strides
 from .dropin.switch import disable, enable, enabled
+from .fusion.engine import Engine
+from .fusion.fuse import fuse
 from .launcher.decorator import elementwise
 
 __version__ = "0.1.0"
-__all__ = ["disable", "elementwise", "enable", "enabled", "registry", "strides"]
+__all__ = ["Engine", "disable", "elementwise", "enable", "enabled", "fuse"]
+__all__ += ["fused", "registry", "strides"]
 
-# Importing `banded`, `ops` and `packing` has registered every built-in op. `__init__.pyi` lists them.
+# The imports above have registered every built-in op. `__init__.pyi` lists them for editors.
 __all__ += registry.names()
 globals().update({name: registry.get(name) for name in registry.names()})

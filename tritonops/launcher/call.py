@@ -204,7 +204,7 @@ class Call:
         for work in works:
             launch = bind(work.variant, self.device, work.grid.programs, work.grid.geometry)
             launches.append((launch, pick([position for position, _ in work.operands])))
-        result = operator.itemgetter(*(view.position for view in results))
+        result = operator.itemgetter(*[view.position for view in results] or [slice(0)])
         return Plan(self.name, self.makers, self.written, self._hazards, launches, result)
 
 
@@ -215,8 +215,8 @@ class MemberCall(Call):
         return super().tensor(position, label).coarse()
 
     def plan(self, works: Sequence[Work], *results: View) -> Plan:
-        self.works, self.results = works, [view.position for view in results]
-        return super().plan([], *results)
+        self.works, self.finished = works, super().plan([], *results)
+        return self.finished
 
 
 def pick(positions: Sequence[int]) -> Callable[[Values], Values]:

@@ -86,6 +86,12 @@ def encode(value, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def round_to(value, FORMAT: tl.constexpr):
+    """A value with no more precision than FORMAT, if that is not None."""
+    return value if FORMAT is None else decode(encode(value, FORMAT), FORMAT)
+
+
+@triton.jit
 def negate(part):
     return part * -1.0 if part.dtype.is_floating() else 0 - part  # -x loses -0.0 on Triton 3.6
 

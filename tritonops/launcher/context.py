@@ -8,7 +8,7 @@ import torch
 from torch._C import DispatchKey, _TorchDispatchModeKey
 from torch.autograd import forward_ad
 
-from ..runtime.device import chosen_driver
+from ..runtime.device import chosen_driver, device_type
 
 _thread = threading.local()
 _included_keys = torch._C._dispatch_tls_local_include_set
@@ -95,6 +95,13 @@ def overloads_of(name: str) -> list[torch._ops.OpOverload]:
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+
+
+def autocast_state() -> tuple[str, torch.dtype] | None:
+    """The driver's device type and its autocast dtype, if that is on."""
+    if _is_autocasting() and (device := device_type()) and torch.is_autocast_enabled(device):
+        return device, torch.get_autocast_dtype(device)
+    return None
 
 
 def may_autocast(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, overload
 
 import torch
@@ -11,13 +11,10 @@ from .. import registry
 from . import custom_op
 from .autograd import compute
 from .cache import Refusal
-from .context import requires_grad
-from .foreach import Foreach
+from .foreach import Foreach, by_output
+from .outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
 from .plan import Values
-from .pointwise import require_castable
 from .user_function import OutDtypes, UserFunction
-
-Out = torch.Tensor | Sequence[torch.Tensor] | None
 
 
 class ElementwiseOp:
@@ -29,19 +26,21 @@ class ElementwiseOp:
         self._recipe = (function, outputs, promotion, out_dtypes, backward)
         self._user = UserFunction.of(*self._recipe)
         self._arity = len(self._user.labels)
-        self._lists = Foreach(self._user.plans, outputs)
+        self._lists = Foreach(self._user.plans)
         functools.update_wrapper(self, self._user.function.python, updated=())
         custom_op.enrol(self._user)
 
     def __call__(self, *args: Any, out: Out = None, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
             args = self._user.bind(args, kwargs)
-        outs = () if out is None else self._as_outs(out)
+        outs = () if out is None else as_outs(self._user.name, out, self._user.function.results)
         if not torch.compiler.is_compiling():
             plan = self._user.find(args + outs)
             if not isinstance(plan, Refusal):
                 return plan(args + outs)
-        results = self._copy_out(args, outs) if outs else compute(self._user, args)
+        require_no_gradient(self._user.name, args, outs)
+        results = compute(self._user, args)
+        results = copy_out(self._user.name, results, outs) if outs else results
         return results if len(results) > 1 else results[0]
 
     def foreach(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -52,22 +51,15 @@ class ElementwiseOp:
         """
         if kwargs or len(args) != self._arity:
             args = self._user.bind(args, kwargs)
-        count = self._user.function.results
-        outs = () if out is None else (out,) if count == 1 else tuple(out)
-        if out is not None and (
-            len(outs) != count or not all(isinstance(o, (list, tuple)) for o in outs)
-        ):
-            wanted = "a list" if count == 1 else f"a tuple of {count} lists"
-            raise TypeError(f"{self._user.name}.foreach: out must be {wanted} of tensors")
+        name, count = f"{self._user.name}.foreach", self._user.function.results
+        outs = () if out is None else as_out_lists(name, out, count)
 
         def single(values: Values) -> Any:
             return self(*values[: self._arity], out=values[self._arity :] or None)
 
         if any(isinstance(args[n], (list, tuple)) for n in self._user.constants):
-            raise TypeError(
-                f"{self._user.name}.foreach: a constexpr must be the same for all members"
-            )
-        return self._lists((*args, *outs), self._user.options(args), single, outs)
+            raise TypeError(f"{name}: a constexpr must be the same for all members")
+        return by_output(self._lists((*args, *outs), self._user.options(args), single, outs), count)
 
     def __repr__(self) -> str:
         return f"<tritonops.elementwise {self._user.name}{self._user.function.signature}>"
@@ -81,31 +73,6 @@ class ElementwiseOp:
     def _adopt(self, name: str) -> None:
         self._user.name = self._user.plans.name = name
         custom_op.enrol(self._user, name)
-
-    def _as_outs(self, out: Out) -> Values:
-        outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-        count = self._user.function.results
-        if len(outs) != count or not all(isinstance(each, torch.Tensor) for each in outs):
-            wanted = "a tensor" if count == 1 else f"a tuple of {count} tensors"
-            got = ", ".join(type(each).__name__ for each in outs)
-            raise TypeError(f"{self._user.name}: out must be {wanted}, got ({got})")
-        return outs
-
-    def _copy_out(self, args: Values, outs: Values) -> Values:
-        """`out=` for calls that PyTorch has to see, such as traced ones."""
-        name = self._user.name
-        if requires_grad(args + outs):
-            raise RuntimeError(
-                f"{name}: out= does not support automatic differentiation, but an argument "
-                "requires grad. Leave out= away, or use torch.no_grad()"
-            )
-        results = compute(self._user, args)
-        for n, result in enumerate(results):
-            require_castable(name, result.dtype, outs[n].dtype)
-            found, needed = ((t.layout, t.device, tuple(t.shape)) for t in (outs[n], result))
-            if found != needed:
-                raise RuntimeError(f"{name}: out is a {found} tensor, but must be a {needed} one")
-        return tuple(out.copy_(results[n]) for n, out in enumerate(outs))
 
 
 @overload

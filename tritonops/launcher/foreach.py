@@ -23,6 +23,13 @@ def member_of(columns: Values, n: int) -> Values:
     return tuple(column[n] if _is_list(column) else column for column in columns)
 
 
+def by_output(results: list[Any], outputs: int) -> Any:
+    """A list for each output, from a result for each member."""
+    if outputs == 1:
+        return results
+    return tuple([member[n] for member in results] for n in range(outputs))
+
+
 def _leaves(values: Values) -> list[Any]:
     return [value for value in values if getattr(value, "is_leaf", False)]
 
@@ -30,13 +37,13 @@ def _leaves(values: Values) -> list[Any]:
 class Foreach:
     """A call's *columns* are the op's arguments: each a list, or one value for all members."""
 
-    def __init__(self, plans: Plans, results: int = 1) -> None:
-        self.plans, self.results = plans, results
+    def __init__(self, plans: Plans) -> None:
+        self.plans = plans
         self.known: Bounded[tuple[ListPlan, dict[int, Refusal]]] = Bounded()
         self.members: Bounded[MemberCall | Refusal] = Bounded()
 
     def __call__(self, columns: Values, options: Values, single: Single, written: Values) -> Any:
-        """`written` are the columns that take results."""
+        """Each member's result. `written` are the columns that take them."""
         count = self.length(columns)
         found = TRACED if torch.compiler.is_compiling() else self.find(columns, options)
         if isinstance(found, Refusal):
@@ -52,9 +59,7 @@ class Foreach:
             results = plan(values)
             for n in left:
                 results[n] = early[n] if n in early else single(member_of(columns, n))
-        if self.results == 1:
-            return results
-        return tuple([member[n] for member in results] for n in range(self.results))
+        return results
 
     def length(self, columns: Values) -> int:
         name = f"{self.plans.name}.foreach"
@@ -118,7 +123,7 @@ class Foreach:
         for n, (row, call) in enumerate(zip(rows, calls, strict=True)):
             if isinstance(call, Refusal):
                 left[n] = call
-                results.append([0] * self.results)
+                results.append((pick([0]), lambda _: None))
                 continue
             if call.makers:
                 makers.append(_maker(pick(row), call.makers))
@@ -127,12 +132,10 @@ class Foreach:
                 Member(w, call.device, [where[p] for p, _ in w.operands]) for w in call.works
             ]
             written.update(where[position] for position in call.written)
-            results.append([where[position] for position in call.results])
+            results.append((pick(where), call.finished.result))
 
         def result(made: Sequence[Any]) -> list[Any]:
-            if self.results == 1:
-                return [made[position] for (position,) in results]
-            return [[made[position] for position in member] for member in results]
+            return [finish(own(made)) for own, finish in results]
 
         name = self.plans.name
         return ListPlan(name, count, members, makers, sorted(written), result, is_loop=True), left

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from .casts import apply_lazy_bits, as_parts, convert, decode, encode
+from .casts import apply_lazy_bits, as_parts, convert, decode, encode, round_to
 from .tiles import load_tile, store_tile, tail_of, tile_of
 
 
 @triton.jit
-def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr, COMMON: tl.constexpr):
+def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
     """An argument of the scalar function: a tensor, or a pair of them for a complex number."""
     operand = operands[SPEC.operand]
     if SPEC.format is None:
@@ -21,17 +21,13 @@ def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr, COMMON: tl.co
         else:
             stored = load_tile(operand, tile, TILING, TILING.walks[SPEC.walk], SPEC.format.parts)
         value = decode(apply_lazy_bits(stored, SPEC), SPEC.format)
-    if SPEC.rounded_to is not None:
-        value = decode(encode(value, SPEC.rounded_to), SPEC.rounded_to)
-    value = convert(value, COMMON)
-    return value if COMMON.parts == 2 else value[0]
+    value = convert(round_to(value, SPEC.rounded_to), SPEC.arrives_as)
+    return value if len(value) == 2 else value[0]
 
 
 @triton.jit
 def write(operands, result, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
-    value = as_parts(result)
-    if SPEC.rounded_to is not None:
-        value = decode(encode(value, SPEC.rounded_to), SPEC.rounded_to)
+    value = round_to(as_parts(result), SPEC.rounded_to)
     stored = apply_lazy_bits(encode(value, SPEC.format), SPEC)
     store_tile(operands[SPEC.operand], stored, tile, TILING, TILING.walks[SPEC.walk])
 
@@ -40,11 +36,11 @@ def write(operands, result, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
 def apply(operands, tile, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr):
     values = ()
     for n in tl.static_range(len(JOB.inputs)):
-        values = values + (read(operands, tile, TILING, JOB.inputs[n], JOB.common),)
+        values = values + (read(operands, tile, TILING, JOB.inputs[n]),)
     results = FN(*values)
     if JOB.results == 1:
         tl.static_assert(
-            JOB.common.parts == 2 or not isinstance(results, tl.tuple),
+            JOB.is_complex or not isinstance(results, tl.tuple),
             "the function returns several values: say how many with outputs=",
         )
         results = (results,)
@@ -80,11 +76,9 @@ def pointwise_list(
     geometry = ()
     for n in tl.static_range(2, SIZE):
         geometry = geometry + (tl.load(facts + n).to(ROWS.index),)
-    operands = ()
+    operands, cells = (), tables[0] + member * len(ROWS.operands)
     for n in tl.static_range(len(ROWS.operands)):
-        operands = operands + (
-            from_cell(tables[0] + member * len(ROWS.operands) + n, ROWS.operands[n]),
-        )
+        operands = operands + (from_cell(cells + n, ROWS.operands[n]),)
     first = (program - tl.load(facts).to(tl.int32)) * ROWS.tiles
     for tile in range(first, tl.minimum(first + ROWS.tiles, tl.load(facts + 1).to(tl.int32))):
         apply(operands, tile_of(tile, geometry, TILING), FN, JOB, TILING)

@@ -149,6 +149,7 @@ class Spec:
     conjugated: bool = False
     negated: bool = False
     rounded_to: Format | None = None  # on its way in or out
+    arrives_as: Format | None = None  # the function is given an input in its compute type
 
     @classmethod
     def of(

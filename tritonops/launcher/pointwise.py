@@ -30,7 +30,7 @@ class Job:
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
-    common: Format  # inputs arrive in its compute type
+    is_complex: bool
     results: int  # how many values the function returns
     kept: tuple[int, ...]  # which of them each output takes
     needs_barrier: bool
@@ -54,6 +54,20 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, common: torch.dtype, promotion: str, counts_bools: bool) -> "Arithmetic":
         return cls(common, "everything" if promotion == "bool" else "tensors", counts_bools)
+
+    @property
+    def format(self) -> Format:
+        if self.dtype not in FORMATS:
+            raise Unsupported(f"{self.dtype} result")
+        is_counted = self.counts_bools and self.dtype == torch.bool
+        return replace(FORMATS[torch.bool], compute=tl.int32) if is_counted else format_of(self.dtype)
+
+    def rounding(self, operand: View | Number) -> Format | None:
+        if operand.dtype in (self.dtype, torch.bool) and isinstance(operand, View):
+            return None
+        is_rounded = self.rounds == "everything" or (self.rounds == "tensors" and operand.shape)
+        is_coarse = self.dtype == torch.bool or (is_narrow(self.dtype) and is_rounded)
+        return format_of(self.dtype) if is_coarse else None
 
 
 def result_layout(
@@ -81,27 +95,18 @@ def require_fits(name: str, value: object, dtype: torch.dtype) -> None:
                 raise RuntimeError(f"{name}: {number}: {error}") from None
 
 
-def _input_rounding(operand: View | Number, arithmetic: Arithmetic) -> Format | None:
-    common = arithmetic.dtype
-    if operand.dtype in (common, torch.bool) and isinstance(operand, View):
-        return None
-    is_rounded = arithmetic.rounds == "everything" or (
-        arithmetic.rounds == "tensors" and operand.shape
-    )
-    return format_of(common) if common == torch.bool or (is_narrow(common) and is_rounded) else None
-
-
 def pointwise_work(
     call: Call,
     function: ScalarFunction,
     inputs: Sequence[Input],
     outputs: Sequence[Output],
-    arithmetic: Arithmetic,
+    arithmetic: Arithmetic | None,
     limit: tuple[Stream, int] | None = None,
 ) -> list[Work]:
-    """The launch, if any element exists. `limit` leaves out those where a coordinate reaches it."""
-    if arithmetic.dtype not in FORMATS:
-        raise Unsupported(f"{arithmetic.dtype} result")
+    """The launch, if any element exists. `limit` leaves out those where a coordinate reaches it.
+
+    With no `arithmetic`, each input keeps its own type.
+    """
     written = [output.view for output in outputs]
     shape = written[0].shape
     if not math.prod(shape):
@@ -118,24 +123,22 @@ def pointwise_work(
     space = arrange(shape, [*streams, limit[0]], limit[1]) if limit else arrange(shape, streams)
     tiling, grid = lay_out(space, warp_size(call.device), 1 if limit else None)
 
-    common = format_of(arithmetic.dtype)
-    if arithmetic.counts_bools and arithmetic.dtype == torch.bool:
-        common = replace(common, compute=tl.int32)
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
     specs: list[Spec] = []
     views = dict(enumerate(written))
     for n, operand in enumerate(inputs):
         if isinstance(operand, Constant):
             continue
-        rounded_to = _input_rounding(operand, arithmetic)
+        own = arithmetic or Arithmetic(operand.dtype)
         if isinstance(operand, Number):
-            specs.append(Spec(len(operands), rounded_to=rounded_to))
-            operands.append(call.scalar(operand, common))
+            specs.append(Spec(len(operands)))
+            operands.append(call.scalar(operand, own.format))
         else:
             walk = len(written) + walked.index(n) if n in walked else None
             views[len(operands)] = read[n]
-            specs.append(Spec.of(operand, len(operands), walk, rounded_to))
+            specs.append(Spec.of(operand, len(operands), walk))
             operands.append(operand.operand(None if walk is None else tiling.walks[walk]))
+        specs[-1] = replace(specs[-1], rounded_to=own.rounding(operand), arrives_as=own.format)
     constants = {n: x.value for n, x in enumerate(inputs) if isinstance(x, Constant)}
     job = Job(
         tuple(specs),
@@ -143,18 +146,15 @@ def pointwise_work(
             Spec.of(view, n, n, None if dtype == view.dtype else format_of(dtype))
             for n, (view, dtype, _) in enumerate(outputs)
         ),
-        common,
+        arithmetic is not None and arithmetic.dtype.is_complex,
         function.results,
         tuple(output.result for output in outputs),
         # An output may be stored by one thread while another has yet to load that element.
         len(written) > 1 and any(view.position < len(call.values) for view in written),
         function.fingerprint + repr(constants),
     )
-    return [
-        Work(
-            pointwise, (function.given(constants), job, tiling), grid, operands, views, len(written)
-        )
-    ]
+    compiled_in = function.given(constants), job, tiling
+    return [Work(pointwise, compiled_in, grid, operands, views, len(written))]
 
 
 def _moves(view: View) -> bool:

@@ -15,7 +15,7 @@ from ..launcher.scalars import (
     rounded,
     smaller,
 )
-from .definition import definitions, finder, pointwise, with_out
+from .definition import finder, pointwise, with_out
 from .form import FIRST, INT_TO_FLOAT
 
 
@@ -128,7 +128,7 @@ def _log_sigmoid_forward(overload):
     """What `log_sigmoid` calls. Its second result is for the backward pass, on the CPU only."""
     if overload._overloadname != "default":
         return None
-    find = finder(definitions["log_sigmoid"], False, torch.ops.aten.log_sigmoid.default)
+    find = finder(torch.ops.aten.log_sigmoid.default)
 
     def find_with_buffer(x):
         plan, values = find(x)

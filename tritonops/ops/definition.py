@@ -12,7 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from ..launcher import twins
 from ..launcher.cache import Refusal
 from ..launcher.context import overloads_of
-from ..launcher.foreach import Foreach, member_of
+from ..launcher.foreach import Foreach, by_output, member_of
 from ..launcher.function import ScalarFunction
 from ..launcher.plan import Values
 from ..launcher.pointwise import require_castable
@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 
 definitions: dict[str, Definition] = {}
 foreaches: dict[str, Foreach] = {}
+_by_aten_name: dict[str, tuple[Definition, bool]] = {}  # and whether that is its in-place form
 _OUT = Parameter("out", Parameter.KEYWORD_ONLY, default=None)
 
 
@@ -49,8 +50,9 @@ def pointwise(
         definitions[definition.name] = definition
         for name in (definition.name, *aliases):
             in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
-            twins.cover(name, definition.name, functools.partial(finder, definition, False))
-            twins.cover(in_place, definition.name, functools.partial(finder, definition, True))
+            for aten_name in (name, in_place):
+                _by_aten_name[f"aten::{aten_name}"] = definition, aten_name == in_place
+                twins.cover(aten_name, definition.name, finder)
             if not name.startswith("_"):
                 own_twin = twin if name == definition.name else getattr(torch, name, twin)
                 _publish_forms(name, definition, own_twin, accepts)
@@ -100,14 +102,13 @@ def _publish_forms(
         twin = with_out(twin)
     signature = signature.replace(parameters=[*signature.parameters.values(), _OUT])
     _publish(name, Form(definition, twin, signature, False), accepts)
-    if in_place := getattr(torch.Tensor, f"{name}_", None) or getattr(
-        torch.ops.aten, f"{name}_", None
-    ):
-        _publish(f"{name}_", Form(definition, in_place, in_order, True), accepts)
+    name += "_"
+    if in_place := getattr(torch.Tensor, name, None) or getattr(torch.ops.aten, name, None):
+        _publish(name, Form(definition, in_place, in_order, True), accepts)
 
 
 def _publish(name: str, form: Form, accepts: Function | None) -> None:
-    find, original = form.plans.find, form.original
+    find, original, results = form.plans.find, form.original, form.definition.function.results
 
     def op(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (accepts and not accepts(*args, **kwargs)):
@@ -130,9 +131,9 @@ def _publish(name: str, form: Form, accepts: Function | None) -> None:
         if accepts and not all(single(values, accepts) for values in members):
             return [single(values) for values in members]
         written = args[:1] if form.in_place or kwargs.get("inplace") else (kwargs.get("out"),)
-        return lists(columns, (*kwargs,), single, written)
+        return by_output(lists(columns, (*kwargs,), single, written), results)
 
-    lists = foreaches[name] = Foreach(form.plans, form.definition.function.results)
+    lists = foreaches[name] = Foreach(form.plans)
     op.__name__ = op.__qualname__ = name
     op.__doc__ = f"As PyTorch's `{name}`, in one launch for any layout."
     op.__signature__ = form.signature  # type: ignore[attr-defined]
@@ -140,8 +141,17 @@ def _publish(name: str, form: Form, accepts: Function | None) -> None:
     builtin(op)
 
 
-def finder(definition: Definition, in_place: bool, overload: OpOverload) -> twins.Finder | None:
-    """Bind an overload's arguments to the definition's parameters: by position, or by keyword."""
+def finder(overload: OpOverload) -> twins.Finder | None:
+    form = form_of(overload)
+    return form.find if form else None
+
+
+@functools.cache
+def form_of(overload: OpOverload) -> Form | None:
+    """Bind an overload's arguments to its definition's parameters: by position, or by keyword."""
+    if overload._schema.name not in _by_aten_name:
+        return None
+    definition, in_place = _by_aten_name[overload._schema.name]
     names, parameters = iter(definition.parameters), []
     for argument in overload._schema.arguments:
         name = (
@@ -158,4 +168,4 @@ def finder(definition: Definition, in_place: bool, overload: OpOverload) -> twin
     )
     if lacks or bound.count("out") > 1:
         return None
-    return Form(definition, overload, Signature(parameters), in_place).find
+    return Form(definition, overload, Signature(parameters), in_place)

@@ -9,20 +9,8 @@ from ..launcher import twins
 from ..launcher.cache import Refusal
 from .definition import definitions, foreaches
 
-OPS = [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "addcmul",
-    "addcdiv",
-    "lerp",
-    "sqrt",
-    "neg",
-    "reciprocal",
-    "pow",
-    "maximum",
-]
+_SAME = ["add", "addcdiv", "addcmul", "div", "lerp", "mul", "neg", "pow", "reciprocal", "sqrt", "sub"]
+OPS = {name: name for name in _SAME} | {"maximum": "clamp_min"}  # which has an in-place form
 
 
 def _finder(name: str, in_place: bool, overload: OpOverload) -> twins.Finder | None:
@@ -48,6 +36,6 @@ def _finder(name: str, in_place: bool, overload: OpOverload) -> twins.Finder | N
     return find
 
 
-for _name in OPS:
-    twins.cover(f"_foreach_{_name}", "foreach", functools.partial(_finder, _name, False))
-    twins.cover(f"_foreach_{_name}_", "foreach", functools.partial(_finder, _name, True))
+for _name, _op in OPS.items():
+    twins.cover(f"_foreach_{_name}", "foreach", functools.partial(_finder, _op, False))
+    twins.cover(f"_foreach_{_name}_", "foreach", functools.partial(_finder, _op, True))

@@ -48,6 +48,12 @@ class Definition:
     def parameters(self) -> Mapping[str, Parameter]:
         return {n: p for n, p in self.function.signature.parameters.items() if n not in INJECTED}
 
+    def constant(self, name: str, value: object) -> Constant | None:
+        """An argument as it is compiled in, unless it is an operand."""
+        if value is None or name.startswith("_"):
+            return Constant(None)
+        return Constant(value) if "constexpr" in str(self.parameters[name].annotation) else None
+
     def common_dtype(self, named: Mapping[str, Input]) -> tuple[torch.dtype, str]:
         promotion = self.promotion
         if callable(promotion):
@@ -118,6 +124,9 @@ class Form:
         values = (*args, *kwargs.values()) if kwargs else args
         return self.plans.find(values, (*kwargs,), False), values
 
+    def default(self, name: str) -> Any:
+        return (self.signature.parameters.get(name) or self.definition.parameters[name]).default
+
     def _plan(self, call: Call, *keywords: str) -> Plan:
         definition = self.definition
         if call.is_direct and may_autocast(self.plans.name):
@@ -137,13 +146,10 @@ class Form:
             if dtypes[0].is_floating_point and not common.is_complex:
                 common = dtypes[0]  # the same, but for quirks that change between releases
         outputs = [Output(view, dtypes[n], n) for n, view in enumerate(views)]
-        inputs, arithmetic = (
-            definition.inputs(named, common),
-            Arithmetic.of(common, promotion, True),
-        )
-        return call.plan(
-            pointwise_work(call, definition.function, inputs, outputs, arithmetic), *views
-        )
+        inputs = definition.inputs(named, common)
+        arithmetic = Arithmetic.of(common, promotion, True)
+        work = pointwise_work(call, definition.function, inputs, outputs, arithmetic)
+        return call.plan(work, *views)
 
     def _bind(self, values: Values, keywords: Sequence[str]) -> Mapping[str, int]:
         """The position of each argument that was given, by name."""
@@ -156,12 +162,9 @@ class Form:
             raise Unsupported("another signature") from None
 
     def _input(self, call: Call, name: str, positions: Mapping[str, int]) -> Input:
-        parameter = self.signature.parameters.get(name) or self.definition.parameters[name]
-        value = call.values[positions[name]] if name in positions else parameter.default
-        if value is None or name.startswith("_"):
-            return Constant(None)
-        if "constexpr" in str(self.definition.parameters[name].annotation):
-            return Constant(value)
+        value = call.values[positions[name]] if name in positions else self.default(name)
+        if constant := self.definition.constant(name, value):
+            return constant
         return call.operand(positions[name], name) if name in positions else call.constant(value)
 
     def _destination(
@@ -180,7 +183,8 @@ class Form:
             name, position = next(iter(positions.items()))
             if (found := tuple(given[name].shape)) != shape:
                 raise RuntimeError(
-                    f"{call.name}: {name} has shape {found}, which doesn't match the broadcast shape {shape}"
+                    f"{call.name}: {name} has shape {found}, "
+                    f"which doesn't match the broadcast shape {shape}"
                 )
             return call.destination(position, name)
         return None if out is None else call.out(positions["out"], shape, strides)

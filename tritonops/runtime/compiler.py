@@ -31,14 +31,14 @@ class Variant:
     warps: int
 
 
-def _with_constexprs(value: Any) -> Any:
+def with_constexprs(value: Any) -> Any:
     """Triton 3.6 passes a record or a string from function to function only as a constexpr."""
 
     def wrap(field: Any) -> Any:
         if isinstance(field, tuple):
             return tuple(map(wrap, field))
         is_opaque = is_dataclass(field) or isinstance(field, str)
-        return tl.constexpr(_with_constexprs(field)) if is_opaque else field
+        return tl.constexpr(with_constexprs(field)) if is_opaque else field
 
     if not is_dataclass(value) or isinstance(value, type):
         return value
@@ -47,7 +47,7 @@ def _with_constexprs(value: Any) -> Any:
 
 def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     names = variant.kernel.arg_names
-    constants = dict(zip(names[2:], map(_with_constexprs, variant.constants), strict=True))
+    constants = dict(zip(names[2:], map(with_constexprs, variant.constants), strict=True))
     signature = {
         names[0]: tuple(operand.type for operand in variant.operands),
         names[1]: variant.geometry,

@@ -1,0 +1,81 @@
+"""Real models at small sizes: each maker gives a model and a function for its loss."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.support import DEVICE
+
+TOKENS = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+
+
+def _language_model(model):
+    tokens = torch.randint(96, (2, 16)).to(DEVICE)
+    return model.to(DEVICE), lambda model: model(input_ids=tokens, labels=tokens).loss
+
+
+def gpt2(width=32):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = GPT2Config(n_embd=width, n_layer=2, n_head=2, n_positions=16, **no_dropout, **TOKENS)
+    return _language_model(GPT2LMHeadModel(config))
+
+
+def llama(dtype=torch.bfloat16):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = LlamaConfig(num_attention_heads=2, num_key_value_heads=1, **sizes, **TOKENS)
+    return _language_model(LlamaForCausalLM(config).to(dtype))
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    config = T5Config(decoder_start_token_id=0, **sizes, **TOKENS)
+    return _language_model(T5ForConditionalGeneration(config))
+
+
+def resnet():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=4)
+    model = ResNetForImageClassification(config).to(DEVICE, memory_format=torch.channels_last)
+    images = torch.randn(4, 3, 32, 32).to(DEVICE, memory_format=torch.channels_last)
+    return model, lambda model: model(images, labels=torch.arange(4, device=DEVICE)).loss
+
+
+def lstm():
+    sequence = torch.randn(6, 2, 8).to(DEVICE)
+    model = nn.LSTM(8, 8, num_layers=2).to(DEVICE)
+    return model, lambda model: F.mse_loss(model(sequence[:-1])[0].tanh(), sequence[1:])
+
+
+def train(make, optimiser, steps=3, wrap=lambda model: model):
+    """Each step's loss and gradients."""
+    torch.manual_seed(0)
+    model, loss_of = make()
+    optimiser, wrapped, history = optimiser(model.parameters()), wrap(model), []
+
+    def run():
+        for _ in range(steps):
+            optimiser.zero_grad()
+            loss = loss_of(wrapped)
+            loss.backward()
+            history.append([loss.detach(), *(p.grad for p in model.parameters())])
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            optimiser.step()
+        return history
+
+    return run
+
+
+def assert_same_history(found, expected):
+    """By norm, as two roundings of a small gradient may differ by much of it."""
+    for step, reference in zip(found, expected, strict=True):
+        bound = 0.02 if any(t.dtype == torch.bfloat16 for t in step) else 2e-5
+        torch.testing.assert_close(step[0], reference[0], rtol=bound / 10, atol=0)
+        a, b = (torch.cat([t.double().flatten() for t in ts[1:]]) for ts in (step, reference))
+        assert (a - b).norm() <= bound * b.norm()

@@ -1,0 +1,367 @@
+import math
+import pickle
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tritonops
+from tests.support import (
+    DEVICE,
+    assert_same,
+    assert_same_storage,
+    compilations,
+    launches,
+    rand,
+    scattered,
+    twin_of,
+)
+from tritonops import fuse, fused, simulator
+from tritonops.fusion import function as fused_function
+
+f64 = torch.float64
+
+
+@fuse
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+@pytest.fixture
+def traces():
+    with mock.patch.object(fused_function, "trace", wraps=fused_function.trace) as spy:
+        yield spy
+
+
+def leaves(*shapes, dtype=f64):
+    return [rand(*shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def assert_matches_eager(op, eager, *args, forward=1, backward=1):
+    inputs = [arg for arg in args if getattr(arg, "requires_grad", False)]
+    with launches(forward):
+        results = op(*args)
+    expected = eager(*args)
+    torch.testing.assert_close(results, expected, equal_nan=True)
+    if inputs:
+        results, expected = (r if isinstance(r, tuple) else (r,) for r in (results, expected))
+        grads = [torch.randn_like(result) for result in results]
+        with launches(backward, any_number=backward is None):
+            found = torch.autograd.grad(results, inputs, grads, allow_unused=True)
+        wanted = torch.autograd.grad(expected, inputs, grads, allow_unused=True)
+        torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+def check(function, *args, **counts):
+    assert_matches_eager(fuse(function), function, *args, **counts)
+
+
+@pytest.mark.simulator
+def test_gelu_moves_the_least_bytes_and_saves_only_its_input():
+    (x,), grad, saved = leaves((64, 1000), dtype=torch.float32), rand(64, 1000), []
+    with simulator.record() as recorded:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = gelu(x)
+        y.backward(grad)
+    assert [launch.dram_bytes for launch in recorded] == [2 * x.nbytes, 3 * x.nbytes]
+    assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr()]
+    assert min(launch.bytes_per_request for launch in recorded) >= 500
+
+
+UNARY = [
+    *[torch.sin, torch.tanh, torch.sigmoid, torch.abs, torch.neg, torch.erf, torch.square],
+    *[F.relu, F.silu, F.gelu, F.softplus, F.elu, F.mish, F.logsigmoid, F.hardswish, F.leaky_relu],
+    lambda x: x.clamp(-0.5, 0.7),
+    lambda x: (x * x + 1).log(),
+    lambda x: (x * x + 0.1).rsqrt(),
+    lambda x: (x.abs() + 1) ** 0.3,
+    lambda x: 2 - x / 3,
+    lambda x: x.masked_fill(x > 1, 0.25),
+    lambda x: x.clone().mul_(3).add_(1),
+    lambda x: x.detach() * x,
+]
+BINARY = [
+    *[torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, torch.logaddexp],
+    lambda a, b: a / (b * b + 1),
+    lambda a, b: torch.where(a > b + 0.01, a, 2 * b),
+    lambda a, b: torch.lerp(a, b, 0.3),
+    lambda a, b: torch.addcmul(a, a, b, value=0.5),
+    lambda a, b: torch.atan2(a, b * b + 1),
+    lambda a, b: a * (b > 0),
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [n if n < 10 else pytest.param(n, marks=pytest.mark.slow) for n in range(150)]
+)
+def test_random_graphs(seed):
+    def function(*values):
+        rng, values = random.Random(seed), list(values)
+        for _ in range(rng.randint(3, 12)):
+            op = rng.choice(UNARY + 2 * BINARY)
+            values.append(op(*rng.choices(values[-5:], k=1 if op in UNARY else 2)))
+        return values[-1] * values[0], values[-2].sin() + values[0]
+
+    rng = random.Random(seed)
+    shapes = [(3, 5, 8), rng.choice([(3, 5, 8), (8,), (5, 1)]), rng.choice([(), (3, 1, 8)])]
+    check(function, *(scattered(rng, shape, f64).requires_grad_() for shape in shapes))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_layouts_and_out(seed):
+    rng = random.Random(seed)
+    x, out = scattered(rng, (5, 17, 8)), scattered(rng, (5, 17, 8))
+    expected = twin_of(out).copy_(gelu.__wrapped__(x))
+    with launches(3):
+        assert_same(gelu(x), gelu.__wrapped__(x), exact=False, strides=True)
+        assert gelu(x, out=out) is out
+        assert_same(gelu(x, out=x), out)
+    assert_same_storage(out, expected, exact=False)
+
+
+def test_sizes_and_floats_that_feed_ops_do_not_retrace(traces):
+    def function(x, s, t):
+        y = torch.add(s * x, x, alpha=1 - t).clamp(max=s) / (s + t) + x.abs() ** s
+        return torch.where(x > t, F.leaky_relu(y, s), -s)
+
+    op = fuse(function)
+    op(rand(4, 8), 0.5, 0.1)
+    with compilations() as new:
+        for shape, s in [((8, 8), 2.0), ((3, 400), -1 / 3), ((1, 12), 1e-3)]:
+            assert_matches_eager(op, function, rand(*shape), s, s / 7)
+    assert traces.call_count == 1 and not new
+
+
+USES_OF_VALUES = {
+    "math": lambda x, s: x * math.sqrt(s),
+    "size": lambda x, s: x / x.shape[-1],
+    "numel": lambda x, s: x * x.numel() + len(x),
+    "branch": lambda x, s: x.sin() if s > 1 else x.cos(),
+    "type": lambda x, s: x * s if isinstance(s, float) else x,
+    "method": lambda x, s: x * 3 if s.is_integer() else x * 2,
+    "numpy": lambda x, s: x * float(np.exp(s)),
+    "tensor": lambda x, s: x * torch.tensor(s),
+    "derived by PyTorch": lambda x, s: F.celu(x, s) + (x * x) ** s,
+    "strides": lambda x, s: x * (2 if x.is_contiguous() else 3),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_VALUES)
+def test_other_uses_of_sizes_and_floats_are_never_frozen(use):
+    op = fuse(function := USES_OF_VALUES[use])
+    for x, s in [(rand(2, 4, dtype=f64), 0.5), (rand(8, 4, dtype=f64).T, 4.0)] * 2:
+        assert_matches_eager(op, function, x.requires_grad_(), s)
+
+
+def test_a_retrace_for_a_value_compiles_nothing():
+    op, x = fuse(lambda x, s, n: x * math.sqrt(s) + n), rand(8)
+    op(x, 2.0, 3)
+    with compilations() as new, launches(1):
+        assert_same(op(x, 9.0, 4), x * 3 + 4, exact=False)
+    assert not new
+
+
+def test_captured_numbers_are_followed():
+    scale = 2.0
+    op, (x,) = fuse(lambda x: x * scale), leaves((4,))
+    first = op(x)
+    scale = 3.0
+    assert_same(first, 2 * x), assert_same(op(x), 3 * x)
+    with pytest.raises(RuntimeError, match="changed since the forward"):
+        first.sum().backward()
+
+
+DTYPE_CASES = {
+    "integer times float": (lambda x, s: x * s, torch.int32),
+    "integers": (lambda x, s: (x // 7 + x % 3) << 2, torch.int8),
+    "bools": (lambda x, s: (x + x, ~x | x, x * s), torch.bool),
+    "casts": (lambda x, s: ((x * s).half().double(), x.int(), x.bool()), torch.float32),
+    "constants": (lambda x, s: torch.ones_like(x) * torch.tensor(2.0) - 0.0, torch.float16),
+    "special numbers": (lambda x, s: (x.clamp(max=math.inf), x.copysign(-0.0)), torch.float32),
+    "two results": (lambda x, s: tuple(torch.frexp(x)), torch.float32),
+    "float64": (lambda x, s: x * (1 / 3) * s, f64),
+}
+
+
+@pytest.mark.parametrize("case", DTYPE_CASES)
+def test_dtypes_are_eagers(case):
+    function, dtype = DTYPE_CASES[case]
+    x = rand(40, dtype=dtype)
+    with launches(1):
+        torch.testing.assert_close(fuse(function)(x, 0.1), function(x, 0.1), rtol=0, atol=0)
+
+
+def test_narrow_floats_round_once_unless_cast():
+    x = rand(1000, dtype=torch.bfloat16)
+    with launches(3):
+        assert_same(fuse(lambda x: (x + 64) - 64)(x), ((x.float() + 64) - 64).bfloat16())
+        assert_same(fuse(lambda x: (x.float() + 64).bfloat16() - 64)(x), (x + 64) - 64)
+        assert_same(fuse(lambda x: x + 64 > 64)(x), x + 64 > 64)
+
+
+def test_structures_keywords_and_numpy_numbers():
+    def function(x, scale=2.0, *, how="up", dtype=None):
+        y = x * scale if how == "up" else x / scale
+        return {"y": y.to(dtype or x.dtype), "more": [x + 1]}
+
+    op, (x,) = fuse(function), leaves((4,))
+    for options in [{}, {"scale": np.float32(4)}, {"how": "down", "dtype": torch.half}]:
+        for tensor in (x, x.detach()):
+            with launches(1):
+                torch.testing.assert_close(op(tensor, **options), function(tensor, **options))
+
+
+def test_results_of_two_shapes():
+    check(lambda x, b: (x * b, b.exp()), *leaves((3, 4), (4,)), forward=2, backward=0)
+
+
+def test_gradients_that_need_no_kernel_or_share_one_store():
+    check(lambda x, b: x + b, *leaves((3, 4), (4,)), backward=0)
+    x, y = leaves((4,), (4,))
+    fuse(lambda x, y: (x + y).sin())(x, y).sum().backward()
+    assert x.grad.data_ptr() != y.grad.data_ptr()
+    check(lambda x, y: x * y.cos(), x, x)
+    check(lambda x, y: x.sin(), x, y)
+
+
+def test_mixed_precision_gradients_are_summed_before_they_are_rounded():
+    x, scale = rand(4096, requires_grad=True), rand(1, dtype=torch.bfloat16, requires_grad=True)
+    with launches(2):
+        fuse(lambda x, s: x * s)(x, scale).sum().backward()
+    assert_same(scale.grad, x.sum(0, keepdim=True).bfloat16())
+
+
+def test_higher_derivatives_and_transforms():
+    (x,) = leaves((5,))
+    assert gradcheck(gelu, [x], check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(gelu, [x])
+    torch.testing.assert_close(torch.vmap(gelu)(x), gelu(x))
+    with launches(0):
+        compiled = torch.compile(lambda x: gelu(x), fullgraph=True, backend="aot_eager")(x)
+        assert gelu(x.to("meta")).is_meta
+    torch.testing.assert_close(compiled, gelu(x))
+
+
+def test_a_derivative_written_in_python_is_kept():
+    class Centred(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad - grad.sum(-1, keepdim=True))
+
+    check(lambda x: Centred.apply(x).sin(), *leaves((3, 4)), backward=0)
+
+
+def test_checkpointing_autocast_and_inference_mode():
+    function = lambda x: x.exp() ** 2  # noqa: E731
+    op, (x,) = fuse(function), leaves((8,), dtype=torch.bfloat16)
+    with launches(3):
+        checkpoint(op, x, use_reentrant=False).sum().backward()
+    with launches(1), torch.autocast(DEVICE, torch.bfloat16):
+        assert op(x).dtype == function(x).dtype
+    with launches(1), torch.inference_mode():
+        fuse(function)(rand(3))
+
+
+def test_foreach():
+    op = fuse(lambda x, s, n: (x * s + n, x * math.sqrt(s)))
+    xs, factors = [rand(4), rand(4), rand(4), rand(9)], [1.0, 4.0, 9.0, 1.0]
+    for _ in range(2):
+        with launches(1):
+            sums, roots = op.foreach(xs, factors, [1, 2, 3, 4])
+        torch.testing.assert_close(roots, [x * s**0.5 for x, s in zip(xs, factors, strict=True)])
+        torch.testing.assert_close(sums[2], xs[2] * 9 + 3)
+    expected = [gelu(x) for x in xs]
+    with launches(1):
+        gelu.foreach(xs, out=xs)
+    torch.testing.assert_close(xs, expected)
+
+
+WEIGHT = rand(4)
+REFUSED = {
+    "aten.mean": lambda x: x - x.mean(),
+    "aten.view": lambda x: x.view(2, 2) + 1,
+    "aten.rand_like": lambda x: x * torch.rand_like(x),
+    r"test_fuse.py, line \d+ .*torch.where": lambda x: x if x[0] > 0 else -x,
+    r"line \d+ .*WEIGHT.*captured": lambda x: x * WEIGHT,
+    "aten.add_.* on an argument": lambda x: x.detach().add_(1),
+    "aten.select": lambda x: (x.clone(), x[0].zero_())[0],
+    "must return tensors": lambda x: 3,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_fuse_is_named(message):
+    x = rand(4)
+    before = x.clone()
+    with launches(0), pytest.raises((RuntimeError, TypeError), match=message):
+        fuse(REFUSED[message])(x)
+    assert_same(x, before)
+
+
+def test_bad_arguments():
+    op = fuse(lambda x, y: x + y)
+    op(rand(3), rand(3))
+    with pytest.raises(RuntimeError, match="do not broadcast"):
+        op(rand(3), rand(4))
+    with pytest.raises(TypeError, match="argument 1 must be"):
+        op(rand(3), [1])
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        op(*leaves((3,), (3,)), out=rand(3))
+    with pytest.raises(TypeError, match="out must be a tensor"):
+        op(rand(3), 1.0, out=(rand(3), rand(3)))
+    z = rand(3, dtype=torch.complex64)
+    assert_same(op(z, 1.0), z + 1)
+
+
+def test_pickle():
+    assert pickle.loads(pickle.dumps(gelu)) is gelu
+    assert_same(pickle.loads(pickle.dumps(fuse(torch.neg)))(x := rand(3)), -x)
+
+
+def rope(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def lstm_cell(gates, c):
+    eye = torch.eye(gates.shape[-1], dtype=f64, device=DEVICE)
+    return tuple(torch.lstm_cell(gates, (c, c), eye, 0 * eye[:, : c.shape[-1]]))
+
+
+@pytest.mark.parametrize(
+    "op, eager, shapes",
+    [
+        (fused.swiglu, lambda gate, up: F.silu(gate) * up, [(3, 8), (3, 8)]),
+        (fused.geglu, lambda gate, up: F.gelu(gate) * up, [(3, 8), (3, 8)]),
+        (fused.bias_gelu, lambda x, bias: F.gelu(x + bias), [(3, 8), (8,)]),
+        (fused.rope, rope, [(2, 3, 5, 8), (5, 8), (2, 1, 5, 8)]),
+        (fused.rope, rope, [(3, 2), (2,), (2,)]),
+        (fused.lstm_cell, lstm_cell, [(3, 20), (3, 5)]),
+    ],
+)
+def test_ready_made_ops(op, eager, shapes):
+    assert_matches_eager(op, eager, *leaves(*shapes))
+    torch.testing.assert_close(
+        torch.compile(op, fullgraph=True, backend="eager")(*(args := leaves(*shapes))), eager(*args)
+    )
+
+
+def test_rope_keeps_the_layout_of_heads_and_lstm_needs_no_gradient_for_h():
+    x, cos = rand(2, 5, 3, 8).transpose(1, 2), rand(5, 8)
+    assert_same(fused.rope(x, cos, cos), x * cos + rope(x, 0, cos), exact=False, strides=True)
+    only_c = lambda cell: lambda *args: cell(*args)[1]  # noqa: E731
+    assert_matches_eager(only_c(fused.lstm_cell), only_c(lstm_cell), *leaves((3, 8), (3, 2)))
+    for op, args in [(fused.rope, (x, cos, cos[:, :4])), (fused.lstm_cell, (cos, cos))]:
+        with pytest.raises(RuntimeError, match="must end in"):
+            op(*args)
+
+
+def test_the_switch_and_builtins_inside_a_fused_function():
+    op = fuse(lambda x: tritonops.add(gelu(x), x))
+    with tritonops.enabled(include="all"), launches(1):
+        result = op(WEIGHT)
+    torch.testing.assert_close(result, gelu(WEIGHT) + WEIGHT)

@@ -1,0 +1,1 @@
+"""FX graphs of pointwise ops as single kernels."""

@@ -1,0 +1,35 @@
+"""`torch.compile(model, backend="tritonops")`, which the package's entry point leads to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+
+from .regions import fuse_regions
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    compiler = aot_autograd(
+        fw_compiler=_fuse,
+        decompositions=get_decompositions([torch.ops.aten.log_sigmoid_forward]),
+        # Saves a chain's inputs for backward rather than its every step.
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return compiler(module, inputs)  # type: ignore[no-any-return]
+
+
+def _fuse(module: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+    fuse_regions(module)
+    # Given a list that it may empty, a backward graph frees each saved tensor after its last use.
+    module.graph.set_codegen(fx.graph._BoxedCodeGen())
+    module.recompile()
+
+    def run(args: list[Any]) -> Any:
+        return module.forward(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

@@ -1,0 +1,188 @@
+"""From ATen nodes to a program's steps."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from ..launcher.call import Unsupported
+from ..launcher.formats import FORMATS
+from ..launcher.operands import NUMBER_DTYPES, Constant, Number, View
+from ..launcher.pointwise import IDENTITY, Arithmetic, Input
+from ..launcher.promotion import is_narrow
+from ..ops.definition import form_of
+from .program import Apply, Literal, Load, Step
+
+aten = torch.ops.aten
+ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
+_COPIES = {aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default}
+_FILLS = {"zero": 0, "zeros": 0, "ones": 1, "full": None, "fill": None, "scalar_tensor": None}
+# What autograd puts around the gradient of something that was broadcast.
+_SUMS = {aten.sum.dim_IntList, aten.sum.default, aten.view.default, aten.expand.default}
+_SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+class NotPointwise(Exception):
+    """The text is the op that no kernel could hold."""
+
+
+class WritesArgument(NotPointwise):
+    pass
+
+
+@dataclass
+class _Memory:
+    """What a tensor and its aliases hold now. An error in it counts only if it is read."""
+
+    content: Any
+    is_argument: bool = False
+
+
+def reference(position: int, example: Any) -> View | Number:
+    if not isinstance(example, torch.Tensor):
+        dtype = {**NUMBER_DTYPES, **_SYMBOLS}.get(type(example))
+        if dtype is None:
+            raise NotPointwise(f"an operand of type {type(example).__name__}")
+        found: View | Number = Number(position, dtype)
+    elif example.layout != torch.strided or example.is_nested:
+        raise Unsupported(f"{example.layout} tensor")
+    else:
+        found = View(position, example.dtype, (1,) * example.ndim, (1,) * example.ndim)
+    if found.dtype.is_complex or found.dtype not in FORMATS:
+        raise Unsupported(f"{found.dtype} operand")
+    return found
+
+
+class Lowering:
+    """Steps for the nodes that it is shown. `variables` are floats that stand for arguments."""
+
+    def __init__(self, variables: Mapping[float, int] = {}) -> None:
+        self.variables = variables
+        self.steps: dict[Step, int] = {}
+        self.memories: dict[fx.Node, _Memory] = {}
+        self.gradients: set[fx.Node] = set()  # the nodes that depend on an incoming gradient
+
+    def argument(self, node: fx.Node, argument: int) -> None:
+        self.memories[node] = _Memory(self._add(Load(argument), node.meta.get("val")), True)
+
+    def lower(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if self.gradients.intersection(node.all_input_nodes):
+                self.gradients.add(node)
+            if node.target in ALIASES:
+                self.memories[node] = self.memories[node.all_input_nodes[0]]
+                continue
+            try:
+                content = self._content(node)
+            except (NotPointwise, Unsupported) as error:
+                content = error
+            if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+                self._write(node, content)
+            else:
+                self.memories[node] = _Memory(content)
+
+    def read(self, value: Any) -> Any:
+        if not isinstance(value, fx.Node):
+            if type(value) is float and value in self.variables:
+                return self._add(Load(self.variables[value]), value)
+            if type(value) is int and not -(2**63) <= value < 2**63:
+                raise Unsupported("integer beyond int64")
+            return self._add(Literal(value, repr(value), len(self.steps)), value)
+        if isinstance(content := self.memories[value].content, Exception):
+            raise content
+        return content
+
+    def _write(self, node: fx.Node, content: Any) -> None:
+        if isinstance(content, Exception):  # it may have written to a view, of who knows what
+            raise content
+        memory = self.memories[node] = self.memories[node.all_input_nodes[0]]
+        if memory.is_argument:
+            raise WritesArgument(f"{node.target} on an argument")
+        memory.content = content
+
+    def _add(self, step: Step, example: Any) -> View | Number:
+        reference(0, example)
+        return reference(self.steps.setdefault(step, len(self.steps)), example)
+
+    def _content(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        if node.op == "get_attr":
+            return self._constant(node)
+        if target is operator.getitem:
+            return self.read(node.args[0])[node.args[1]]
+        if not isinstance(target, OpOverload) or target.namespace != "aten":
+            raise NotPointwise(str(target))
+        name = target._schema.name.removeprefix("aten::")
+        if target in _SUMS and node in self.gradients:
+            return self.read(node.args[0])  # sums commute with all that is done to a gradient
+        if target in _COPIES:
+            return self._copy(node)
+        if name in ("copy", "copy_"):
+            return self._cast(self.read(node.args[1]), example, like=(self.read(node.args[0]),))
+        if name.removeprefix("new_").removesuffix("_like").removesuffix("_") in _FILLS:
+            return self._fill(node, name)
+        return self._apply(node, target)
+
+    def _constant(self, node: fx.Node) -> View | Number:
+        tensor = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        if not isinstance(tensor, torch.Tensor) or tensor.ndim:
+            raise NotPointwise("a constant tensor with dimensions")
+        return self._cast(self.read(tensor.item()), tensor)
+
+    def _copy(self, node: fx.Node) -> View | Number:
+        (source,), example = node.all_input_nodes, node.meta["val"]
+        value, before = self.read(source), source.meta.get("val", example)
+        if before.device != example.device and before.ndim:
+            raise NotPointwise(f"{node.target} to another device")
+        if node in self.gradients and value.dtype.itemsize > example.dtype.itemsize:
+            return value  # type: ignore[no-any-return]  # it may yet be summed
+        layout = node.kwargs.get("memory_format") or torch.preserve_format
+        return self._cast(value, example, memory_format=layout)
+
+    def _cast(self, value: View | Number, example: torch.Tensor, **layout: Any) -> View | Number:
+        arithmetic, is_rounded = Arithmetic(value.dtype, "nothing"), value.dtype != example.dtype
+        step = Apply(IDENTITY, (value,), arithmetic, example.dtype, 0, is_rounded, **layout)
+        return self._add(step, example)
+
+    def _fill(self, node: fx.Node, name: str) -> View | Number:
+        kind, example = name.removeprefix("new_").removesuffix("_like").rstrip("_"), node.meta["val"]
+        is_like = name.endswith("_like") or kind in ("zero", "fill")
+        if example.ndim and not is_like:
+            raise NotPointwise(f"{node.target} with dimensions")
+        value = self.read(node.args[-1] if _FILLS[kind] is None else _FILLS[kind])
+        return self._cast(value, example, like=(self.read(node.args[0]),) if is_like else ())
+
+    def _apply(self, node: fx.Node, overload: OpOverload) -> Any:
+        form = form_of(overload)
+        if form is None or "out" in form.signature.parameters:
+            raise NotPointwise(str(overload))
+        definition, given = form.definition, form.signature.bind(*node.args, **node.kwargs).arguments
+        named: dict[str, Input] = {}
+        for name in definition.parameters:
+            value = given[name] if name in given else form.default(name)
+            named[name] = definition.constant(name, value) or self.read(value)
+            if isinstance(named[name], Constant) and isinstance(value, fx.Node) and name[0] != "_":
+                raise NotPointwise(f"{overload} with a variable {name}")
+        common, promotion = definition.common_dtype(named)
+        is_single = isinstance(node.meta["val"], torch.Tensor)
+        examples = [node.meta["val"]] if is_single else node.meta["val"]
+        if examples[0].is_floating_point() and not form.in_place and node not in self.gradients:
+            common = examples[0].dtype
+        if promotion == "bool" and is_narrow(common):  # a choice must fall as it does in PyTorch
+            named = {name: self._rounded(x) for name, x in named.items()}
+        inputs, arithmetic = definition.inputs(named, common), Arithmetic.of(common, promotion, True)
+        results = [
+            self._add(Apply(definition.function, (*inputs,), arithmetic, example.dtype, n), example)
+            for n, example in enumerate(examples)
+        ]
+        return results[0] if is_single else results
+
+    def _rounded(self, value: Input) -> Input:
+        if not isinstance(value, View) or not is_narrow(value.dtype):
+            return value
+        step = Apply(IDENTITY, (value,), Arithmetic(value.dtype), value.dtype, is_rounded=True)
+        return replace(value, position=self.steps.setdefault(step, len(self.steps)))

@@ -1,0 +1,128 @@
+"""Find the maximal pointwise regions of an ATen graph, and swap each for a fused kernel."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+from ..launcher.cache import Plans, Refusal
+from ..launcher.call import Call, Unsupported, pick
+from ..launcher.plan import Plan
+from ..runtime.device import device_type
+from .lowering import ALIASES, Lowering, NotPointwise
+from .planner import Planner
+from .program import Program, Result
+
+
+class Region(torch.nn.Module):
+    """Runs as a kernel where it can, and otherwise as the graph that it was made from."""
+
+    def __init__(self, original: fx.GraphModule) -> None:
+        super().__init__()
+        graph, lowering = original.graph, Lowering()
+        inputs = graph.find_nodes(op="placeholder")
+        nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+        for n, node in enumerate(inputs):
+            lowering.argument(node, n)
+        lowering.lower(nodes)
+        returned = graph.output_node().args[0]
+        self.is_single = isinstance(returned, fx.Node)
+        outputs: Any = [returned] if self.is_single else returned
+        # The views that follow were traced for these strides.
+        results = [Result(lowering.read(n), n.meta["val"].device, _order(n)) for n in outputs]
+        self.original, self.program = original, Program((*lowering.steps,), (*results,))
+        self.plans = Plans("fused region", self._plan)
+        self.ops = [node.target.overloadpacket.__name__ for node in nodes if _is_op(node)]
+        apart = (_bytes([node, *node.all_input_nodes]) for node in nodes if _is_op(node))
+        self.bytes_apart, self.bytes_fused = sum(apart), _bytes([*inputs, *outputs])
+
+    def forward(self, *args: Any) -> Any:
+        plan = self.plans.find(args)
+        return self.original(*args) if isinstance(plan, Refusal) else plan(args)
+
+    def _plan(self, call: Call) -> Plan:
+        arguments = [call.operand(n, "argument") for n in range(len(call.values))]
+        planner = Planner(call, self.program, arguments)
+        targets = [planner.target([result]) for result in self.program.results if result]
+        views = [call.allocate(*target[1:]) for target in targets]
+        plan = call.plan(planner.works(targets, views), *views)
+        if not self.is_single:
+            plan.result = pick([view.position for view in views])
+        return plan
+
+
+def fuse_regions(module: fx.GraphModule) -> list[Region]:
+    """Rewrite a functional graph in place."""
+    drop_aliases(module.graph)
+    support = create_op_support(lambda _, node: _can_fuse(node))
+    partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+    # A region of nothing but constants has no tensor to be launched for.
+    partitions = [p for p in partitioner.propose_partitions() if _reads_tensor(p.nodes)]
+    partitioner.fuse_partitions(partitions, prefix="fused_")
+    regions = []
+    for node in module.graph.find_nodes(op="call_module"):
+        if node.target.startswith("fused_"):
+            regions.append(Region(module.get_submodule(node.target)))
+            setattr(module, node.target, regions[-1])
+    module.recompile()
+    return regions
+
+
+def drop_aliases(graph: fx.Graph) -> None:
+    """They would cut regions apart."""
+    for node in [*graph.nodes]:
+        if node.target in ALIASES:
+            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+        is_check = node.target is torch.ops.aten._assert_tensor_metadata.default
+        if is_check or (node.target in ALIASES and not node.users):
+            graph.erase_node(node)
+
+
+def _can_fuse(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _can_fuse(node.all_input_nodes[0])
+    if not _is_op(node) or node.target._schema.is_mutable or node.target in ALIASES:
+        return False
+    lowering = Lowering()
+    try:
+        for n, source in enumerate(node.all_input_nodes):
+            lowering.argument(source, n)
+        lowering.lower([node])
+        lowering.read(node)
+    except (NotPointwise, Unsupported):
+        return False
+    first = node.meta["val"] if isinstance(node.meta["val"], Tensor) else node.meta["val"][0]
+    return device_type() in (None, first.device.type)
+
+
+def _is_op(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def _reads_tensor(nodes: Iterable[fx.Node]) -> bool:
+    sources = {source for node in nodes for source in node.all_input_nodes}.difference(nodes)
+    return any(isinstance(source.meta.get("val"), Tensor) for source in sources)
+
+
+def _example(size: Any) -> int:
+    """A size as it was when the graph was traced, or a stand-in if that depended on data."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    hint = size.node.hint
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, 64)) if hint is None else hint)
+
+
+def _order(node: fx.Node) -> tuple[int, ...]:
+    strides = [*map(_example, node.meta["val"].stride())]
+    return tuple(sorted(range(len(strides)), key=lambda dim: (strides[dim], -dim)))
+
+
+def _bytes(nodes: Iterable[fx.Node]) -> int:
+    tensors = [node.meta["val"] for node in nodes if isinstance(node.meta.get("val"), Tensor)]
+    return sum(math.prod(map(_example, t.shape)) * t.dtype.itemsize for t in tensors)

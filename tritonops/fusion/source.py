@@ -1,0 +1,76 @@
+"""A program's steps as one scalar function, with a call for each step."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..launcher.casts import as_parts, convert, round_to
+from ..launcher.formats import format_of
+from ..launcher.function import ScalarFunction, jit_source
+from ..launcher.operands import NUMBER_DTYPES, Constant
+from ..runtime.compiler import with_constexprs
+from .program import Apply, Literal, Load, Program
+
+
+@triton.jit
+def cast(x, ROUNDED_TO: tl.constexpr, FORMAT: tl.constexpr):
+    return convert(round_to(as_parts(x), ROUNDED_TO), FORMAT)[0]
+
+
+def _is_inlined(program: Program, literal: Literal) -> bool:
+    return program.inlines and math.isfinite(literal.value) and literal.text != "-0.0"
+
+
+def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFunction, list[int]]:
+    """The function that gives these steps' values, and the steps that are its parameters."""
+    constants: dict[Any, str] = {}
+    callees: dict[Any, str] = {}
+    parameters, lines = [], []
+
+    def constant(value: Any) -> str:
+        return constants.setdefault((type(value), value), f"C{len(constants)}")
+
+    def converted(text: str, rounded_to: Any, format: Any) -> str:
+        return f"cast({text}, {constant(rounded_to)}, {constant(format)})"
+
+    def call(step: Apply) -> str:
+        arguments = [
+            constant(x.value)
+            if isinstance(x, Constant)
+            else converted(names[x.position], step.arithmetic.rounding(x), step.arithmetic.format)
+            for x in step.inputs
+        ]
+        callee = callees.setdefault(step.function, f"{step.function.python.__name__}{len(callees)}_")
+        chosen = f"[{step.result}]" if step.function.results > 1 else ""
+        format = format_of(step.dtype)
+        text = f"{callee}({', '.join(arguments)}){chosen}"
+        return converted(text, format if step.is_rounded else None, format)
+
+    names = {step: f"v{n}" for n, step in enumerate(program.needed(results))}
+    for n, name in names.items():
+        step = program.steps[n]
+        if isinstance(step, Apply):
+            lines.append(f"{name} = {call(step)}")
+        elif isinstance(step, Load) or not _is_inlined(program, step):
+            parameters.append(n)
+        else:
+            compute = format_of(NUMBER_DTYPES[type(step.value)]).compute
+            lines.append(f"{name} = tl.full((), {step.text}, {constant(compute)})")
+    lines.append(f"return {', '.join(names[n] for n in results)}")
+    source = "\n    ".join([f"def fused({', '.join(names[n] for n in parameters)}):", *lines])
+    return _jitted(source + "\n", (*constants,), (*callees.items(),), len(results)), parameters
+
+
+@functools.cache  # as the kernels that are compiled from it are kept
+def _jitted(
+    source: str, constants: tuple[Any, ...], callees: tuple[Any, ...], results: int
+) -> ScalarFunction:
+    scope = {f"C{n}": tl.constexpr(with_constexprs(value)) for n, (_, value) in enumerate(constants)}
+    scope |= {"cast": cast, **{name: callee.jitted for callee, name in callees}}
+    function = ScalarFunction(jit_source(source, scope), results)
+    function.fingerprint = repr(constants)
+    return function
