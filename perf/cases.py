@@ -1,62 +1,21 @@
 """What is measured. Cases named after a model are calls recorded from its training steps."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import bfloat16 as bf16
 from torch import complex64 as c64
 from torch import float32 as f32
 from torch import float64 as f64
+from torch.nn import functional as F
 
 import tritonops as ops
+from tritonops import fused
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@dataclass(frozen=True)
-class Case:
-    """`make(n)` gives the arguments. n is `full` on a GPU and `small` on the simulator."""
-
-    name: str
-    kind: str
-    ours: Callable
-    eager: Callable
-    make: Callable
-    full: int
-    small: int
-    least_bytes: Callable | None = None  # of the arguments, if not all that is read and written
-
-    def bytes_moved(self, args, result):
-        return self.least_bytes(*args) if self.least_bytes else distinct_bytes([args, result])
-
-
-def distinct_bytes(value):
-    if isinstance(value, list | tuple):
-        return sum(map(distinct_bytes, value))
-    if not isinstance(value, torch.Tensor):
-        return 0
-    sizes = (size for size, stride in zip(value.shape, value.stride(), strict=True) if stride)
-    return math.prod(sizes) * value.itemsize
-
-
-def rand(dtype, *shape):
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(shape, dtype=dtype, device=DEVICE)
-    return torch.randint(2 if dtype == torch.bool else 100, shape, dtype=dtype, device=DEVICE)
-
-
-def nhwc(dtype, n, c, h, w):
-    return rand(dtype, n, h, w, c).permute(0, 3, 1, 2)
-
-
-def bshd(n):
-    return rand(bf16, 8, n, 9, 64).transpose(1, 2)
+from .case import Case, bshd, distinct_bytes, nhwc, rand
+from .list_cases import LISTS
 
 
 def twins(name):
-    return getattr(ops, name), getattr(torch, name, None) or getattr(torch.Tensor, name)
+    return getattr(ops, name), getattr(torch, name, None) or getattr(torch.ops.aten, name)
 
 
 def into_new(copy, dtype=None):
@@ -83,6 +42,32 @@ def triangle_bytes(x):
     return x.nbytes * 3 // 2 if x.shape[-1] * x.itemsize > 64 else 2 * x.nbytes
 
 
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+def rope(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def lstm_cell(gates, c):
+    i, f, g, o = gates.chunk(4, -1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def times(count):
+    """The least bytes, as a multiple of the first argument's."""
+    return lambda first, *_: count * first.nbytes
+
+
+def several(count, dtype, *shape):
+    return [rand(dtype, *shape) for _ in range(count)]
+
+
+GELU, ROPE = (ops.fuse(gelu), gelu), (fused.rope, rope)
+SWIGLU = fused.swiglu, lambda gate, up: F.silu(gate) * up
 ADD, MUL, TRIL, TRIU = map(twins, ["add", "mul", "tril", "triu"])
 CONTIGUOUS = into_new(ops.copy_), into_new(torch.Tensor.copy_)
 TO_FLOAT = into_new(ops.copy_, f32), torch.Tensor.float
@@ -97,7 +82,7 @@ CORE = [
     Case("gpt2 mul f32", "dense", *MUL, lambda n: (rand(f32, 8, n, 3072), rand(f32, 8, n, 3072)), 1024, 8),
     Case("gpt2 mul by number f32", "dense", *MUL, lambda n: (rand(f32, 8, n, 3072), 0.5), 1024, 8),
     Case("llama residual add bf16", "dense", *ADD, lambda n: (rand(bf16, 8, n, 576), rand(bf16, 8, n, 576)), 2048, 64),
-    Case("resnet add_ channels_last f32", "dense", *twins("add_"), lambda n: (nhwc(f32, n, 256, 56, 56), nhwc(f32, n, 256, 56, 56)), 64, 1),
+    Case("resnet add_ channels_last f32", "dense", ops.add_, torch.Tensor.add_, lambda n: (nhwc(f32, n, 256, 56, 56), nhwc(f32, n, 256, 56, 56)), 64, 1),
     Case("add odd length bf16", "dense", *ADD, lambda n: (rand(bf16, n), rand(bf16, n)), 100_000_007, 300_007),
     Case("mul complex64", "dense", *MUL, lambda n: (rand(c64, n), rand(c64, n)), 1 << 25, 1 << 17),
     Case("llama cast bf16 to f32", "mixed", *TO_FLOAT, lambda n: (rand(bf16, 8, n, 49152),), 2048, 1),
@@ -109,7 +94,6 @@ CORE = [
     Case("row broadcast 1000 bf16", "broadcast", *ADD, lambda n: (rand(bf16, n, 1000), rand(bf16, 1000)), 100_000, 300),
     Case("column broadcast 1000 bf16", "broadcast", *ADD, lambda n: (rand(bf16, n, 1000), rand(bf16, n, 1)), 100_000, 300),
     Case("channel broadcast NCHW bf16", "broadcast", *MUL, lambda n: (rand(bf16, n, 256, 56, 56), rand(bf16, 256, 1, 1)), 128, 1),
-    Case("outer sum f32", "broadcast", *ADD, lambda n: (rand(f32, n, 1, 1024), rand(f32, n, 1024, 1)), 128, 1),
     Case("lstm bias 33278 f32", "unaligned", *ADD, lambda n: (rand(f32, n, 35, 33278), rand(f32, 33278)), 20, 1),
     Case("bias 1001 bf16", "unaligned", *ADD, lambda n: (rand(bf16, n, 1001), rand(bf16, 1001)), 100_000, 300),
     Case("slices of odd rows f32", "unaligned", *ADD, lambda n: (rand(f32, n, 1001)[:, 1:], rand(f32, n, 1001)[:, :-1]), 40_000, 200),
@@ -139,7 +123,7 @@ DIAGONAL = [
     Case("gp tril f32", "triangle", *TRIL, lambda n: (rand(f32, n, n),), 8192, 512, triangle_bytes),
     Case("triu bf16", "triangle", *TRIU, lambda n: (rand(bf16, n, n),), 12288, 1024, triangle_bytes),
     Case("triu column-major f32", "triangle", *TRIU, lambda n: (rand(f32, n, n).T,), 8192, 512, triangle_bytes),
-    Case("triu_ f32", "in place", *twins("triu_"), lambda n: (rand(f32, n, n),), 16384, 512, lambda x: x.nbytes // 2),
+    Case("triu_ f32", "in place", ops.triu_, torch.Tensor.triu_, lambda n: (rand(f32, n, n),), 16384, 512, lambda x: x.nbytes // 2),
     Case("triu 2x2 f32", "tiny", *TRIU, lambda n: (rand(f32, n, 2, 2),), 1 << 24, 1 << 15, triangle_bytes),
     Case("triu 8x8 bf16", "tiny", *TRIU, lambda n: (rand(bf16, n, 8, 8),), 1 << 21, 1 << 12, triangle_bytes),
     Case("eigh diagonal fill f32", "diagonal", ops.diag_fill_, lambda x, v: x.diagonal(0, -2, -1).fill_(v), lambda n: (rand(f32, n, 1024, 1024), 1.0), 32, 2, sectors_of_diagonal),
@@ -148,6 +132,31 @@ DIAGONAL = [
     Case("batch_diag 3x3 f32", "diagonal", *BATCH_DIAG, lambda n: (rand(f32, n, 3, 3),), 1 << 23, 1 << 14, sectors_of_diagonal),
     Case("trace 4x4 f32", "diagonal", *TRACE, lambda n: (rand(f32, n, 4, 4),), 1 << 22, 1 << 13, lambda x: x.nbytes * 17 // 16),
 ]
+
+LIBRARY = [
+    Case("gpt2 pow f32", "dense", *twins("pow"), lambda n: (rand(f32, 8, n, 3072), 3.0), 1024, 8),
+    Case("gelu bf16", "dense", ops.gelu, F.gelu, lambda n: (rand(bf16, 8, n, 3072),), 4096, 8),
+    Case("llama silu_backward bf16", "dense", *twins("silu_backward"), lambda n: several(2, bf16, 8, n, 1536), 2048, 16),
+    Case("t5 dropout backward f32", "mixed", *twins("native_dropout_backward"), lambda n: (rand(f32, 32, n, 2048), rand(torch.bool, 32, n, 2048), 1 / 0.9), 512, 4),
+    Case("llama mean backward f32", "broadcast", *twins("div"), lambda n: (rand(f32, 8, n, 1).expand(8, n, 576), 576), 2048, 64),
+    Case("eigh outer difference f32", "broadcast", *twins("sub"), lambda n: (rand(f32, n, 1, 1024), rand(f32, n, 1024, 1)), 32, 1),
+    Case("llama neg of half bf16", "sliced", *twins("neg"), lambda n: (bshd(n)[..., 32:],), 2048, 64),
+    Case("llama rotate_half cat bf16", "sliced", *twins("cat"), lambda n: ([-bshd(n)[..., 32:], bshd(n)[..., :32]], -1), 2048, 64),
+    Case("gpt2 qkv cat f32", "sliced", *twins("cat"), lambda n: (several(3, f32, 8, n, 768), 2), 1024, 16),
+    Case("resnet relu backward NCHW by NHWC f32", "unaligned", *twins("threshold_backward"), lambda n: (rand(f32, n, 2048, 7, 7), nhwc(f32, n, 2048, 7, 7), 0), 64, 2),
+]
+
+FUSED = [
+    Case("gelu by hand f32", "fused", *GELU, lambda n: several(1, f32, 8, n, 3072), 1024, 8),
+    Case("gelu by hand, with backward f32", "fused", *GELU, lambda n: several(2, f32, 8, n, 3072), 1024, 8, times(5), has_backward=True),
+    Case("swiglu bf16", "fused", *SWIGLU, lambda n: several(2, bf16, 8, n, 4096), 2048, 8),
+    Case("swiglu, with backward bf16", "fused", *SWIGLU, lambda n: several(3, bf16, 8, n, 4096), 2048, 8, times(8), has_backward=True),
+    Case("geglu bf16", "fused", fused.geglu, lambda gate, up: F.gelu(gate) * up, lambda n: several(2, bf16, 8, n, 4096), 2048, 8),
+    Case("bias_gelu bf16", "fused", fused.bias_gelu, lambda x, bias: F.gelu(x + bias), lambda n: (rand(bf16, 8, n, 4096), rand(bf16, 4096)), 2048, 8),
+    Case("llama rope bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64)), 8192, 64),
+    Case("llama rope, with backward bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64), bshd(n)), 8192, 64, times(4.06), has_backward=True),
+    Case("lstm_cell f32", "fused", fused.lstm_cell, lstm_cell, lambda n: (rand(f32, n, 4096), rand(f32, n, 1024)), 16384, 64),
+]
 # fmt: on
 
-CASES = CORE + DIAGONAL
+CASES = CORE + DIAGONAL + LIBRARY + FUSED + LISTS

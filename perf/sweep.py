@@ -5,19 +5,17 @@ as a share of the copy ceiling. A rule worth changing shows as a column that bea
 """
 
 import gc
-import multiprocessing
-import os
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
 
 from tritonops.launcher import tiling
-from tritonops.launcher.cache import Plans
+from tritonops.launcher.cache import Bounded
 
 from .cases import CASES
+from .peers import on_every_core
 from .timing import Replay, argument_sets, copy_ceiling
 
 CURRENT = tiling.RULES
@@ -32,6 +30,10 @@ RUNS = {
     "evict": replace(CURRENT, load_policy="evict_first"),
     "st.cs": replace(CURRENT, store_policy=".cs"),
 }
+LISTS = {
+    f"a{accesses}v{vectors}": replace(CURRENT, list_accesses=accesses, vectors=vectors)
+    for accesses, vectors in [(2, 2), (4, 2), (16, 2), (32, 2), (2, 4), (8, 4), (8, 1)]
+}
 SQUARES = {
     "{}x{}w{}".format(*tile): replace(CURRENT, tiles=dict.fromkeys(CURRENT.tiles, tile))
     for tile in [
@@ -43,16 +45,16 @@ SQUARES = {
 
 def use(rules):
     tiling.RULES = rules
-    for plans in PLANS:
-        plans.known.clear()
+    for cache in CACHES:
+        cache.clear()
 
 
-PLANS = [found for found in gc.get_objects() if type(found) is Plans]
+CACHES = [found for found in gc.get_objects() if type(found) is Bounded]
 
 
 def alternatives(case):
     is_tiled = re.search("transposed|NHWC|column-major", f"{case.kind} {case.name}")
-    return {"current": CURRENT} | (SQUARES if is_tiled else RUNS)
+    return {"current": CURRENT} | (SQUARES if is_tiled else LISTS if case.kind == "list" else RUNS)
 
 
 def compile_ahead(index):
@@ -61,26 +63,28 @@ def compile_ahead(index):
     args = case.make(case.full)
     for rules in alternatives(case).values():
         use(rules)
-        case.ours(*args)
+        case.calling(case.ours)(*args)
     del args
     torch.cuda.empty_cache()
 
 
 def main(pattern=""):
     chosen = [n for n, case in enumerate(CASES) if re.search(pattern, f"{case.kind} {case.name}")]
-    with ProcessPoolExecutor(min(os.cpu_count(), 14), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_ahead, chosen))
+    on_every_core(compile_ahead, chosen)
     ceiling, header = copy_ceiling(), None
     print(f"{torch.cuda.get_device_name()}: copy ceiling {ceiling / 1e9:.0f} GB/s")
-    for case in sorted((CASES[n] for n in chosen), key=lambda case: list(alternatives(case))):
+    for case in sorted(
+        (CASES[n] for n in chosen), key=lambda case: list(alternatives(case))[1], reverse=True
+    ):
         sets, moved = argument_sets(case)
         if header != (header := ["eager", *alternatives(case)]):
             print(" " * 30, *(f"{name:>6}" for name in header))
-        shares = [moved / ceiling / Replay(case.eager, sets, moved).seconds_per_call()]
+        times = [Replay(case.calling(case.eager), sets, moved).seconds_per_call()]
         for rules in alternatives(case).values():
             use(rules)
-            shares.append(moved / ceiling / Replay(case.ours, sets, moved).seconds_per_call())
-        print(f"{case.name:30.30}", *(f"{100 * share:6.1f}" for share in shares), flush=True)
+            times.append(Replay(case.calling(case.ours), sets, moved).seconds_per_call())
+        shares = (f"{100 * moved / ceiling / seconds:6.1f}" for seconds in times)
+        print(f"{case.name:30.30}", *shares, flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from .cases import distinct_bytes
+from .case import distinct_bytes
 
 WORKING_SET = 400 << 20  # eight times an H100's L2 cache
 GRAPH_BYTES = 12 << 30  # some milliseconds of work, against microseconds to start and await it
@@ -14,7 +14,7 @@ GRAPH_BYTES = 12 << 30  # some milliseconds of work, against microseconds to sta
 def argument_sets(case):
     """Enough copies of the arguments that none is still in the cache when its turn comes again."""
     first = case.make(case.full)
-    moved = case.bytes_moved(first, case.eager(*first))
+    moved = int(case.bytes_moved(first, case.calling(case.eager)(*first)))
     copies = min(-(-WORKING_SET // max(moved, distinct_bytes(first))), 32)
     return [first, *(case.make(case.full) for _ in range(copies - 1))], moved
 

@@ -44,7 +44,7 @@ def empty(*shape, dtype=torch.float32):
 def every_kind():
     for case in CASES:
         before = len(loaded)
-        case.ours(*case.make(case.small))
+        case.calling(case.ours)(*case.make(case.small))
         if case.kind == "dense" and len(loaded) > before:
             code = assembly(list(loaded.values())[-1])
             assert all(re.search(pattern, code) for pattern in WIDE[backend]), case.name

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tritonops
-from perf.cases import CASES
+from perf.cases import CASES, CORE, DIAGONAL
 from tests.support import assert_same, compilations, launches, rand
 from tritonops import simulator
 from tritonops.launcher import cache
@@ -19,6 +19,8 @@ TARGETS = dict.fromkeys(
 )
 TARGETS |= {
     "unaligned": (0.6, 0),
+    "fused": (0.9, 384),
+    "list": (0.9, 384),
     "diag_fill": (0.9, 256),
     "tiny": (0.8, 100),
     "in place": (0.9, 0),
@@ -31,12 +33,15 @@ TARGETS |= {
 def test_traffic(case):
     args = case.make(case.small)
     with simulator.record() as recorded:
-        result = case.ours(*args)
-    (launch,), (coalescing, request) = recorded, TARGETS[case.kind]
-    assert launch.dram_bytes <= 1.05 * case.bytes_moved(args, result)
-    assert launch.coalescing >= coalescing
-    assert launch.bytes_per_request >= request
-    assert launch.divisions == 0 == launch.resources["STACK"]
+        result = case.calling(case.ours)(*args)
+    coalescing, request = TARGETS[case.kind]
+    assert len(recorded) == (len(args[0]) if " cat " in case.name else 1 + case.has_backward)
+    assert sum(launch.dram_bytes for launch in recorded) <= 1.05 * case.bytes_moved(args, result)
+    for launch in recorded:
+        assert launch.coalescing >= coalescing
+        assert launch.bytes_per_request >= request
+        assert launch.resources["STACK"] == 0
+        assert launch.divisions == 0 or case not in CORE + DIAGONAL  # none to find an offset
 
 
 @pytest.mark.simulator

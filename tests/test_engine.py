@@ -122,7 +122,9 @@ def test_the_backend_forward_and_backward(dynamic):
     torch.compiler.reset()
     compiled = torch.compile(norm_and_reshape, backend=compile_graph, dynamic=dynamic)
     for rows in (4, 6):
-        args = [rand(*shape, dtype=torch.float64, requires_grad=True) for shape in [(rows, 5), (rows,)]]
+        args = [
+            rand(*shape, dtype=torch.float64, requires_grad=True) for shape in [(rows, 5), (rows,)]
+        ]
         with launches():
             found = compiled(*args)
         with launches():

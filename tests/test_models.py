@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tritonops
-from perf.cases import distinct_bytes
+from perf.case import distinct_bytes
 from tests import models
 from tests.support import DEVICE, launches
 from tritonops import simulator

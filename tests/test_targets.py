@@ -5,6 +5,7 @@ from tests.support import ROOT, run_python
 TARGETS = ["cuda 80 32", "cuda 90 32", "cuda 100 32", "hip gfx90a 64", "hip gfx942 64"]
 
 
+@pytest.mark.offline
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kind_of_kernel_compiles(target):
     script = ROOT / "tests/compile_for_target.py"

@@ -1,9 +1,9 @@
 """Fast, exact Triton kernels for PyTorch."""
 
 from . import banded as banded
+from . import fused, registry, strides
 from . import ops as ops
 from . import packing as packing
-from . import fused, registry, strides
 from .dropin.switch import disable, enable, enabled
 from .fusion.engine import Engine
 from .fusion.fuse import fuse

@@ -49,15 +49,24 @@ class Engine:
         program = _prepared(program, device)
         self._program, self._params = program, {} if params is None else params
         self._own = {**program.state_dict, **program.constants}
-        specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+        specs, nodes = (
+            program.graph_signature.input_specs,
+            program.graph.find_nodes(op="placeholder"),
+        )
         self._slots = [
             _Slot(spec.target or node.name, spec.kind == InputKind.USER_INPUT, node.meta.get("val"))
             for spec, node in zip(specs, nodes, strict=True)
         ]
         self.input_names = [slot.name for slot in self._slots if slot.is_input]
-        self._fixed = [s for s in self._slots if s.is_input and not isinstance(s.example, Tensor | torch.SymInt)]
+        self._fixed = [
+            s
+            for s in self._slots
+            if s.is_input and not isinstance(s.example, Tensor | torch.SymInt)
+        ]
         self.output_names = output_names(program)
-        self._needs_params = {s.target for s in specs if s.kind == InputKind.PARAMETER and params is not None}
+        self._needs_params = {
+            s.target for s in specs if s.kind == InputKind.PARAMETER and params is not None
+        }
         self._tied: dict[Any, list[str]] = {}
         for name, value in self._own.items():
             self._tied.setdefault(_identity(value), []).append(name)
@@ -67,7 +76,9 @@ class Engine:
         self._building = threading.Lock()
         self._graph = functools.lru_cache(maxsize=64)(self._build)
         require_known("parameter", self._params, self._own)
-        self._gather([slot for slot in self._graph((*self.output_names,)).slots if not slot.is_input], {})
+        self._gather(
+            [slot for slot in self._graph((*self.output_names,)).slots if not slot.is_input], {}
+        )
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Any]:
         """All outputs, by name."""
@@ -81,14 +92,18 @@ class Engine:
     ) -> dict[str, Any]:
         """The outputs in `fetch`. Nothing else is computed, and only their inputs are needed."""
         if isinstance(fetch, str) or isinstance(inputs, Tensor):
-            raise TypeError("Engine.run: inputs must be a dict or a list, and fetch a list of names")
+            raise TypeError(
+                "Engine.run: inputs must be a dict or a list, and fetch a list of names"
+            )
         inputs = inputs if isinstance(inputs, Mapping) else self._by_name(inputs)
         names = (*(self.output_names if fetch is None else fetch),)
         require_known("input", inputs, self.input_names)
         graph = self._graph(names)
         values = self._gather(graph.slots, inputs)
         for slot in self._fixed:  # the graph has their exported values built in
-            Checker({}).check(f"input {slot.name!r}", inputs.get(slot.name, slot.example), slot.example)
+            Checker({}).check(
+                f"input {slot.name!r}", inputs.get(slot.name, slot.example), slot.example
+            )
         with torch.no_grad(), self._updating:
             results = graph.module.forward(*values)
             for name, result in zip(self._updated, results, strict=False):

@@ -41,7 +41,9 @@ class FusedOp:
         self._name = getattr(function, "__name__", type(function).__name__)
         is_plain = inspect.isfunction(function)
         self._keywords = inspect.getfullargspec(function).kwonlyargs if is_plain else []
-        self._fused = FusedFunction(_by_position(function, self._keywords), self._name, pieces, joined)
+        self._fused = FusedFunction(
+            _by_position(function, self._keywords), self._name, pieces, joined
+        )
         self._lists = Foreach(self._fused.forward)
         functools.update_wrapper(self, function, updated=())
 

@@ -149,7 +149,10 @@ class Lowering:
         return self._add(step, example)
 
     def _fill(self, node: fx.Node, name: str) -> View | Number:
-        kind, example = name.removeprefix("new_").removesuffix("_like").rstrip("_"), node.meta["val"]
+        kind, example = (
+            name.removeprefix("new_").removesuffix("_like").rstrip("_"),
+            node.meta["val"],
+        )
         is_like = name.endswith("_like") or kind in ("zero", "fill")
         if example.ndim and not is_like:
             raise NotPointwise(f"{node.target} with dimensions")
@@ -160,7 +163,10 @@ class Lowering:
         form = form_of(overload)
         if form is None or "out" in form.signature.parameters:
             raise NotPointwise(str(overload))
-        definition, given = form.definition, form.signature.bind(*node.args, **node.kwargs).arguments
+        definition, given = (
+            form.definition,
+            form.signature.bind(*node.args, **node.kwargs).arguments,
+        )
         named: dict[str, Input] = {}
         for name in definition.parameters:
             value = given[name] if name in given else form.default(name)
@@ -174,7 +180,10 @@ class Lowering:
             common = examples[0].dtype
         if promotion == "bool" and is_narrow(common):  # a choice must fall as it does in PyTorch
             named = {name: self._rounded(x) for name, x in named.items()}
-        inputs, arithmetic = definition.inputs(named, common), Arithmetic.of(common, promotion, True)
+        inputs, arithmetic = (
+            definition.inputs(named, common),
+            Arithmetic.of(common, promotion, True),
+        )
         results = [
             self._add(Apply(definition.function, (*inputs,), arithmetic, example.dtype, n), example)
             for n, example in enumerate(examples)

@@ -73,7 +73,9 @@ class Planner:
         for group in by_shape.values():
             function, parameters = scalar_function(self.program, [step for step, *_ in group])
             outputs = [Output(piece, dtype, n) for n, (_, piece, dtype) in enumerate(group)]
-            works += pointwise_work(self.call, function, [*map(self._input, parameters)], outputs, None)
+            works += pointwise_work(
+                self.call, function, [*map(self._input, parameters)], outputs, None
+            )
         return works
 
     def _input(self, n: int) -> View | Number:

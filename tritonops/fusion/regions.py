@@ -115,7 +115,9 @@ def _example(size: Any) -> int:
         return size
     expression = size.node.expr
     hint = size.node.hint
-    return int(expression.subs(dict.fromkeys(expression.free_symbols, 64)) if hint is None else hint)
+    return int(
+        expression.subs(dict.fromkeys(expression.free_symbols, 64)) if hint is None else hint
+    )
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:

@@ -42,7 +42,11 @@ class Checker:
                 raise ValueError(f"Engine: {label} was exported as {example!r}, got {value!r}")
         elif not isinstance(value, Tensor):
             raise TypeError(f"Engine: {label} must be a tensor, got {type(value).__name__}")
-        elif (value.dtype, value.device, value.ndim) != (example.dtype, example.device, example.ndim):
+        elif (value.dtype, value.device, value.ndim) != (
+            example.dtype,
+            example.device,
+            example.ndim,
+        ):
             found, needed = (f"{t.dtype} {[*t.shape]} on {t.device}" for t in (value, example))
             raise ValueError(f"Engine: {label} is {found}, but must be {needed}")
         else:

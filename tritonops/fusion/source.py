@@ -44,7 +44,9 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
             else converted(names[x.position], step.arithmetic.rounding(x), step.arithmetic.format)
             for x in step.inputs
         ]
-        callee = callees.setdefault(step.function, f"{step.function.python.__name__}{len(callees)}_")
+        callee = callees.setdefault(
+            step.function, f"{step.function.python.__name__}{len(callees)}_"
+        )
         chosen = f"[{step.result}]" if step.function.results > 1 else ""
         format = format_of(step.dtype)
         text = f"{callee}({', '.join(arguments)}){chosen}"
@@ -69,7 +71,9 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
 def _jitted(
     source: str, constants: tuple[Any, ...], callees: tuple[Any, ...], results: int
 ) -> ScalarFunction:
-    scope = {f"C{n}": tl.constexpr(with_constexprs(value)) for n, (_, value) in enumerate(constants)}
+    scope = {
+        f"C{n}": tl.constexpr(with_constexprs(value)) for n, (_, value) in enumerate(constants)
+    }
     scope |= {"cast": cast, **{name: callee.jitted for callee, name in callees}}
     function = ScalarFunction(jit_source(source, scope), results)
     function.fingerprint = repr(constants)

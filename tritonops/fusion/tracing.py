@@ -156,7 +156,9 @@ def _trace(name: str, request: Request, free: Collection[int], moved: int | None
     except NotPointwise as error:
         if request.wanted:
             raise Unsupported(f"{error} in the derivative") from None
-        hint = "use out=" if isinstance(error, WritesArgument) else "only pointwise ops and casts fuse"
+        hint = (
+            "use out=" if isinstance(error, WritesArgument) else "only pointwise ops and casts fuse"
+        )
         raise RuntimeError(f"{name} cannot be fused: it calls {error}: {hint}") from None
     return Trace(
         Program((*lowering.steps,), results),

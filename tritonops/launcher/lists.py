@@ -22,6 +22,7 @@ from torch.autograd.graph import increment_version
 from ..runtime.compiler import Parameter, Variant
 from ..runtime.launch import bind
 from ..runtime.tables import TableCache
+from . import tiling
 from .aliasing import Access, Accesses
 from .call import Call, Work, pick
 from .context import unobserved
@@ -30,7 +31,6 @@ from .operands import View
 from .plan import Values, require_writable
 from .pointwise import copy_work
 
-ACCESSES_A_PROGRAM = 8  # tiles times tensors: enough to make up for reading the table
 _data_ptr = torch.Tensor.data_ptr
 
 
@@ -67,7 +67,7 @@ class Group:
     def __init__(self, members: Sequence[Member]) -> None:
         work, device = members[0].work, members[0].device
         cells = tuple(Cell.of(parameter) for _, parameter in work.operands)
-        tiles = triton.cdiv(ACCESSES_A_PROGRAM, len(work.views))
+        tiles = triton.cdiv(tiling.RULES.list_accesses, len(work.views))
         index = tl.int64 if work.grid.index_bits == 64 else tl.int32
         rows = Rows(cells, len(work.grid.geometry), index, tiles)
         facts, owners = array("q"), array("i")

@@ -60,7 +60,9 @@ class Arithmetic(NamedTuple):
         if self.dtype not in FORMATS:
             raise Unsupported(f"{self.dtype} result")
         is_counted = self.counts_bools and self.dtype == torch.bool
-        return replace(FORMATS[torch.bool], compute=tl.int32) if is_counted else format_of(self.dtype)
+        return (
+            replace(FORMATS[torch.bool], compute=tl.int32) if is_counted else format_of(self.dtype)
+        )
 
     def rounding(self, operand: View | Number) -> Format | None:
         if operand.dtype in (self.dtype, torch.bool) and isinstance(operand, View):

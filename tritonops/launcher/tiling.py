@@ -28,6 +28,7 @@ class Rules:
     warps: int = 4
     vectors: int = 2  # for each thread, of the widest operand
     pieces: int = 2  # into which a row is cut, so that they share the loads of a column broadcast
+    list_accesses: int = 8  # tiles times tensors for each program, to make up for reading a table
     own_widths: bool = True
     load_policy: str = ""
     store_policy: str = ""

@@ -9,7 +9,19 @@ from ..launcher import twins
 from ..launcher.cache import Refusal
 from .definition import definitions, foreaches
 
-_SAME = ["add", "addcdiv", "addcmul", "div", "lerp", "mul", "neg", "pow", "reciprocal", "sqrt", "sub"]
+_SAME = [
+    "add",
+    "addcdiv",
+    "addcmul",
+    "div",
+    "lerp",
+    "mul",
+    "neg",
+    "pow",
+    "reciprocal",
+    "sqrt",
+    "sub",
+]
 OPS = {name: name for name in _SAME} | {"maximum": "clamp_min"}  # which has an in-place form
 
 

@@ -1,0 +1,95 @@
+"""usage: python -m perf.report RESULTS.json
+
+Results as tables, which are Markdown and also read well in a terminal.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+
+def table(header, rows):
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    first, *widths = (max(3, *map(len, column)) for column in zip(*cells, strict=True))
+    lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells]
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def kernels(results):
+    rows, ceiling = results["kernels"], results["ceiling"]
+    peers = [*dict.fromkeys(name for row in rows.values() for name in row["seconds"])][1:]
+
+    def cells(moved, seconds):
+        ours = seconds["tritonops"]
+        yield from (f"{moved / 1e6:.0f}", f"{ours * 1e6:.1f}", f"{moved / ours / 1e9:.0f}")
+        yield f"{moved / ours / ceiling:.0%}"
+        for peer in peers:
+            theirs = seconds.get(peer)
+            yield f"{moved / theirs / 1e9:.0f} ({theirs / ours:.2f}x)" if theirs else ""
+
+    return (
+        f"Device time. A 1 GiB copy reaches {ceiling / 1e9:.0f} GB/s. "
+        "A peer's column has its GB/s, and how many times as fast tritonops is.",
+        ["case", "MB", "µs", "GB/s", "of copy", *peers],
+        [[name, *cells(row["bytes"], row["seconds"])] for name, row in rows.items()],
+    )
+
+
+def counts(results):
+    formats = {"launches": "d", "traffic": ".3f", "coalescing": ".2f", "request": ".0f"}
+    formats |= {"instructions": ".2f", "registers": "d"}
+    return (
+        "The simulator's counts at reduced sizes. These are not GPU times.",
+        ["case", "launches", "DRAM/least", "coalescing", "B/request", "instr./B", "registers"],
+        [
+            [name, *(format(row[key], spec) for key, spec in formats.items())]
+            for name, row in results["counts"].items()
+        ],
+    )
+
+
+def host(results):
+    note = "" if results["gpu"] else " Launches are stubbed out, and PyTorch runs on the CPU."
+    rows = results["host"].items()
+    return (
+        f"Host time of a call.{note}",
+        ["call", "µs", "of a plain launch"],
+        [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
+    )
+
+
+def first_call(results):
+    rows = [[name, f"{row['seconds']:.1f}"] for name, row in results["first call"].items()]
+    return "The first call of a GELU, with cold caches.", ["through", "s"], rows
+
+
+def training(results):
+    return (
+        "A bfloat16 training step of four layers on 16 x 1024 tokens.",
+        ["model", "ms", "first loss", "tenth loss"],
+        [
+            [name, f"{row['seconds'] * 1e3:.1f}", *(f"{loss:.3f}" for loss in row["losses"])]
+            for name, row in results["training"].items()
+        ],
+    )
+
+
+TABLES = {
+    "kernels": kernels,
+    "counts": counts,
+    "host": host,
+    "first call": first_call,
+    "training": training,
+}
+
+
+def text(results):
+    parts = [f"{results['gpu'] or 'No GPU'}, {results['software']}, {results['date']}."]
+    for caption, header, rows in (make(results) for key, make in TABLES.items() if key in results):
+        parts += [caption, table(header, rows)]
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(text(json.loads(Path(sys.argv[1]).read_text())))

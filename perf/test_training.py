@@ -1,0 +1,53 @@
+"""Whole training steps, host time included."""
+
+import contextlib
+
+import pytest
+import torch
+
+import tritonops
+from tritonops.fusion.backend import compile_graph
+
+transformers = pytest.importorskip("transformers")
+
+
+def gpt2():
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    return transformers.GPT2Config(n_layer=4, use_cache=False, **dropouts)
+
+
+def llama():
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}
+    return transformers.LlamaConfig(num_attention_heads=16, use_cache=False, **sizes)
+
+
+WAYS = {
+    "eager": contextlib.nullcontext,
+    "enable()": tritonops.enabled,
+    'enable(include="all")': lambda: tritonops.enabled(include="all"),
+    'backend="tritonops"': contextlib.nullcontext,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("config", [gpt2, llama])
+def test_training_step(config, way, benchmark, save):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config()).bfloat16()
+        tokens = torch.randint(30_000, (16, 1024))
+    optimiser, losses = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+    if "backend" in way:
+        model = torch.compile(model, backend=compile_graph)
+
+    def step():
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimiser.step(), optimiser.zero_grad()
+        losses.append(loss.item())
+
+    with WAYS[way]():
+        benchmark.pedantic(step, rounds=7, warmup_rounds=3)
+    row = f"{config.__name__}, {way}"
+    save("training", row, seconds=benchmark.stats.stats.median, losses=[losses[0], losses[-1]])

@@ -1,0 +1,49 @@
+"""The examples, and every Python snippet in the README and the docs."""
+
+import importlib
+import re
+import runpy
+
+import pytest
+
+import tritonops
+from tests.support import DEVICE, ROOT, launches
+from tritonops import registry
+
+
+@pytest.mark.parametrize("name", ["gaussian_process", "eigh_backward", "adamw", "flat_parameters"])
+def test_example(name):
+    with launches():
+        importlib.import_module(f"examples.{name}").main(DEVICE)
+
+
+def test_demo(capsys):
+    with launches(3):
+        runpy.run_path(str(ROOT / "examples/demo.py"))
+    assert ("simulator" in capsys.readouterr().out) == (DEVICE == "cpu")
+
+
+def snippets(page):
+    found = re.findall(r"(<!-- (\w+) -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for _, mark, code in found if mark != "fragment"]
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if snippets(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets(page, tmp_path, monkeypatch):
+    if page.name == "simulator.md" and DEVICE != "cpu":
+        pytest.skip("needs the simulator, which runs where there is no GPU")
+    monkeypatch.setattr(registry, "_ops", dict(registry._ops))
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(snippets(page)).replace('"cuda"', f'"{DEVICE}"')
+    # So that this also passes in a checkout that was not installed.
+    backend = "tritonops.fusion.backend.compile_graph"
+    importlib.import_module("tritonops.fusion.backend")
+    (tmp_path / "page.py").write_text(code.replace('backend="tritonops"', f"backend={backend}"))
+    try:
+        with launches():
+            runpy.run_path("page.py")
+    finally:
+        tritonops.disable()
