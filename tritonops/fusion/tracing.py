@@ -1,6 +1,7 @@
 """Trace a user's function, or its gradients, into a program."""
 
-import threading
+import functools
+import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,6 @@ from .lowering import Lowering, NotPointwise, WritesArgument
 from .program import Program, Result
 from .variables import Formula, Variable, Variables
 
-_lock = threading.Lock()  # make_fx patches global state
 _READS_DATA = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"}
 _READS_DATA |= {"__array__", "__bool__", "__complex__", "__float__", "__index__", "__int__"}
 # Facts that a trace is filed under anyway. Any other answer makes it hold for one layout only.
@@ -87,9 +87,16 @@ class _Watch(TorchFunctionMode):
 
 
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
-    # A new thread has none of the caller's modes, hooks, autocast or inference mode.
-    with _lock, ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace_and_pin, name, request, pinned).result()
+    return _tracer(os.getpid()).submit(_trace_and_pin, name, request, pinned).result()
+
+
+@functools.cache
+def _tracer(_process: int) -> ThreadPoolExecutor:
+    """A thread of its own has none of the caller's modes, hooks, autocast or inference mode.
+
+    It must live on: torch 2.11 may keep a pointer into the first thread that fakes a tensor.
+    """
+    return ThreadPoolExecutor(1, "tritonops-tracer")
 
 
 def _trace_and_pin(name: str, request: Request, pinned: Collection[int]) -> Trace:

@@ -77,6 +77,10 @@ def requires_grad(values: Iterable[object]) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
+
+
 def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

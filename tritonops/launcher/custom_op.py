@@ -13,6 +13,7 @@ import torch
 
 from .cache import Refusal
 from .call import PLAIN_TENSORS, OffDevice, common_device
+from .context import is_exporting
 from .function import source_of
 from .operands import NUMBER_DTYPES, Constant, Number, View, as_number
 from .plan import Values
@@ -50,7 +51,7 @@ def function_of(key: str, wanted: Sequence[int]) -> UserFunction:
 
 
 def call(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
-    if torch.compiler.is_exporting() and user.key.startswith(_ANONYMOUS):
+    if is_exporting() and user.key.startswith(_ANONYMOUS):
         raise RuntimeError(f"{user.name}: to export this op, give it a name: elementwise(name=...)")
     kinds, tensors, floats, ints = "", [], [], []
     for n, value in enumerate(args):
