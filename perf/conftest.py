@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def save(pytestconfig):
-    """Add figures to a row. The file is rewritten each time, so a run that is cut short keeps them."""
+    """Add figures to a row, and write the file, so that a run that is cut short keeps them."""
 
     def save(table, row, **figures):
         RESULTS.setdefault(table, {}).setdefault(row, {}).update(figures)

@@ -130,5 +130,5 @@ def test_users_backward_is_first_order():
 
 
 def test_backward_must_match_the_function():
-    with pytest.raises(TypeError, match="1 gradient.* the 3 input"):
+    with pytest.raises(TypeError, match=r"1 gradient.* the 3 input"):
         tritonops.elementwise(backward=gated.__wrapped__)(gated.__wrapped__)

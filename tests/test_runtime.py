@@ -44,7 +44,7 @@ assert not torch.cuda.is_initialized()
 
 
 def test_the_interpreter_runs_a_float32_function(tmp_path):
-    body = "print(torch.equal(axpy(2.0, x, x[0]), 2 * x + x[0]), torch.equal(tritonops.add(x, 1), x + 1))"
+    body = "print(axpy(2.0, x, x[0]).equal(2 * x + x[0]), tritonops.add(x, 1).equal(x + 1))"
     assert run_python(script(tmp_path, body), TRITON_INTERPRET="1").split() == ["True", "True"]
 
 

@@ -60,7 +60,7 @@ class TensorMeta:
         if tensor.layout != torch.strided or tensor.is_nested:
             kind = "nested" if tensor.is_nested else tensor.layout
             raise ValueError(f"TensorMeta: needs a strided tensor, got a {kind} one")
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
 def _naturals(name: str, values: Iterable[int]) -> _Ints:

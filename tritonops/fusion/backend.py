@@ -3,23 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
+from .lowering import decompositions
 from .regions import fuse_regions
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     compiler = aot_autograd(
         fw_compiler=_fuse,
-        decompositions=get_decompositions([torch.ops.aten.log_sigmoid_forward]),
+        decompositions=decompositions(),
         # Saves a chain's inputs for backward rather than its every step.
         partition_fn=min_cut_rematerialization_partition,
     )
-    return compiler(module, inputs)  # type: ignore[no-any-return]
+    return compiler(module, inputs)
 
 
 def _fuse(module: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:

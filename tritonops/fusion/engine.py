@@ -155,7 +155,7 @@ class Engine:
             source = self._program.graph_module
             module = fx.GraphModule(source, copy.deepcopy(source.graph))
             graph, count = module.graph, len(self._updated)
-            (every,) = graph.output_node().args
+            every: Any = graph.output_node().args[0]
             chosen = [every[count + self.output_names.index(name)] for name in fetch]
             graph.output_node().args = ((*every[:count], *chosen),)
             drop_aliases(graph)
@@ -189,6 +189,6 @@ def _prepared(program: Any, device: torch.device | str | None) -> ExportedProgra
     opened = {op: table[op] for op in table if op.overloadpacket.__name__ in _OPENED}
     program = program.run_decompositions(opened)
     if device is None:
-        return program
+        return program  # type: ignore[no-any-return]
     program._state_dict, program._constants = {**program.state_dict}, {**program.constants}
     return move_to_device_pass(program, torch.empty(0, device=device).device)

@@ -51,7 +51,7 @@ class FusedFunction:
 
     def options(self, args: Values) -> tuple[Any, ...]:
         """What a trace depends on, and `describe` does not tell."""
-        exact = [arg for arg in args if type(arg) is int]
+        exact: list[Any] = [arg for arg in args if type(arg) is int]
         if self.pinned or self._readers:
             exact += [repr(a) for n, a in enumerate(args) if n in self.pinned and type(a) is float]
             exact += self.captured()
@@ -78,7 +78,7 @@ class FusedFunction:
             for n, (_, dtype, shape, strides) in enumerate(targets)
         ]
         plan = call.plan(planner.works(targets, views), *views)
-        structure, pick = found.structure, plan.result
+        structure = found.structure
         is_tuple = structure == pytree.tree_structure((*range(max(len(views), 2)),))
         if self.joined == 1 and not structure.is_leaf() and not is_tuple:
             positions = [view.position for view in views]
@@ -91,7 +91,8 @@ class FusedFunction:
         shapes = {grad.shape for grad in call.values[count:] if grad is not None}
         require(len(shapes) == 1, "results of several shapes")
         planner, found = self._planner(call, options, wanted)
-        results, made, positions = iter(found.program.results), dict[Target, View](), []
+        results: Any = iter(found.program.results)
+        made, positions = dict[Target, View](), list[int | None]()
         for n in wanted:
             group = [next(results) for _ in range(self._pieces(n))]
             if not any(group):
@@ -125,7 +126,9 @@ class FusedFunction:
         for n, value in enumerate(values):
             if isinstance(value, Tensor):
                 operand = call.operand(n, "argument")
-                pieces = pieces_of(operand, self._pieces(n)) if operand.shape else [operand]
+                pieces: Any = (
+                    pieces_of(operand, self._pieces(n)) if type(operand) is View else [operand]
+                )
                 arguments += pieces
                 examples += [Example(value.dtype, value.device, p.shape, p.strides) for p in pieces]
             elif type(value) in _PLAIN:
@@ -168,7 +171,7 @@ class FusedFunction:
         return found
 
 
-def _facts(value: Any, by_layout: bool) -> Hashable:
+def _facts(value: Any, by_layout: bool) -> Any:
     if isinstance(value, Example):
         return value if by_layout else (value.dtype, value.device, len(value.shape))
     return float if type(value) is float else (type(value), value)

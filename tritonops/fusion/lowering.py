@@ -26,6 +26,13 @@ _SUMS = {aten.sum.dim_IntList, aten.sum.default, aten.view.default, aten.expand.
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
+def decompositions() -> Any:
+    """For the pointwise ops that no definition matches as they stand."""
+    from torch._decomp import get_decompositions
+
+    return get_decompositions([aten.log_sigmoid_forward])
+
+
 class NotPointwise(Exception):
     """The text is the op that no kernel could hold."""
 
@@ -44,7 +51,7 @@ class _Memory:
 
 def reference(position: int, example: Any) -> View | Number:
     if not isinstance(example, torch.Tensor):
-        dtype = {**NUMBER_DTYPES, **_SYMBOLS}.get(type(example))
+        dtype = NUMBER_DTYPES.get(type(example)) or _SYMBOLS.get(type(example))
         if dtype is None:
             raise NotPointwise(f"an operand of type {type(example).__name__}")
         found: View | Number = Number(position, dtype)
@@ -109,7 +116,7 @@ class Lowering:
         return reference(self.steps.setdefault(step, len(self.steps)), example)
 
     def _content(self, node: fx.Node) -> Any:
-        target, example = node.target, node.meta.get("val")
+        target = node.target
         if node.op == "get_attr":
             return self._constant(node)
         if target is operator.getitem:
@@ -122,7 +129,9 @@ class Lowering:
         if target in _COPIES:
             return self._copy(node)
         if name in ("copy", "copy_"):
-            return self._cast(self.read(node.args[1]), example, like=(self.read(node.args[0]),))
+            return self._cast(
+                self.read(node.args[1]), node.meta["val"], like=(self.read(node.args[0]),)
+            )
         if name.removeprefix("new_").removesuffix("_like").removesuffix("_") in _FILLS:
             return self._fill(node, name)
         return self._apply(node, target)

@@ -67,7 +67,7 @@ def fuse_regions(module: fx.GraphModule) -> list[Region]:
     regions = []
     for node in module.graph.find_nodes(op="call_module"):
         if node.target.startswith("fused_"):
-            regions.append(Region(module.get_submodule(node.target)))
+            regions.append(Region(getattr(module, node.target)))
             setattr(module, node.target, regions[-1])
     module.recompile()
     return regions
@@ -86,7 +86,7 @@ def drop_aliases(graph: fx.Graph) -> None:
 def _can_fuse(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _can_fuse(node.all_input_nodes[0])
-    if not _is_op(node) or node.target._schema.is_mutable or node.target in ALIASES:
+    if not _is_op(node) or node.is_impure() or node.target in ALIASES:
         return False
     lowering = Lowering()
     try:

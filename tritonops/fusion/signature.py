@@ -57,10 +57,10 @@ class Checker:
     def _size(self, label: str, size: int, expected: Any) -> None:
         if isinstance(expected, torch.SymInt):
             symbol = expected.node.expr
-            if bounds := self.ranges.get(symbol):
-                # Export takes a free size to be at least 2, and holds for 0 and 1 all the same.
-                if size > bounds.upper or size < bounds.lower > 2:
-                    raise ValueError(f"Engine: {label} is {size}, but must be in {bounds}")
+            bounds = self.ranges.get(symbol)
+            # Export takes a free size to be at least 2, and holds for 0 and 1 all the same.
+            if bounds and (size > bounds.upper or size < bounds.lower > 2):
+                raise ValueError(f"Engine: {label} is {size}, but must be in {bounds}")
             if not symbol.is_Symbol:
                 self.derived.append((label, size, symbol))
             expected = self.sizes.setdefault(symbol, size)

@@ -5,20 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import triton
 import triton.language as tl
 
-from ..launcher.casts import as_parts, convert, round_to
+from ..launcher.casts import cast
 from ..launcher.formats import format_of
 from ..launcher.function import ScalarFunction, jit_source
 from ..launcher.operands import NUMBER_DTYPES, Constant
 from ..runtime.compiler import with_constexprs
 from .program import Apply, Literal, Load, Program
-
-
-@triton.jit
-def cast(x, ROUNDED_TO: tl.constexpr, FORMAT: tl.constexpr):
-    return convert(round_to(as_parts(x), ROUNDED_TO), FORMAT)[0]
 
 
 def _is_inlined(program: Program, literal: Literal) -> bool:

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ..launcher.call import Unsupported
 from ..launcher.plan import Values
-from .lowering import Lowering, NotPointwise, WritesArgument
+from .lowering import Lowering, NotPointwise, WritesArgument, decompositions
 from .program import Program, Result
 from .variables import Formula, Variable, Variables
 
@@ -121,8 +121,7 @@ def _trace_and_pin(name: str, request: Request, pinned: Collection[int]) -> Trac
 
 
 def _trace(name: str, request: Request, free: Collection[int], moved: int | None) -> Trace:
-    from torch._decomp import get_decompositions  # these take a second to import
-    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.proxy_tensor import make_fx  # which takes a second
 
     values, count = (*request.args, *request.grads), len(request.args)
     positions = [n for n, value in enumerate(values) if isinstance(value, Example)]
@@ -143,11 +142,9 @@ def _trace(name: str, request: Request, free: Collection[int], moved: int | None
         _require_builtin_derivatives(results)
         return [*gradients(results, known[count:], [known[n] for n in request.wanted], False)]
 
-    aten = torch.ops.aten
-    table = get_decompositions([aten.log_sigmoid_forward])
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [values[n].empty().requires_grad_(n in request.wanted) for n in positions]
-    graph = make_fx(run, table, tracing_mode="fake")(*fakes).graph
+    graph: Any = make_fx(run, decompositions(), tracing_mode="fake")(*fakes).graph
     shift = len(values)
     lowering = Lowering({marker: shift + n for marker, n in watch.variables.markers.items()})
     for node, position in zip(graph.find_nodes(op="placeholder"), positions, strict=True):
@@ -178,7 +175,8 @@ def _trace(name: str, request: Request, free: Collection[int], moved: int | None
 
 def _require_builtin_derivatives(results: list[Tensor]) -> None:
     """Lowering drops the sums in a derivative, which is right only for those of broadcasting."""
-    pending, seen = [result.grad_fn for result in results], {None}
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             if isinstance(node, torch.autograd.function.BackwardCFunction):

@@ -4,6 +4,7 @@ PyTorch is handed a marker value for each, which is then found again in the grap
 them is kept, to be redone on each call. Any other use pins the arguments to their values.
 """
 
+import builtins
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -90,5 +91,5 @@ for _name in ["neg", "pos", "abs"]:
     setattr(Variable, f"__{_name}__", _arithmetic(getattr(operator, _name)))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Variable, f"__{_name}__", _pinning(getattr(operator, _name)))
-for _function in [float, int, bool, hash, round, format, str, repr]:
-    setattr(Variable, f"__{_function.__name__}__", _pinning(_function))
+for _name in ["float", "int", "bool", "hash", "round", "format", "str", "repr"]:
+    setattr(Variable, f"__{_name}__", _pinning(getattr(builtins, _name)))

@@ -19,7 +19,9 @@ def compute(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
         _backward_of(user)
     if torch.compiler.is_compiling():
         return custom_op.call(user, args, wanted)
-    if requires_grad(args) or in_forward_mode() or in_transform():
+    if in_transform():
+        return _Transformable.apply(user, wanted, *args)  # type: ignore[no-any-return]
+    if requires_grad(args) or in_forward_mode():
         return _Differentiable.apply(user, wanted, *args)  # type: ignore[no-any-return]
     return _compute_untracked(user, args, wanted)
 
@@ -70,12 +72,9 @@ def _gradients(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[int]) -
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(user: UserFunction, wanted: Wanted, *args: Any) -> Values:
+    def forward(ctx: Any, user: UserFunction, wanted: Wanted, *args: Any) -> Values:
+        _save(ctx, user, wanted, args)
         return _compute_untracked(user, args, wanted)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Values, output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1], inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Values:
@@ -83,12 +82,24 @@ class _Differentiable(torch.autograd.Function):
         return None, None, *_gradients(ctx, grads, needed)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, user: UserFunction, wanted: Wanted, *args: Any) -> Any:
-        return compute(user, _batch_first(user, args, dims[2:]), wanted), 0
-
-    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(f"{ctx.user.name}: a user's op has no forward-mode derivative")
+
+
+class _Transformable(_Differentiable):
+    """The form that torch.func needs. It takes three times as long to call."""
+
+    @staticmethod
+    def forward(user: UserFunction, wanted: Wanted, *args: Any) -> Values:  # type: ignore[override]
+        return _compute_untracked(user, args, wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Values, output: Any) -> None:
+        _save(ctx, inputs[0], inputs[1], inputs[2:])
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, user: UserFunction, wanted: Wanted, *args: Any) -> Any:
+        return compute(user, _batch_first(user, args, dims[2:]), wanted), 0
 
 
 def _setup_traced(ctx: Any, inputs: Values, output: Any) -> None:
@@ -100,7 +111,7 @@ def _backward_traced(ctx: Any, grads: list[torch.Tensor]) -> Values:
     every = _gradients(ctx, grads, ctx.needed)
     of_tensors = [gradient for n, gradient in enumerate(every) if n not in ctx.numbers]
     # PyTorch takes an empty list for one of tensors, and wants a list of gradients for it.
-    nothing = [[] if needs == [] else None for needs in ctx.needs_input_grad]
+    nothing: list[Any] = [[] if needs == [] else None for needs in ctx.needs_input_grad]
     return *nothing[:3], of_tensors, *nothing[4:]
 
 

@@ -9,7 +9,7 @@ import torch
 from ..runtime.compiler import Parameter, Variant
 from ..runtime.device import runs_on
 from ..runtime.launch import bind
-from ..strides import has_self_overlap
+from ..strides import has_self_overlap, is_dense
 from .context import has_memory, in_forward_mode, requires_grad
 from .formats import FORMATS, Format
 from .operands import NUMBER_DTYPES, Number, View, as_number, type_name
@@ -160,6 +160,12 @@ class Call:
             raise Unsupported(f"{dtype} result")
         empty, device, shape, strides = torch.empty_strided, self.device, (*shape,), (*strides,)
         position = self.make(lambda _: empty(shape, strides, dtype=dtype, device=device))
+        for n, value in enumerate(self.values[:4]):
+            facts = isinstance(value, torch.Tensor) and (value.dtype, value.shape, value.stride())
+            is_alike = facts == (dtype, shape, strides) and value.device == device
+            if is_alike and value.numel() and is_dense(shape, strides):
+                self.makers[-1] = _empty_like(n)  # which has less to parse
+                break
         return View(position, dtype, shape, strides)
 
     def destination(self, position: int, label: str) -> View:
@@ -204,7 +210,8 @@ class Call:
         for work in works:
             launch = bind(work.variant, self.device, work.grid.programs, work.grid.geometry)
             launches.append((launch, pick([position for position, _ in work.operands])))
-        result = operator.itemgetter(*[view.position for view in results] or [slice(0)])
+        positions = [view.position for view in results]
+        result = operator.itemgetter(*positions) if positions else lambda _: None
         return Plan(self.name, self.makers, self.written, self._hazards, launches, result)
 
 
@@ -217,6 +224,11 @@ class MemberCall(Call):
     def plan(self, works: Sequence[Work], *results: View) -> Plan:
         self.works, self.finished = works, super().plan([], *results)
         return self.finished
+
+
+def _empty_like(position: int) -> Callable[[Values], torch.Tensor]:
+    empty_like = torch.empty_like
+    return lambda values: empty_like(values[position])
 
 
 def pick(positions: Sequence[int]) -> Callable[[Values], Values]:

@@ -92,6 +92,12 @@ def round_to(value, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def cast(x, ROUNDED_TO: tl.constexpr, FORMAT: tl.constexpr):
+    """For a real number."""
+    return convert(round_to(as_parts(x), ROUNDED_TO), FORMAT)[0]
+
+
+@triton.jit
 def negate(part):
     return part * -1.0 if part.dtype.is_floating() else 0 - part  # -x loses -0.0 on Triton 3.6
 

@@ -10,7 +10,17 @@ from torch.autograd import forward_ad
 
 from ..runtime.device import chosen_driver, device_type
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    is_asking = False
+
+
+_thread = _Thread()
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_jit_tracing = torch._C._is_tracing
+in_transform = torch._C._are_functorch_transforms_active
+_is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _included_keys = torch._C._dispatch_tls_local_include_set
 _is_autocasting = torch._C._is_any_autocast_enabled
 _TRACER_MODES = [
@@ -31,18 +41,17 @@ _ANY_MODE = _mask("Python")
 
 def eager_state() -> tuple[object, ...] | None:
     """All outside its arguments that a plan depends on, or None under a tracer or transform."""
-    keys = _included_keys().raw_repr()
-    if keys & _TRACING or (
-        keys & _ANY_MODE and any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
-    ):
+    may_be_traced = _dispatch_modes() or _has_function_mode() or in_transform() or _is_jit_tracing()
+    if may_be_traced and _is_traced():  # the exact test costs twice those four
         return None
-    return (
-        torch.is_grad_enabled(),
-        forward_ad._current_level,
-        _is_autocasting(),
-        torch.get_default_dtype(),
-        chosen_driver(),
-    )
+    level = forward_ad._current_level
+    return _is_grad_enabled(), level, _is_autocasting(), _default_dtype(), chosen_driver()
+
+
+def _is_traced() -> bool:
+    keys = _included_keys().raw_repr()
+    has_tracer_mode = keys & _ANY_MODE and any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
+    return bool(keys & _TRACING or has_tracer_mode)
 
 
 @contextlib.contextmanager
@@ -62,7 +71,7 @@ def unobserved() -> Iterator[None]:
 
 
 def is_asking() -> bool:
-    return getattr(_thread, "is_asking", False)
+    return _thread.is_asking
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -79,10 +88,6 @@ def requires_grad(values: Iterable[object]) -> bool:
 
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
-
-
-def in_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def in_forward_mode() -> bool:

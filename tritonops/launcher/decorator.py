@@ -26,6 +26,8 @@ class ElementwiseOp:
         self._recipe = (function, outputs, promotion, out_dtypes, backward)
         self._user = UserFunction.of(*self._recipe)
         self._arity = len(self._user.labels)
+        self._find = self._user.plans.find
+        self._options = None if self._user.constants else self._user.options(())
         self._lists = Foreach(self._user.plans)
         functools.update_wrapper(self, self._user.function.python, updated=())
         custom_op.enrol(self._user)
@@ -35,9 +37,10 @@ class ElementwiseOp:
             args = self._user.bind(args, kwargs)
         outs = () if out is None else as_outs(self._user.name, out, self._user.function.results)
         if not torch.compiler.is_compiling():
-            plan = self._user.find(args + outs)
-            if not isinstance(plan, Refusal):
-                return plan(args + outs)
+            values = args + outs
+            plan = self._find(values, self._options or self._user.options(args))
+            if type(plan) is not Refusal:
+                return plan(values)  # type: ignore[operator]
         require_no_gradient(self._user.name, args, outs)
         results = compute(self._user, args)
         results = copy_out(self._user.name, results, outs) if outs else results

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .cache import TRACED, Bounded, Plans, Refusal, describe
+from .cache import NO_ENTRY, TRACED, Bounded, Entry, Plans, Refusal
 from .call import REFUSED, MemberCall, Unsupported, pick, require
 from .context import eager_state, requires_grad
+from .facts import describe
 from .lists import ListPlan, Member
 from .plan import Values
 
@@ -39,7 +40,7 @@ class Foreach:
 
     def __init__(self, plans: Plans) -> None:
         self.plans = plans
-        self.known: Bounded[tuple[ListPlan, dict[int, Refusal]]] = Bounded()
+        self.known: Bounded[Entry] = Bounded()
         self.members: Bounded[MemberCall | Refusal] = Bounded()
 
     def __call__(self, columns: Values, options: Values, single: Single, written: Values) -> Any:
@@ -86,21 +87,29 @@ class Foreach:
         offsets = itertools.accumulate(map(len, distinct.values()), initial=0)
         starts = dict(zip(distinct, offsets, strict=False))
         places = tuple((starts[id(column)], _is_list(column)) for column in columns)
-        facts = (*map(describe, values),)
-        found = self.known.get(key := (state, options, places, facts))
-        if found is None:
-            rows = [
-                [start + n * is_list for start, is_list in places]
-                for n in range(self.length(columns))
-            ]
-            calls = [
-                self._member((state, options, *pick(row)(facts)), pick(row)(values), options)
-                for row in rows
-            ]
-            found = self._merge(len(values), rows, calls)
-            if all(isinstance(call, Refusal) or call.is_repeatable for call in calls):
-                self.known.keep(key, found, len(values))
-        return found[0], values, found[1]
+        context, entry = (state, options, places), self.known.latest
+        if context != entry.context or not entry.holds(values):
+            facts = (*map(describe, values),)
+            entry = self.known.get((context, facts)) or self._plan(context, values, facts, columns)
+            self.known.latest = entry
+        plan, left = entry.found
+        return plan, values, left
+
+    def _plan(self, context: Values, values: Values, facts: Values, columns: Values) -> Entry:
+        state, options, places = context
+        count = self.length(columns)
+        rows = [[start + n * is_list for start, is_list in places] for n in range(count)]
+        calls = [
+            self._member((state, options, *own(facts)), own(values), options)
+            for own in map(pick, rows)
+        ]
+        _, left = found = self._merge(len(values), rows, calls)
+        is_repeatable = all(isinstance(call, Refusal) or call.is_repeatable for call in calls)
+        can_guard = is_repeatable and not left
+        entry = (
+            Entry.guarded(context, values, found) if can_guard else NO_ENTRY._replace(found=found)
+        )
+        return self.known.keep((context, facts), entry, len(values)) if is_repeatable else entry
 
     def _member(self, key: Hashable, values: Values, options: Values) -> MemberCall | Refusal:
         if known := self.members.get(key):
@@ -118,7 +127,7 @@ class Foreach:
     def _merge(
         self, count: int, rows: Sequence[list[int]], calls: Sequence[MemberCall | Refusal]
     ) -> tuple[ListPlan, dict[int, Refusal]]:
-        members, makers, written, results, left = [], [], set(), [], {}
+        members, makers, written, results, left = [], [], set[int](), [], {}
         fresh = itertools.count(count)
         for n, (row, call) in enumerate(zip(rows, calls, strict=True)):
             if isinstance(call, Refusal):
@@ -134,7 +143,7 @@ class Foreach:
             written.update(where[position] for position in call.written)
             results.append((pick(where), call.finished.result))
 
-        def result(made: Sequence[Any]) -> list[Any]:
+        def result(made: Any) -> list[Any]:
             return [finish(own(made)) for own, finish in results]
 
         name = self.plans.name

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import linecache
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import triton
@@ -36,7 +36,7 @@ def jit_source(source: str, scope: dict[str, Any]) -> Any:
 class ScalarFunction:
     """A Triton function from one element of each input to `results` values."""
 
-    def __init__(self, function: Callable[..., Any] | Any, results: int = 1) -> None:
+    def __init__(self, function: Any, results: int = 1) -> None:
         self.jitted: Any = function if is_jitted(function) else triton.jit(function)
         self.python = self.jitted.fn
         self._given: dict[str, Any] = {}

@@ -28,7 +28,7 @@ def as_number(value: object) -> Any:
         return value
     if type(value).__module__ == "numpy" and type(value).__name__.startswith("bool"):
         return bool(value)
-    kinds = ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex))
+    kinds: Any = ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex))
     return next((kind(value) for family, kind in kinds if isinstance(value, family)), None)
 
 

@@ -11,7 +11,7 @@ from .cache import Plans, Refusal
 from .call import NeedsDispatcher, Unsupported
 from .plan import Plan, Values
 
-# (the result's gradient, which values need one, each value's (shape, strides), *options) → their gradients
+# Takes the result's gradient, which values need one, each value's (shape, strides) and the options.
 Adjoint = Callable[..., Values]
 Op = TypeVar("Op", bound=Callable[..., Any])
 

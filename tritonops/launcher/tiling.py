@@ -36,7 +36,7 @@ class Rules:
     tiles: dict[int, tuple[int, int, int]] = field(
         default_factory=lambda: {
             1: (128, 128, 8),
-            2: (64, 64, 4),
+            2: (64, 128, 8),
             4: (64, 64, 8),
             8: (32, 32, 4),
             16: (32, 32, 8),
@@ -272,7 +272,7 @@ class Slots:
         return len(self.values) - len(values)
 
     def add_divisor(self, divisor: int) -> int:
-        """The divisor, then the multiplier and shift that divide by it (Granlund and Montgomery)."""
+        """The divisor, then the multiplier and shift that divide by it (Granlund-Montgomery)."""
         shift = (divisor - 1).bit_length()
         magic = (1 << self.bits) * ((1 << shift) - divisor) // divisor + 1
         signed = magic - (magic >> (self.bits - 1) << self.bits)

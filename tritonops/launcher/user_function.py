@@ -163,7 +163,7 @@ def _without_nones(jitted: Any) -> tuple[Any, set[int]]:
     """Triton cannot return None, so return 0 there. Also gives the results that are not None."""
     (definition,) = ast.parse(source_of(jitted)).body
     assert isinstance(definition, ast.FunctionDef)
-    definition.decorator_list, real = [], set()
+    definition.decorator_list, real = [], set[int]()
     for node in ast.walk(definition):
         if isinstance(node, ast.Return):
             if not isinstance(node.value, ast.Tuple):

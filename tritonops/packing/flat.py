@@ -1,7 +1,7 @@
 """`pack` and its relatives.
 
 With `order="logical"` a member's elements lie in a flat buffer as `reshape(-1)` has them. With
-`order="memory"`, those of a dense member keep their order in memory, and its view keeps its strides.
+`order="memory"`, a dense member's keep their order in memory, and its view keeps its strides.
 """
 
 import functools

@@ -24,7 +24,7 @@ def flatten_parameters(module: torch.nn.Module) -> list[Tensor]:
         if owners[name] == name:
             groups.setdefault((parameter.device, parameter.dtype), []).append(parameter)
 
-    buffers, homes = [], {}
+    buffers, homes = [], dict[int, Tensor]()
     with torch.inference_mode(False), torch.no_grad():
         for group in groups.values():
             if is_packed(group, order="memory"):
@@ -83,7 +83,8 @@ def _owners(
                 if (name in parameters or other in parameters) and overlaps(meta, theirs):
                     if name in buffers or other in buffers or not _are_tied(meta, theirs):
                         raise RuntimeError(
-                            f"flatten_parameters: {name} shares memory with {other}, and moving them would part them"
+                            f"flatten_parameters: {name} shares memory with {other}, "
+                            "and moving them would part them"
                         )
                     owners[name] = owners[other]
             near.append((name, meta))

@@ -1,5 +1,6 @@
 """Which tensors Triton's active driver can launch on."""
 
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,11 +9,8 @@ import triton
 
 drivers = triton.runtime.driver
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-
-def chosen_driver() -> object:
-    """The active driver, or None. Unlike `drivers.active`, this starts no GPU runtime."""
-    return drivers._active
+# The active driver, or None. Unlike `drivers.active`, this starts no GPU runtime.
+chosen_driver = functools.partial(getattr, drivers, "_active")
 
 
 def device_type() -> str | None:
