@@ -151,13 +151,15 @@ def test_results(info, dtype, quick, record_property):
         with launches(any_number=True) as seen:
             results = call(ours(info), sample)
         assert seen or is_left_to_torch(name, sample, expected), sample
-        # On the CPU, PyTorch casts mixed operands beforehand, which changes the strides it picks.
-        dtypes = {t.dtype for t in tensors_in(sample.input, sample.args, expected[0])} - {
-            torch.bool
-        }
+        # We give the strides that PyTorch gives on a GPU. On the CPU it casts mixed operands
+        # beforehand, and makes log_sigmoid's result contiguous.
+        dtypes = {t.dtype for t in tensors_in(sample.input, sample.args, expected[0])}
+        is_cpu_layout = DEVICE == "cpu" and (
+            len(dtypes - {torch.bool}) > 1 or name == "log_sigmoid"
+        )
         for n, (result, reference) in enumerate(zip(results, expected, strict=True)):
             assert_close(info, sample, result, n, reference)
-            assert len(dtypes) > 1 or have_same_strides(result, reference), sample
+            assert is_cpu_layout or have_same_strides(result, reference), sample
         checked += 1
     record_property("inputs", checked)
     assert checked

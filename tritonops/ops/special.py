@@ -11,7 +11,7 @@ from ..launcher.scalars import (
     is_infinite,
 )
 from .definition import pointwise
-from .form import INT_TO_FLOAT
+from .form import CONTIGUOUS, INT_TO_FLOAT
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def lgamma(input):
     return libdevice.lgamma(input)
 
 
-@pointwise(torch.mvlgamma, promotion=INT_TO_FLOAT)
+@pointwise(torch.mvlgamma, promotion=INT_TO_FLOAT, layout=CONTIGUOUS)
 def mvlgamma(input, p):
     total = tl.zeros_like(input) + p * (p - 1) * 0.28618247146235004  # log(pi) / 4
     for j in range(p.to(tl.int32)):
