@@ -268,3 +268,17 @@ def test_bad_calls_write_nothing(message):
     with launches(0), pytest.raises(error, match=message):
         call(x)
     assert_same(x, before)
+
+
+@pytest.mark.parametrize("shape", [(1, 34), (34, 1), (1, 1, 32), (3, 1, 32), (3, 32, 1)])
+@pytest.mark.parametrize("offset", [0, 5, -6])
+def test_single_rows_and_columns(shape, offset):
+    x = rand(*shape)
+    with launches():
+        for name in ("tril", "triu"):
+            expected = getattr(torch, name)(x, offset)
+            assert_same(getattr(tritonops, name)(x, offset), expected)
+            assert_same(getattr(tritonops, f"{name}_")(x.clone(), offset), expected)
+        filled = x.clone()
+        filled.diagonal(offset, -2, -1).fill_(7)
+        assert_same(tritonops.diag_fill(x, 7, offset), filled)

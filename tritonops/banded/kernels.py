@@ -35,7 +35,7 @@ def segments(tile, JOB: tl.constexpr, TILING: tl.constexpr, WALK: tl.constexpr):
     DISTANCE: tl.constexpr = TILING.walks[JOB.distance]
     STEP: tl.constexpr = DISTANCE.row_strides if WALK.transposed else DISTANCE.col_strides
     LAST: tl.constexpr = WALK.width - 1
-    step = 0 if STEP is None else geometry[STEP]
+    step = (1 if DISTANCE.flat else 0) if STEP is None else geometry[STEP]
     rows, cols, inside = vectors(tile, TILING, WALK, True)
     distance = offset_at(rows, cols, geometry, TILING, DISTANCE)
     if JOB.is_ragged and WALK.flat and LAST > 0:
