@@ -1,7 +1,7 @@
-"""usage: compile_for_target.py BACKEND ARCH WARP_SIZE
+"""usage: compile_for_target.py BACKEND ARCH WARP_SIZE [DTYPE]
 
-Compiles the kinds of kernel there are for one target. A process each, since on Triton 3.6 one
-target's lowering leaks into the next.
+Compiles the kinds of kernel there are for one target, or with DTYPE every op. A process each, since
+on Triton 3.6 one target's lowering leaks into the next.
 """
 
 import re
@@ -13,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 import tritonops
 from perf.cases import CASES
+from tools.samples import sample
 from tritonops import simulator
+from tritonops.ops.definition import definitions
 from tritonops.runtime.launch import loaded
 from tritonops.simulator.driver import SimulatorDriver
 
@@ -57,10 +59,17 @@ def every_kind():
     tritonops.add(far, far), tritonops.triu(far), tritonops.diag_fill(far, 1), tritonops.trace(far)
 
 
+def every_op(dtype):
+    for name in definitions:
+        before = simulator.launch_count()
+        getattr(tritonops, name)(*sample(name, dtype))
+        assert simulator.launch_count() == before + 1, name
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     with simulator.dry():
-        every_kind()
+        every_op(getattr(torch, sys.argv[4])) if sys.argv[4:] else every_kind()
     for compiled in loaded.values():
         assert not re.search(r"\.vgpr_spill_count: *[1-9]", assembly(compiled))
     print(len(loaded))

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import tritonops
 from perf.cases import CASES, CORE, DIAGONAL
-from tests.support import assert_same, compilations, launches, rand
+from tests.support import DEVICE, assert_same, compilations, launches, rand
 from tritonops import simulator
 from tritonops.launcher import cache
 
@@ -133,3 +134,37 @@ def test_alternating_facts_never_share_a_plan():
     for view in views * 2:
         with launches(1):
             assert_same(tritonops.add(view, 1), view + 1)
+
+
+def test_alternating_calls_never_share_a_kernel_made_for_other_facts():
+    @tritonops.elementwise
+    def halved(x, y):
+        return (x + y) * 0.5
+
+    base, far = (
+        rand(400, dtype=torch.int8),
+        torch.empty(2**31 + 64, dtype=torch.int8, device=DEVICE),
+    )
+    wide, long = (far.as_strided((2, 16), (step, 1)) for step in (2**31, 2**30))
+    wide.copy_(base[:16]), long.copy_(base[:16])
+    views = [base[n : n + 64] for n in (0, 1, 16, 8)] + [base[:1], base[:64].half(), wide, long]
+    views += [far.view(torch.int16).as_strided((2, 8), (2**30, 1))]
+    with compilations() as new:
+        for view in views * 2:
+            for y in (1, 2.0, True, 1):
+                with launches(1):
+                    assert_same(halved(view, y), ((view + y) * 0.5).to((view + y).dtype))
+    facts = {(variant.geometry[0], variant.operands[1].is_small) for variant in new}
+    assert facts == {("i32", True), ("i64", False), ("i32", False)}
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_shapes_take_bounded_memory():
+    x, sizes = rand(100_001), []
+    with simulator.dry():
+        for n in range(1, 100_001):
+            tritonops.neg(x[:n])
+            if n % 25_000 == 0:
+                gc.collect()
+                sizes.append(sys.getallocatedblocks())
+    assert max(sizes) - min(sizes) < 100 * cache.PLAN_LIMIT

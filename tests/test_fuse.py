@@ -127,6 +127,7 @@ def test_layouts_and_out(seed):
 def test_sizes_and_floats_that_feed_ops_do_not_retrace(traces):
     def function(x, s, t):
         y = torch.add(s * x, x, alpha=1 - t).clamp(max=s) / (s + t) + x.abs() ** s
+        y = F.hardtanh(y, -abs(t) - 1, 5 + t)
         return torch.where(x > t, F.leaky_relu(y, s), -s)
 
     op = fuse(function)
@@ -146,6 +147,7 @@ USES_OF_VALUES = {
     "method": lambda x, s: x * 3 if s.is_integer() else x * 2,
     "numpy": lambda x, s: x * float(np.exp(s)),
     "tensor": lambda x, s: x * torch.tensor(s),
+    "rounded": lambda x, s: x * s + torch.tensor(s, dtype=torch.int64) + x.new_tensor(s).half(),
     "derived by PyTorch": lambda x, s: F.celu(x, s) + (x * x) ** s,
     "strides": lambda x, s: x * (2 if x.is_contiguous() else 3),
 }
@@ -156,6 +158,12 @@ def test_other_uses_of_sizes_and_floats_are_never_frozen(use):
     op = fuse(function := USES_OF_VALUES[use])
     for x, s in [(rand(2, 4, dtype=f64), 0.5), (rand(8, 4, dtype=f64).T, 4.0)] * 2:
         assert_matches_eager(op, function, x.requires_grad_(), s)
+
+
+def test_contiguous_holds_for_a_layout_that_comes_later():
+    op, x = fuse(lambda x: x.sin().contiguous()), rand(4, 8)
+    with launches(2):
+        assert op(x).is_contiguous() and op(x.T).is_contiguous()
 
 
 def test_a_retrace_for_a_value_compiles_nothing():

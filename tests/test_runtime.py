@@ -1,5 +1,6 @@
 """Processes, threads, devices and streams."""
 
+import linecache
 import subprocess
 import sys
 import threading
@@ -166,3 +167,48 @@ def test_a_second_gpu():
     with launches(1):
         assert_same(tritonops.diag_add(x, 1), x + torch.eye(64, device="cuda:1"))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.simulator
+def test_a_fork_after_use_can_compile_and_trace(tmp_path):
+    body = """
+import multiprocessing
+from tritonops import simulator
+
+def work(n):
+    fused = tritonops.fuse(lambda x: x * n + 1)
+    assert axpy(2, x[:n], x[0]).equal(2 * x[:n] + x[0]) and fused(x).equal(x * n + 1)
+    return simulator.launch_count()
+
+simulator.install()
+torch.set_num_threads(1)
+print(work(1), multiprocessing.get_context("fork").Pool(1).apply_async(work, [2]).get(100))
+"""
+    assert run_python(script(tmp_path, body)).split() == ["2", "4"]
+
+
+@pytest.mark.gpu
+def test_a_fork_after_import_can_use_the_gpu(tmp_path):
+    body = """
+import multiprocessing
+
+def work():
+    return axpy(2, x.cuda(), x.cuda()).cpu().equal(3 * x)
+
+print(multiprocessing.get_context("fork").Pool(1).apply_async(work).get(100))
+"""
+    assert run_python(script(tmp_path, body)).split() == ["True"]
+
+
+def test_ops_defined_in_notebook_cells(monkeypatch):
+    """As IPython runs a cell: from source that only `linecache` holds."""
+    scope, x = {"tritonops": tritonops, "__name__": "__main__"}, rand(8)
+    for factor in (2, 3):
+        name, cell = (
+            f"<cell {factor}>",
+            f"@tritonops.elementwise\ndef op(x):\n    return {factor} * x\n",
+        )
+        monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(True), name))
+        exec(compile(cell, name, "exec"), scope)
+        with launches(1):
+            assert_same(scope["op"](x), factor * x)

@@ -43,8 +43,9 @@ class Recipe:
         padded = [max(n, 1) * k + pad for n, k, pad in zip(own, self.steps, self.pads, strict=True)]
         dense = strides.dense_strides(padded, self.order)
         steps = [stride * k for stride, k in zip(dense, self.steps, strict=True)]
-        storage = rand(self.offset + strides.span(own, steps) + 32, dtype=self.dtype)
-        view = storage.as_strided(own[self.dropped :], steps[self.dropped :], self.offset)
+        layout = own[self.dropped :], steps[self.dropped :]
+        storage = rand(self.offset + strides.span(*layout) + 32, dtype=self.dtype)
+        view = storage.as_strided(*layout, self.offset)
         full = [1 if kind == "one" else n for n, kind in zip(shape, self.kinds, strict=True)]
         return view.expand(full[self.dropped :])
 
@@ -71,6 +72,12 @@ def on_diagonal(method):
     return apply
 
 
+def copy_back(flat, *tensors):
+    for tensor, piece in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(piece.reshape(tensor.shape))
+    return tensors[0]
+
+
 REFERENCES = {
     "diag_fill": lambda x, *rest: on_diagonal("copy_")(x.clone(), *rest),
     "diag_add": lambda x, *rest: on_diagonal("add_")(x.clone(), *rest),
@@ -81,7 +88,7 @@ REFERENCES = {
     "pack": lambda *tensors: torch.cat([tensor.flatten() for tensor in tensors]),
     "cat": lambda *tensors: torch.cat(tensors, -1),
     "stack": lambda *tensors: torch.stack(tensors),
-    "unpack_into": lambda flat, *ts: [*map(torch.Tensor.copy_, ts, tritonops.unpack(flat, ts))][0],
+    "unpack_into": copy_back,
     "foreach": lambda a, b, c, d: (a.mul_(b), c.mul_(d))[0],
 }
 OURS = {

@@ -10,3 +10,10 @@ TARGETS = ["cuda 80 32", "cuda 90 32", "cuda 100 32", "hip gfx90a 64", "hip gfx9
 def test_every_kind_of_kernel_compiles(target):
     script = ROOT / "tests/compile_for_target.py"
     assert int(run_python(script, *target.split(), CUDA_VISIBLE_DEVICES="")) >= 50
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_every_op_compiles_for_amd(dtype):
+    script = ROOT / "tests/compile_for_target.py"
+    assert int(run_python(script, "hip", "gfx942", 64, dtype, CUDA_VISIBLE_DEVICES="")) >= 140

@@ -1,7 +1,7 @@
 """Fast, exact Triton kernels for PyTorch."""
 
 from . import banded as banded
-from . import fused, registry, strides
+from . import fused, registry, simulator, strides
 from . import ops as ops
 from . import packing as packing
 from .dropin.switch import disable, enable, enabled
@@ -11,7 +11,7 @@ from .launcher.decorator import elementwise
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "disable", "elementwise", "enable", "enabled", "fuse"]
-__all__ += ["fused", "registry", "strides"]
+__all__ += ["fused", "registry", "simulator", "strides"]
 
 # The imports above have registered every built-in op. `__init__.pyi` lists them for editors.
 __all__ += registry.names()

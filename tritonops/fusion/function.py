@@ -1,5 +1,6 @@
 """A fused function's traces, and its plans forward and backward."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -32,7 +33,7 @@ class FusedFunction:
     ) -> None:
         self.function, self.name, self.pieces, self.joined = function, name, pieces, joined
         self.forward, self.backward = Plans(name, self._plan), Plans(name, self._plan_backward)
-        self.pinned: frozenset[int] = frozenset()
+        self.pinned: set[int] = set()  # the float arguments that have counted by value in any trace
         self.traces: Bounded[Trace | str] = Bounded()
 
     @functools.cached_property
@@ -41,7 +42,8 @@ class FusedFunction:
         if not inspect.isfunction(function):
             return []
         scope, cells = function.__globals__, function.__closure__ or ()
-        readers = [functools.partial(scope.get, name) for name in function.__code__.co_names]
+        names = {i.argval for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL"}
+        readers = [functools.partial(scope.get, name) for name in names]
         readers += [functools.partial(getattr, cell, "cell_contents") for cell in cells]
         return [read for read in readers if as_number(read()) is not None]
 
@@ -160,11 +162,11 @@ class FusedFunction:
         found = self.traces.get(key(False)) or self.traces.get(key(True))
         if found is None:
             try:
-                found = trace(self.name, request, self.pinned)
+                found = trace(self.name, request, {*self.pinned})
             except Unsupported as refusal:
                 found = str(refusal)
             else:
-                self.pinned |= found.pinned
+                self.pinned.update(found.pinned)
             self.traces.keep(key(isinstance(found, Trace) and found.reads_layout), found, 1)
         if isinstance(found, str):
             raise Unsupported(found)

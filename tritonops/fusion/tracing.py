@@ -72,6 +72,7 @@ class _Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         answers = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
         self.reads_layout |= name not in _HARMLESS and not all(map(torch.is_tensor, answers))
+        self.reads_layout |= name == "contiguous" or "memory_format" in kwargs  # may do nothing
         return result
 
     def unwrap(self, value: Any) -> Any:
@@ -145,6 +146,8 @@ def _trace(name: str, request: Request, free: Collection[int], moved: int | None
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [values[n].empty().requires_grad_(n in request.wanted) for n in positions]
     graph: Any = make_fx(run, decompositions(), tracing_mode="fake")(*fakes).graph
+    constants = pytree.tree_leaves([(node.args, dict(node.kwargs)) for node in graph.nodes])
+    watch.variables.pin_lost({constant for constant in constants if type(constant) is float})
     shift = len(values)
     lowering = Lowering({marker: shift + n for marker, n in watch.variables.markers.items()})
     for node, position in zip(graph.find_nodes(op="placeholder"), positions, strict=True):

@@ -1,7 +1,7 @@
 """Float arguments while a function is traced.
 
-PyTorch is handed a marker value for each, which is then found again in the graph. Arithmetic among
-them is kept, to be redone on each call. Any other use pins the arguments to their values.
+PyTorch is handed a marker value for each use, which is then found again in the graph. Arithmetic
+among them is kept, to be redone on each call. Any other use pins the arguments to their values.
 """
 
 import builtins
@@ -35,9 +35,14 @@ class Variables:
         place = next((n for n, known in enumerate(self.used) if known is variable), len(self.used))
         self.used[place : place + 1] = [variable]
         # Between 0 and 1, which suits every op, and like no constant that anyone would write.
-        marker = (0.3711930542871649 + 0.25 * (self.moved in variable._sources)) + place / 4099
-        self.markers[marker] = place
+        steps = len(self.markers) + 0.5 * (self.moved in variable._sources)
+        self.markers[marker := 0.3711930542871649 + steps / 4099] = place
         return marker
+
+    def pin_lost(self, constants: Collection[float]) -> None:
+        """A use whose marker is not among the graph's constants was rounded or branched on."""
+        for marker in self.markers.keys() - constants:
+            self.used[self.markers[marker]]._pin()
 
 
 class Variable:

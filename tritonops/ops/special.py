@@ -106,3 +106,13 @@ def special_bessel_y1(input):
 def special_spherical_bessel_j0(input):
     ratio = divide(libdevice.sin(input), input)
     return tl.where(input == 0, 1, tl.where(is_infinite(input), 0, ratio))
+
+
+@pointwise(special.modified_bessel_i0, promotion=INT_TO_FLOAT)
+def special_modified_bessel_i0(input):
+    return i0(input)
+
+
+@pointwise(special.modified_bessel_i1, promotion=INT_TO_FLOAT)
+def special_modified_bessel_i1(input):
+    return special_i1(input)

@@ -1,0 +1,90 @@
+"""What holds for every pointwise op: its forms, its gradient, and the ops that OpInfo lacks."""
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import DEVICE, assert_same, launches
+from tools.samples import arguments, sample
+from tritonops.launcher import twins
+from tritonops.launcher.context import overloads_of
+from tritonops.ops.definition import definitions
+
+LEFT_OUT = ("equal", "rrelu", "special_", "digamma", "polygamma", "igamma", "__xor", "__ixor")
+BACKWARD_OPS = [name for name in definitions if name.endswith("_backward")]
+
+
+def test_every_op_tagged_pointwise_is_here():
+    names = {
+        n[6:].split(".")[0] for n in torch._C._dispatch_get_all_op_names() if n[:6] == "aten::"
+    }
+    tagged = {n for n in names if any(torch.Tag.pointwise in o.tags for o in overloads_of(n))}
+    missing = tagged - {*tritonops.__all__, *twins.covered}
+    assert len(tagged) > 200 and not {name for name in missing if not name.startswith(LEFT_OUT)}
+
+
+@pytest.mark.parametrize("name", sorted(set(definitions) - {"frexp"}))
+def test_out_in_place_and_gradient(name):
+    op, args = getattr(tritonops, name), sample(name, torch.float32, DEVICE)
+    with launches(2):
+        expected = op(*args)
+        out = torch.zeros_like(expected)
+        assert op(*args, out=out) is out
+    assert_same(out, expected)
+    if (in_place := getattr(tritonops, f"{name}_", None)) and expected.dtype == args[0].dtype:
+        first = args[0].clone()
+        with launches(1):
+            assert in_place(first, *args[1:]) is first
+        assert_same(first, expected)
+    if expected.is_floating_point():
+        next(arg for arg in args if arg.is_floating_point()).requires_grad_()
+        with launches():
+            result = op(*args)
+        torch.testing.assert_close(result, expected)
+        twin = getattr(torch.ops.aten, name)(*args)
+        assert result.requires_grad == twin.requires_grad
+        assert type(result.grad_fn) is type(twin.grad_fn)
+
+
+VARIANTS = {
+    "gelu_backward": [{}, {"approximate": "tanh"}],
+    "logit_backward": [{}, {"eps": 0.2}],
+}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, *(pytest.param(d, marks=pytest.mark.slow) for d in (torch.half, torch.double))],
+)
+@pytest.mark.parametrize("name", BACKWARD_OPS)
+def test_backward_ops(name, dtype):
+    edges = [0, -0.0, 0.5, -0.5, 1, 3, -3, 25, -25, 1e4, -1e4]
+    args = arguments(name, dtype, DEVICE)
+    x = torch.tensor([*edges, *torch.randn(13).tolist()], dtype=dtype, device=DEVICE)
+    if name != "native_dropout_backward":
+        args[-1 if name == "elu_backward" else 1] = x
+    if name == "log_sigmoid_backward":
+        args[2] = x.abs().neg().exp()
+    wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+    if name == "log_sigmoid_backward":
+        wide[2] = x.double().abs().neg().exp()
+    for options in VARIANTS.get(name, [{}]):
+        with launches(1):
+            found = getattr(tritonops, name)(*args, **options)
+        expected = getattr(torch.ops.aten, name)(*wide, **options)
+        assert_same(found, expected.to(dtype), exact=False)
+
+
+def test_cases_that_broke_other_libraries():
+    def tensor(*values, **options):
+        return torch.tensor(values, device=DEVICE, **options)
+
+    nan = tensor(torch.nan, 0.0)
+    with launches(7):
+        assert tritonops.floor_divide(tensor(-7), 2).item() == -4
+        assert tritonops.maximum(nan, nan.flip(0)).isnan().all()
+        assert tritonops.clamp(nan, 0, 1)[0].isnan()
+        assert tritonops.pow(tensor(0, 1, 2), tensor(-1)).tolist() == [0, 1, 0]
+        assert tritonops.mul(tensor(1.0, dtype=torch.float64), 1 / 3).item() == 1 / 3
+        assert tritonops.fmod(tensor(1e10), 3).item() == 1
+        assert tritonops.neg(tensor(0.0)).signbit().item()
