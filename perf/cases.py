@@ -106,6 +106,8 @@ CORE = [
     Case("transposed copy 1000s bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 1000, 1000).mT,), 100, 1),
     Case("transposed copy odd f32", "unaligned", *CONTIGUOUS, lambda n: (rand(f32, n, n + 2).T,), 8191, 511),
     Case("NCHW to NHWC bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 256, 56, 56).permute(0, 2, 3, 1),), 128, 1),
+    Case("rank-4 permutation, 24 innermost bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 24, 40, 64).permute(2, 0, 3, 1),), 2048, 16),
+    Case("transposed 7x7 matrices f32", "small transposed", *CONTIGUOUS, lambda n: (rand(f32, n, 7, 7).mT,), 1 << 20, 1 << 12),
     Case("NHWC to NCHW, 3 channels f32", "unaligned", *CONTIGUOUS, lambda n: (nhwc(f32, n, 3, 224, 224),), 256, 2),
     Case("gp column- by row-major f64", "transposed", *MUL, lambda n: (rand(f64, n, n).T, rand(f64, n, n)), 8192, 256),
     Case("cholesky A + B.mT f32", "transposed", *ADD, lambda n: (rand(f32, 32, n, n), rand(f32, 32, n, n).mT), 1024, 128),

@@ -20,6 +20,7 @@ TARGETS = dict.fromkeys(
 )
 TARGETS |= {
     "unaligned": (0.6, 0),
+    "small transposed": (0.5, 0),  # a known loss: its rows are neither aligned nor a sector long
     "fused": (0.9, 384),
     "list": (0.9, 384),
     "diag_fill": (0.9, 256),
@@ -65,6 +66,15 @@ def test_batches_of_tiny_matrices(n):
     for launch in recorded:
         assert launch.coalescing >= 0.8
         assert launch.grid[0] * launch.threads <= x.numel() / 3  # no lane waits for a matrix
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (1, 0, 3, 2), (3, 0, 2, 1), (2, 3, 1, 0)])
+def test_permutations_with_short_dimensions_keep_lanes_busy(order):
+    x = rand(16, 24, 40, 64, dtype=torch.bfloat16).permute(order)
+    with simulator.record() as recorded:
+        assert_same(tritonops.contiguous(x), x)
+    assert recorded[0].bytes_per_request >= 384 and recorded[0].coalescing >= 0.9
 
 
 @pytest.mark.simulator

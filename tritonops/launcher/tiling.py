@@ -231,6 +231,17 @@ def _fold_rows(space: Space, cut: Cut) -> tuple[Space, Cut]:
     )
 
 
+def _fitted(rows: int, cols: int, row_count: int, col_count: int) -> tuple[int, int]:
+    """A tile of the same area that leaves fewer lanes idle."""
+    is_large = row_count * col_count >= 64 * rows * cols  # each shape of tile is a compilation
+    for narrow in (4, 16, 32, 64) if is_large else (4, 16):
+        if col_count <= narrow <= cols:
+            return rows * cols // narrow, narrow
+        if row_count <= narrow <= rows:
+            return narrow, rows * cols // narrow
+    return rows, cols
+
+
 def _cut_squares(space: Space, crossing: int, most: int) -> Cut:
     sizes, streams = space.sizes, space.streams
     rows, cols, warps = RULES.tiles[max(stream.itemsize for stream in streams)]
@@ -239,11 +250,7 @@ def _cut_squares(space: Space, crossing: int, most: int) -> Cut:
     is_short = sizes[crossing] <= rows and math.prod(sizes[:crossing]) > sizes[crossing]
     (col_dims if is_short else row_dims).extend(range(crossing + 1, len(sizes)))
     col_count, row_count = (math.prod(sizes[dim] for dim in dims) for dims in (col_dims, row_dims))
-    for narrow in (4, 16):
-        if min(col_count, row_count) <= narrow:
-            long = rows * cols // narrow
-            rows, cols = (long, narrow) if col_count <= narrow else (narrow, long)
-            break
+    rows, cols = _fitted(rows, cols, row_count, col_count)
 
     def is_transposed(stream: Stream) -> bool:
         along_rows, along_cols = stream.strides[crossing], stream.strides[0]
