@@ -52,7 +52,7 @@ def adamw_state(model):
 
 
 def torch_adamw(fused):
-    steps = [torch.ones((), device=DEVICE if fused else "cpu") for _ in range(161)]
+    steps = [torch.zeros((), device=DEVICE if fused else "cpu") for _ in range(161)]
     options = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0.01, "eps": 1e-8}
     options |= {"foreach": not fused, "fused": fused, "amsgrad": False, "maximize": False}
     return lambda *lists: adamw(*lists, [], steps[: len(lists[0])], **options)

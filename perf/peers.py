@@ -3,50 +3,38 @@
 The implementations that a case is timed with. Running this compiles them all ahead, on every core.
 """
 
-import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
 from .cases import CASES
 
 
-def with_flag_gems(function):
-    import flag_gems
-
-    def call(*args):
-        with flag_gems.use_gems():
-            return function(*args)
-
-    return call
-
-
-def liger(case):
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
-
-    return {"Liger": LigerSiLUMulFunction.apply} if case.name.startswith("swiglu") else {}
-
-
 def implementations(case):
+    """For each name, a function and the context to call it in."""
     found = {"tritonops": case.ours, "eager": case.eager, **case.peers}
     if case.kind != "list":  # for which compiling takes minutes
         torch.compiler.reset()
         found["torch.compile"] = torch.compile(lambda *args: case.eager(*args), dynamic=False)
-    if importlib.util.find_spec("liger_kernel"):
-        found |= liger(case)
-    found = {name: case.calling(function) for name, function in found.items()}
-    if importlib.util.find_spec("flag_gems") and case.kind != "list":
-        found["FlagGems"] = with_flag_gems(found["eager"])
+    if case.name.startswith("swiglu") and find_spec("liger_kernel"):
+        found["Liger"] = import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction.apply
+    found = {name: (case.calling(function), nullcontext) for name, function in found.items()}
+    if case.kind != "list" and find_spec("flag_gems"):
+        found["FlagGems"] = case.calling(case.eager), import_module("flag_gems").use_gems
     return found
 
 
 def compile_ahead(index):
     case = CASES[index]
     args = case.make(case.full)
-    for function in implementations(case).values():
-        function(*args)
+    for function, context in implementations(case).values():
+        with suppress(Exception), context():  # the benchmark reports it, for that case alone
+            function(*args)
     del args
     torch.cuda.empty_cache()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import tritonops
-from perf import report
+from perf import chart, report
 from tritonops.dropin.switch import DEFAULT
 from tritonops.launcher import twins
 from tritonops.ops.definition import definitions
@@ -114,6 +114,8 @@ def sections():
 def generated():
     """Each file as it should be."""
     files, found = {ROOT / "tritonops/__init__.pyi": stub()}, sections()
+    for path in ROOT.glob("perf/results/*.json"):
+        files[ROOT / f"docs/{path.stem}.svg"] = chart.svg(json.loads(path.read_text()))
     for page in ROOT.glob("docs/*.md"):
         files[page] = re.sub(
             r"(<!-- begin (\S+) -->\n).*?(<!-- end -->)",

@@ -1,0 +1,30 @@
+"""What the benchmarks time is right, at the size that they run it."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from perf.cases import CASES
+from tests.support import DEVICE, launches
+
+
+def outcome(case, function):
+    torch.manual_seed(0)
+    args = case.make(case.small if DEVICE == "cpu" else case.full)
+    result = case.calling(function)(*args)
+    written = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf._version]
+    return written or tree_leaves(result)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case):
+    with launches():
+        found = outcome(case, case.ours)
+    for ours, theirs in zip(found, outcome(case, case.eager), strict=True):
+        if case.kind == "fused" and ours.dtype == torch.bfloat16:  # eager rounds at every step
+            assert (ours.float() - theirs).norm() <= 2**-7 * theirs.float().norm()
+        else:
+            chunks = (t.flatten().split(1 << 24) for t in (ours, theirs))  # to spare memory
+            assert ours.shape == theirs.shape
+            torch.testing.assert_close(*chunks)
+    torch.cuda.empty_cache()
