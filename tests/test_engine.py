@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim, export
 from torch.nn import functional as F
 
+import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
 from tritonops import Engine
 from tritonops.fusion.backend import compile_graph
@@ -148,6 +149,17 @@ def test_the_backend_keeps_mutation_aliases_and_changing_floats():
             found = compiled(x, y, rate)
         torch.testing.assert_close(found, expected)
         assert found[0].data_ptr() == x.data_ptr()
+
+
+@tritonops.elementwise
+def doubled(x):
+    return 2 * x
+
+
+def test_the_backend_fuses_users_ops():
+    compiled, x = torch.compile(lambda x: doubled(x + 1).abs(), backend=compile_graph), rand(4)
+    with launches(1):
+        assert_same(compiled(x), (2 * (x + 1)).abs())
 
 
 def test_regions_off_the_device_run_as_they_were():

@@ -58,6 +58,16 @@ def test_in_place_forms():
     assert_all_same(xs, expected), assert_all_same(ys, expected)
 
 
+def test_copies_casts_and_fills():
+    xs = [rand(3, 4).T, rand(5), rand(2, dtype=torch.half)]
+    with launches(4):
+        assert_all_same(tritonops.clone.foreach(xs[:2]), xs[:2])
+        cast = tritonops.to.foreach(xs, torch.half)
+        assert_all_same(cast, [x.half() for x in xs])
+        tritonops.fill_.foreach(xs, [1, 2, 3])
+    assert cast[2] is xs[2] and [x.unique().item() for x in xs] == [1, 2, 3]
+
+
 def test_a_thousand_members_take_one_launch_and_no_new_code():
     xs = [rand(1 + n % 50) for n in range(1000)]
     tritonops.add.foreach(xs[:2], 1.0)

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -261,6 +262,42 @@ def test_a_derivative_written_in_python_is_kept():
         backward = staticmethod(lambda ctx, grad: grad - grad.sum(-1, keepdim=True))
 
     check(lambda x: Centred.apply(x).sin(), *leaves((3, 4)), backward=0)
+
+
+def test_derivatives_that_make_constants():
+    check(lambda x, y, w: torch.lerp(x, y.tanh().atanh(), w).addcdiv(x, w), *leaves(*[(4,)] * 3))
+
+
+def scaled_cube_backward(grad, x, a):
+    return 3 * a * x * x * grad, x * x * x * grad
+
+
+@tritonops.elementwise(backward=scaled_cube_backward)
+def scaled_cube(x, a):
+    return a * x * x * x
+
+
+@pytest.mark.parametrize("a", [0.3, *leaves((4,))])
+def test_users_ops_fuse_too(a):
+    op = fuse(lambda x, a: scaled_cube(x.sin(), a) + 1)
+    assert_matches_eager(op, lambda x, a: a * x.sin() ** 3 + 1, *leaves((3, 4)), a)
+
+
+def test_closures_from_one_factory_stay_apart():
+    def adding(n):
+        n = tl.constexpr(n)
+
+        @tritonops.elementwise
+        def op(x):
+            return x + n
+
+        return op
+
+    one, two, x = adding(1), adding(2), rand(4)
+    with launches(4):
+        assert_same(fuse(lambda x: one(x) * two(x))(x), (x + 1) * (x + 2))
+        assert_same(fuse(lambda x: -one(x))(x), -(x + 1))
+        assert_same(fuse(lambda x: -two(x))(x), -(x + 2))
 
 
 def test_checkpointing_autocast_and_inference_mode():

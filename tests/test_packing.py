@@ -76,6 +76,12 @@ def test_memory_order_keeps_dense_layouts():
     assert all(torch.equal(2 * view, tensor) for view, tensor in zip(views, tensors, strict=True))
 
 
+def test_unpacked_views_can_take_values_that_have_gradients():
+    flat, x = rand(5), rand(3, requires_grad=True)
+    tritonops.unpack(flat, [rand(2), x])[1].copy_(2 * x)
+    assert torch.autograd.grad(flat.sum(), x)[0].tolist() == [2, 2, 2]
+
+
 def test_is_packed():
     flat = rand(12)
     a, b, c = flat[2:].split([4, 2, 4])

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from ..launcher import custom_op
 from ..launcher.call import Unsupported
 from ..launcher.formats import FORMATS
 from ..launcher.operands import NUMBER_DTYPES, Constant, Number, View
@@ -20,7 +21,9 @@ from .program import Apply, Literal, Load, Step
 aten = torch.ops.aten
 ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
 _COPIES = {aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default}
+# What each fills with, or None for its last argument. Derivatives make constants by empty and fill.
 _FILLS = {"zero": 0, "zeros": 0, "ones": 1, "full": None, "fill": None, "scalar_tensor": None}
+_FILLS |= {"empty": 0}
 # What autograd puts around the gradient of something that was broadcast.
 _SUMS = {aten.sum.dim_IntList, aten.sum.default, aten.view.default, aten.expand.default}
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -121,6 +124,8 @@ class Lowering:
             return self._constant(node)
         if target is operator.getitem:
             return self.read(node.args[0])[node.args[1]]
+        if target is torch.ops.tritonops.elementwise.default:
+            return self._apply_users(*node.args, examples=node.meta["val"])
         if not isinstance(target, OpOverload) or target.namespace != "aten":
             raise NotPointwise(str(target))
         name = target._schema.name.removeprefix("aten::")
@@ -198,6 +203,20 @@ class Lowering:
             for n, example in enumerate(examples)
         ]
         return results[0] if is_single else results
+
+    def _apply_users(self, *args: Any, examples: list[torch.Tensor]) -> list[View | Number]:
+        key, wanted, *lists = args
+        user, values = custom_op.function_of(key, wanted), custom_op.arguments(*lists)
+        if any(isinstance(values[n], fx.Node) for n in user.constants):
+            raise NotPointwise(f"{user.name} with a variable constexpr")
+        inputs = [
+            Constant(v) if n in user.constants else self.read(v) for n, v in enumerate(values)
+        ]
+        arithmetic, kept = user.arithmetic(inputs), wanted or range(len(examples))
+        return [
+            self._add(Apply(user.function, (*inputs,), arithmetic, example.dtype, n), example)
+            for n, example in zip(kept, examples, strict=True)
+        ]
 
     def _rounded(self, value: Input) -> Input:
         if not isinstance(value, View) or not is_narrow(value.dtype):

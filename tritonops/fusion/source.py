@@ -1,4 +1,7 @@
-"""A program's steps as one scalar function, with a call for each step."""
+"""A program's steps as one scalar function, with a call for each step.
+
+Its source holds only numbers and names that are made here, never a user's text.
+"""
 
 import functools
 import math
@@ -7,6 +10,7 @@ from typing import Any
 
 import triton.language as tl
 
+from ..launcher.call import Unsupported
 from ..launcher.casts import cast
 from ..launcher.formats import format_of
 from ..launcher.function import ScalarFunction, jit_source
@@ -38,9 +42,7 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
             else converted(names[x.position], step.arithmetic.rounding(x), step.arithmetic.format)
             for x in step.inputs
         ]
-        callee = callees.setdefault(
-            step.function, f"{step.function.python.__name__}{len(callees)}_"
-        )
+        callee = callees.setdefault(step.function, f"op{len(callees)}")
         chosen = f"[{step.result}]" if step.function.results > 1 else ""
         format = format_of(step.dtype)
         text = f"{callee}({', '.join(arguments)}){chosen}"
@@ -65,10 +67,13 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
 def _jitted(
     source: str, constants: tuple[Any, ...], callees: tuple[Any, ...], results: int
 ) -> ScalarFunction:
+    called = {jitted.fn for callee, _ in callees for jitted in callee.with_callees()}
+    if len({(python.__module__, python.__qualname__) for python in called}) < len(called):
+        raise Unsupported("two functions of one name, which Triton would take for one")
     scope = {
         f"C{n}": tl.constexpr(with_constexprs(value)) for n, (_, value) in enumerate(constants)
     }
     scope |= {"cast": cast, **{name: callee.jitted for callee, name in callees}}
     function = ScalarFunction(jit_source(source, scope), results)
-    function.fingerprint = repr(constants)
+    function.fingerprint = repr((constants, [callee.fingerprint for callee, _ in callees]))
     return function

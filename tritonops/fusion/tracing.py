@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ..launcher.call import Unsupported
 from ..launcher.plan import Values
+from ..launcher.user_function import UserFunction
 from .lowering import Lowering, NotPointwise, WritesArgument, decompositions
 from .program import Program, Result
 from .variables import Formula, Variable, Variables
@@ -83,8 +84,8 @@ class _Watch(TorchFunctionMode):
     def refusal(self, reason: str) -> RuntimeError:
         libraries = (torch.__path__[0], __file__.removesuffix("tracing.py"))
         frame = [f for f in traceback.extract_stack() if not f.filename.startswith(libraries)][-1]
-        place = f"{frame.filename}, line {frame.lineno} ({frame.line})"
-        return RuntimeError(f"{self.name} cannot be fused: {place}: {reason}")
+        place = f"{frame.filename}, line {frame.lineno} ({frame.line}): " if frame.line else ""
+        return RuntimeError(f"{self.name} cannot be fused: {place}{reason}")
 
 
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
@@ -182,7 +183,8 @@ def _require_builtin_derivatives(results: list[Tensor]) -> None:
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
+            is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+            if is_python and not isinstance(getattr(node, "user", None), UserFunction):
                 raise Unsupported("a derivative written in Python")
             seen.add(node)
             pending += [following for following, _ in node.next_functions]

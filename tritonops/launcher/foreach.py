@@ -43,7 +43,9 @@ class Foreach:
         self.known: Bounded[Entry] = Bounded()
         self.members: Bounded[MemberCall | Refusal] = Bounded()
 
-    def __call__(self, columns: Values, options: Values, single: Single, written: Values) -> Any:
+    def __call__(
+        self, columns: Values, options: Values, single: Single, written: Values
+    ) -> list[Any]:
         """Each member's result. `written` are the columns that take them."""
         count = self.length(columns)
         found = TRACED if torch.compiler.is_compiling() else self.find(columns, options)

@@ -60,7 +60,7 @@ class ScalarFunction:
             self._given.setdefault(key, jit_source(source, {"FN": callee, **scope}))
         return self._given[key]
 
-    def _with_callees(self) -> Iterator[Any]:
+    def with_callees(self) -> Iterator[Any]:
         pending, seen = [self.jitted], set()
         while pending:
             jitted = pending.pop()
@@ -77,7 +77,7 @@ class ScalarFunction:
         return repr(
             [
                 (name, value.cache_key if is_jitted(value) else repr(value))
-                for jitted in self._with_callees()
+                for jitted in self.with_callees()
                 for name, value in inspect.getclosurevars(jitted.fn).nonlocals.items()
                 if hasattr(value, "cache_key") or isinstance(value, tl.constexpr | tl.dtype)
             ]
@@ -86,5 +86,5 @@ class ScalarFunction:
     @functools.cached_property
     def operators(self) -> set[type]:
         """The kinds of syntax node, such as `ast.Add`, in this function and those it calls."""
-        trees = (ast.parse(source_of(jitted)) for jitted in self._with_callees())
+        trees = (ast.parse(source_of(jitted)) for jitted in self.with_callees())
         return {type(node) for tree in trees for node in ast.walk(tree)}

@@ -9,6 +9,7 @@ from .. import registry
 from . import twins
 from .cache import Plans, Refusal
 from .call import NeedsDispatcher, Unsupported
+from .foreach import Foreach
 from .plan import Plan, Values
 
 # Takes the result's gradient, which values need one, each value's (shape, strides) and the options.
@@ -36,6 +37,7 @@ class Route:
         adjoint: Adjoint | None = None,
     ) -> None:
         self.plans, self.definition, self.adjoint = Plans(name, planner), definition, adjoint
+        self._lists = Foreach(self.plans)
 
     def __call__(self, values: Values, *options: Any) -> torch.Tensor:
         if torch.compiler.is_compiling():
@@ -46,6 +48,11 @@ class Route:
         if self.adjoint and plan.kind is NeedsDispatcher:
             return _Linear.apply(self, options, *values)  # type: ignore[no-any-return]
         return twins.run_definition(plan, self.definition, *values, *options)  # type: ignore[no-any-return]
+
+    def each(self, columns: Values, *options: Any) -> list[torch.Tensor]:
+        """The call for each member of lists."""
+        written = columns[:1] if self.plans.name.endswith("_") else ()
+        return self._lists(columns, options, lambda values: self(values, *options), written)
 
     def covers(
         self,

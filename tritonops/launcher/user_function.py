@@ -75,6 +75,10 @@ class UserFunction:
             raise TypeError(f"{self.name}: Triton has no complex type: pass .real and .imag")
         return common
 
+    def arithmetic(self, inputs: Sequence[Input]) -> Arithmetic:
+        common = self.common_dtype(inputs)
+        return Arithmetic.of(common, self.promotion, self._counts_bools(common))
+
     def results(self, inputs: Sequence[Input], wanted: Wanted) -> list[Output]:
         """What the outputs will be, as views of nothing yet."""
         common = self.common_dtype(inputs)
@@ -93,8 +97,7 @@ class UserFunction:
             Constant(call.values[n]) if n in self.constants else call.operand(n, label)
             for n, label in enumerate(self.labels)
         ]
-        common, results = self.common_dtype(inputs), self.results(inputs, wanted)
-        arithmetic = Arithmetic.of(common, self.promotion, self._counts_bools(common))
+        arithmetic, results = self.arithmetic(inputs), self.results(inputs, wanted)
         shape, strides = results[0].view.shape, results[0].view.strides
         given = range(len(inputs), len(call.values))
         for position, result in zip(given, results, strict=False):

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..launcher.call import Call, require
 from ..launcher.context import unobserved
-from ..launcher.foreach import Foreach
 from ..launcher.operands import View, as_number
 from ..launcher.plan import Plan, Values
 from ..launcher.pointwise import copy_work, require_fits
@@ -106,8 +105,26 @@ def _plan_fill(call: Call) -> Plan:
 
 
 def _copy_each(dst: Sequence[Tensor], src: Any) -> list[Tensor]:
-    """`copy_` on each member of lists, in one launch for all that are laid out alike."""
-    return _COPIES((dst, src), (), lambda values: copy_(*values), (dst,))  # type: ignore[no-any-return]
+    return _COPY.each((dst, src), False)
+
+
+def _fill_each(input: Sequence[Tensor], value: Any) -> list[Tensor]:
+    return _FILL.each((input, value))
+
+
+def _clone_each(
+    input: Sequence[Tensor], *, memory_format: torch.memory_format = torch.preserve_format
+) -> list[Tensor]:
+    return _CLONE.each((input,), None, memory_format)
+
+
+def _to_each(input: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    cast = iter(_TO.each(([x for x in input if x.dtype != dtype],), dtype, torch.preserve_format))
+    return [x if x.dtype == dtype else next(cast) for x in input]
+
+
+for _op, _each in [(copy_, _copy_each), (fill_, _fill_each), (clone, _clone_each), (to, _to_each)]:
+    _op.foreach = _each  # type: ignore[attr-defined]
 
 
 def _torch_copy(dst: Tensor, src: Any, non_blocking: bool) -> Tensor:
@@ -120,7 +137,5 @@ _TO = Route("to", _plan_new, lambda x, dtype, layout: x.to(dtype, copy=True, mem
 _TO.covers("_to_copy", _split_new)
 _COPY = Route("copy_", _plan_copy, _torch_copy)
 _COPY.covers("copy_", _split_copy)
-copy_.foreach = _copy_each  # type: ignore[attr-defined]
-_COPIES = Foreach(_COPY.plans)
 _FILL = Route("fill_", _plan_fill, lambda input, value: input.fill_(value))
 _FILL.covers("fill_", lambda input, value: ((input, value), ()), ["Scalar", "Tensor"])

@@ -1,5 +1,7 @@
 """Where the members of a list lie in a flat buffer."""
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -45,8 +47,12 @@ def flattened(tensor: Tensor, order: str) -> Tensor:
 def views(flat: Tensor, layouts: Sequence[Layout], order: str) -> list[Tensor]:
     if not layouts:
         return []
-    # One split, so that backward is one `cat`.
-    pieces = flat.split_with_sizes([torch.Size(shape).numel() for shape, _ in layouts])
+    sizes = [math.prod(shape) for shape, _ in layouts]
+    if flat.requires_grad:
+        pieces = flat.split_with_sizes(sizes)  # whose backward is one `cat`
+    else:  # autograd lets nothing that has a gradient be written to the pieces of a split
+        ends = itertools.accumulate(sizes)
+        pieces = tuple(flat[end - size : end] for size, end in zip(sizes, ends, strict=True))
     found = []
     for piece, (shape, strides) in zip(pieces, layouts, strict=True):
         strides = packed_strides(shape, strides, order)
