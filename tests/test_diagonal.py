@@ -1,7 +1,6 @@
 import itertools
 import random
 
-import numpy
 import pytest
 import torch
 
@@ -222,6 +221,7 @@ def test_trace_of_a_long_diagonal_is_deterministic():
 @pytest.mark.parametrize("shape", [(10, 3), (8, 3), (4, 3), (3, 5), (7, 1), (3, 3, 3)])
 @pytest.mark.parametrize("wrap", [False, True])
 def test_fill_diagonal_on_a_view_is_numpys(shape, wrap):
+    numpy = pytest.importorskip("numpy")
     base = rand(*shape[:-1], shape[-1] + 2)
     expected, by_torch = base.cpu().numpy().copy(), base.clone()
     numpy.fill_diagonal(expected[..., :-2], 7, wrap)

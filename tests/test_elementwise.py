@@ -3,7 +3,6 @@ import itertools
 import pickle
 import random
 
-import numpy
 import pytest
 import torch
 import triton
@@ -217,6 +216,7 @@ def test_bools_invert_and_add_as_in_torch():
 
 
 def test_scalars_never_recompile():
+    numpy = pytest.importorskip("numpy")
     x, counts = rand(100), rand(100, dtype=torch.int64)
     axpy(2.0, x, x), axpy(2, counts, counts)
     with compilations() as new, launches(15):

@@ -1,9 +1,9 @@
 import math
 import pickle
 import random
+from fractions import Fraction
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -146,7 +146,7 @@ USES_OF_VALUES = {
     "branch": lambda x, s: x.sin() if s > 1 else x.cos(),
     "type": lambda x, s: x * s if isinstance(s, float) else x,
     "method": lambda x, s: x * 3 if s.is_integer() else x * 2,
-    "numpy": lambda x, s: x * float(np.exp(s)),
+    "library": lambda x, s: x * float(Fraction(s)),
     "tensor": lambda x, s: x * torch.tensor(s),
     "rounded": lambda x, s: x * s + torch.tensor(s, dtype=torch.int64) + x.new_tensor(s).half(),
     "derived by PyTorch": lambda x, s: F.celu(x, s) + (x * x) ** s,
@@ -214,6 +214,8 @@ def test_narrow_floats_round_once_unless_cast():
 
 
 def test_structures_keywords_and_numpy_numbers():
+    np = pytest.importorskip("numpy")
+
     def function(x, scale=2.0, *, how="up", dtype=None):
         y = x * scale if how == "up" else x / scale
         return {"y": y.to(dtype or x.dtype), "more": [x + 1]}

@@ -212,3 +212,9 @@ def test_ops_defined_in_notebook_cells(monkeypatch):
         exec(compile(cell, name, "exec"), scope)
         with launches(1):
             assert_same(scope["op"](x), factor * x)
+
+
+@pytest.mark.simulator
+def test_tritons_cuda_launcher_passes_what_the_simulator_does(tmp_path):
+    script = ROOT / "tests/native_launch.py"
+    assert run_python(script, tmp_path, TRITON_CACHE_DIR=str(tmp_path)).split() == ["21", "21"]
