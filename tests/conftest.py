@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from tritonops import simulator
+from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -14,6 +17,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each launch over a list searches the heap, which earlier tests' imports have filled."""
+    if not HAS_GPU:
+        gc.collect()
+        freeze_heap()
 
 
 def pytest_runtest_setup(item):

@@ -88,3 +88,25 @@ def test_cases_that_broke_other_libraries():
         assert tritonops.mul(tensor(1.0, dtype=torch.float64), 1 / 3).item() == 1 / 3
         assert tritonops.fmod(tensor(1e10), 3).item() == 1
         assert tritonops.neg(tensor(0.0)).signbit().item()
+
+
+@pytest.mark.parametrize(
+    "dtype, fits, overflows",
+    [
+        (torch.half, 2.0, 1e6),
+        (torch.int8, 2, 300),
+        (torch.float32, 2 + 0j, 1j),
+        (torch.int64, torch.tensor(2.0).half(), torch.tensor(torch.inf).half()),
+    ],
+)
+def test_a_0_dim_tensor_that_pytorch_reads_as_a_number_has_its_range_checked(
+    dtype, fits, overflows
+):
+    x = torch.ones(4, dtype=dtype, device=DEVICE)
+    fits, overflows = (torch.as_tensor(value, device=DEVICE) for value in (fits, overflows))
+    assert_same(tritonops.masked_fill(x, x > 0, fits), 2 * x)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        tritonops.masked_fill_(x, x > 0, overflows)
+    with launches(2):  # these take any value
+        assert_same(tritonops.masked_fill(x, x > 0, x[0] + 1), 2 * x)
+        assert_same(tritonops.where(x > 0, x, overflows), torch.where(x > 0, x, overflows))

@@ -37,7 +37,7 @@ INFOS = [
 def cases():
     for n, info in enumerate(INFOS):
         dtypes = [dtype for dtype in FORMATS if dtype in info.supported_dtypes(DEVICE)]
-        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 7 :][:1]}
+        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 17 :][:1]}
         for dtype in dtypes:
             label = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
             if dtype in quick:
@@ -117,6 +117,9 @@ def assert_close(info, sample, result, n, expected):
     result, expected = (
         t.to(torch.promote_types(t.dtype, torch.float64)) for t in (result, expected)
     )
+    if result.is_complex() and info.name in ("mul", "square"):
+        # Where both products overflow, a fused multiply-add gives inf, and two steps give NaN.
+        result = result.where(result.isfinite() | expected.isfinite(), expected)
     is_close = torch.isclose(result, expected, equal_nan=True, **limits)
     if not is_close.all():
         widened = sample.transform(lambda t: widen(t) if isinstance(t, torch.Tensor) else t)
@@ -168,6 +171,7 @@ def test_results(info, dtype, quick, record_property):
 @pytest.mark.parametrize(
     "info", [i for i in INFOS if i.error_inputs_func], ids=lambda i: i.full_name
 )
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_errors(info):
     for error in info.error_inputs(DEVICE):
         sample = error.sample_input

@@ -14,7 +14,7 @@ from tests.support import FLOATS, INTEGERS, assert_same_storage, launches, on_cp
 from tests.support import assert_same as assert_same_values
 from tritonops import strides
 
-CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 16
+CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 8
 REAL = [torch.bool, *INTEGERS, *FLOATS, torch.float32, torch.bfloat16]
 # Each rounds once, or not at all, so that the results must be equal to the bit.
 UNARY = ["neg", "abs", "sign", "floor", "logical_not", "isnan", "relu", "clone", "square"]

@@ -100,6 +100,9 @@ def _plan_fill(call: Call) -> Plan:
     is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_number(value) is not None
     require(is_scalar and isinstance(input, Tensor))
     require(not has_self_overlap(input.shape, input.stride()), "expanded tensor")  # a legal call
+    # PyTorch reads a CPU tensor beside a GPU's as a number, and checks its range.
+    if isinstance(value, Tensor) and value.device != input.device:
+        require(value.dtype == input.dtype, "0-dim tensor that may be out of range")
     require_fits(call.name, value, input.dtype)
     return _plan_copy(call)
 

@@ -4,6 +4,7 @@ Whether PyTorch takes a call is asked of PyTorch, once for each plan, on tensors
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -193,22 +194,42 @@ class Form:
 def _probe(
     original: Callable[..., Any], values: Values, keywords: Sequence[str]
 ) -> list[torch.dtype]:
-    """The dtypes of PyTorch's results, or Unsupported if it would raise."""
+    """The dtypes of PyTorch's results, or Unsupported if it would raise, or might."""
 
-    def stand_in(value: Any, keyword: str = "") -> Any:
-        if isinstance(value, list | tuple):
-            raise Unsupported("several outputs")
-        if not isinstance(value, torch.Tensor):
-            return value
-        shape = (0,) if keyword in OUT_KEYWORDS else (1,) * value.ndim
-        return torch.ones(shape, dtype=value.dtype, device="cpu")
+    def run(scalar_of: Callable[[torch.dtype], complex], reason: str) -> Any:
+        def stand_in(value: Any, keyword: str = "") -> Any:
+            if isinstance(value, list | tuple):
+                raise Unsupported("several outputs")
+            if not isinstance(value, torch.Tensor):
+                return value
+            shape = (0,) if keyword in OUT_KEYWORDS else (1,) * value.ndim
+            fill = 1 if shape else scalar_of(value.dtype)
+            return torch.full(shape, fill, dtype=value.dtype, device="cpu")
 
-    count = len(values) - len(keywords)
-    with unobserved():
+        count = len(values) - len(keywords)
         args = [stand_in(value) for value in values[:count]]
         kwargs = {k: stand_in(value, k) for k, value in zip(keywords, values[count:], strict=True)}
         try:
-            results = original(*args, **kwargs)
+            return original(*args, **kwargs)
         except Exception:
-            raise Unsupported(REFUSED) from None
+            raise Unsupported(reason) from None
+
+    with unobserved():
+        results = run(lambda _: 1, REFUSED)
+        # PyTorch reads some 0-dim tensors as numbers, and checks their range. A plan sees no data.
+        if any(isinstance(value, torch.Tensor) and not value.ndim for value in values):
+            run(_extreme, "0-dim tensor that may be out of range")
+            run(lambda dtype: math.nan if dtype.is_floating_point else 1, "0-dim tensor may be NaN")
     return [result.dtype for result in (results if isinstance(results, tuple) else [results])]
+
+
+def _extreme(dtype: torch.dtype) -> complex:
+    """Not the least integer, which crashes a CPU that divides it by -1."""
+    if dtype == torch.bool:
+        return True
+    largest = (torch.finfo if dtype.is_floating_point or dtype.is_complex else torch.iinfo)(
+        dtype
+    ).max
+    return (
+        complex(largest, largest) if dtype.is_complex else -largest if dtype.is_signed else largest
+    )
