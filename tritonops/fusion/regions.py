@@ -1,4 +1,4 @@
-"""Find the maximal pointwise regions of an ATen graph, and swap each for a fused kernel."""
+"""Find the pointwise regions of an ATen graph, and swap each for a fused kernel."""
 
 import math
 import operator
@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import create_op_support
+from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 
 from ..launcher.cache import Plans, Refusal
 from ..launcher.call import Call, Unsupported, pick
 from ..launcher.plan import Plan
 from ..runtime.device import device_type
 from .lowering import ALIASES, Lowering, NotPointwise
+from .partition import partition
 from .planner import Planner
 from .program import Program, Result
 
@@ -59,11 +59,9 @@ class Region(torch.nn.Module):
 def fuse_regions(module: fx.GraphModule) -> list[Region]:
     """Rewrite a functional graph in place."""
     drop_aliases(module.graph)
-    support = create_op_support(lambda _, node: _can_fuse(node))
-    partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+    groups = partition(module.graph, {*filter(_can_fuse, module.graph.nodes)}, _shape)
     # A region of nothing but constants has no tensor to be launched for.
-    partitions = [p for p in partitioner.propose_partitions() if _reads_tensor(p.nodes)]
-    partitioner.fuse_partitions(partitions, prefix="fused_")
+    fuse_by_partitions(module, [dict.fromkeys(g) for g in groups if _reads_tensor(g)], "fused_")
     regions = []
     for node in module.graph.find_nodes(op="call_module"):
         if node.target.startswith("fused_"):
@@ -118,6 +116,11 @@ def _example(size: Any) -> int:
     return int(
         expression.subs(dict.fromkeys(expression.free_symbols, 64)) if hint is None else hint
     )
+
+
+def _shape(node: fx.Node) -> tuple[int, ...] | None:
+    example = node.meta.get("val")
+    return (*map(_example, example.shape),) if isinstance(example, Tensor) else None
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:
