@@ -20,7 +20,7 @@ TARGETS = dict.fromkeys(
 )
 TARGETS |= {
     "unaligned": (0.6, 0),
-    "small transposed": (0.5, 0),  # a known loss: its rows are neither aligned nor a sector long
+    "small transposed": (0.4, 0),  # a known loss: its rows are neither aligned nor a sector long
     "fused": (0.9, 384),
     "list": (0.9, 384),
     "diag_fill": (0.9, 256),

@@ -152,8 +152,11 @@ def _crossing(sizes: Sequence[int], stream: Stream) -> int | None:
         later = [(step, n) for n, step in enumerate(stream.strides) if n > dim and step]
         if later and min(later)[0] < stride:
             crossing = min(later)[1]
-            # One warp covers a tiny transposed block whole, in whatever order it reads it.
-            return crossing if math.prod(sizes[: crossing + 1]) > 32 else None
+            # One warp covers a tiny transposed block whole, in whatever order it reads it. Two
+            # still beat a tile if no side of the block divides into vectors.
+            block = sizes[: crossing + 1]
+            is_tiny = math.prod(block) <= (64 if all(size % 4 for size in block) else 32)
+            return None if is_tiny else crossing
         run *= sizes[dim]
     return None
 
