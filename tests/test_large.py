@@ -65,11 +65,11 @@ def test_matrices_of_over_two_billion_elements(op):
 
 @pytest.mark.slow
 def test_in_place_bands_traces_and_foreach_past_two_billion_elements():
-    x = torch.ones(HUGE // 64, 8, 8, dtype=torch.int8, device=DEVICE)
+    x = torch.ones(HUGE // 2**20 + 1, 1024, 1024, dtype=torch.int8, device=DEVICE)
     x[-1] = 3
     with launches(3):
         tritonops.tril_(x)
         tritonops.add_.foreach([x, x.new_empty(0)], 1)
         traces = tritonops.trace(x)
-    assert (traces[:-1] == 16).all() and traces[-1] == 32
-    assert_same(x[-1], torch.full((8, 8), 3, dtype=torch.int8).tril() + 1)
+    assert (traces[:-1] == 2048).all() and traces[-1] == 4096
+    assert_same(x[-1], torch.full((1024, 1024), 3, dtype=torch.int8).tril() + 1)

@@ -148,7 +148,7 @@ class Engine:
         return self._own[name]
 
     def _build(self, fetch: tuple[str, ...]) -> _Graph:
-        from .regions import drop_aliases, fuse_regions  # imports a good part of torch.fx
+        from .regions import fuse_regions, prune  # imports a good part of torch.fx
 
         require_known("output", fetch, self.output_names)
         with self._building:
@@ -158,8 +158,7 @@ class Engine:
             every: Any = graph.output_node().args[0]
             chosen = [every[count + self.output_names.index(name)] for name in fetch]
             graph.output_node().args = ((*every[:count], *chosen),)
-            drop_aliases(graph)
-            graph.eliminate_dead_code()
+            prune(graph)
             slots = []
             for slot, node in zip(self._slots, graph.find_nodes(op="placeholder"), strict=True):
                 if node.users or slot.name in self._updated:

@@ -58,7 +58,7 @@ class Region(torch.nn.Module):
 
 def fuse_regions(module: fx.GraphModule) -> list[Region]:
     """Rewrite a functional graph in place."""
-    drop_aliases(module.graph)
+    prune(module.graph)
     groups = partition(module.graph, {*filter(_can_fuse, module.graph.nodes)}, _shape)
     # A region of nothing but constants has no tensor to be launched for.
     fuse_by_partitions(module, [dict.fromkeys(g) for g in groups if _reads_tensor(g)], "fused_")
@@ -71,14 +71,14 @@ def fuse_regions(module: fx.GraphModule) -> list[Region]:
     return regions
 
 
-def drop_aliases(graph: fx.Graph) -> None:
-    """They would cut regions apart."""
+def prune(graph: fx.Graph) -> None:
+    """Aliases would cut regions apart, and dead nodes would make regions with no result."""
     for node in [*graph.nodes]:
         if node.target in ALIASES:
             node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
-        is_check = node.target is torch.ops.aten._assert_tensor_metadata.default
-        if is_check or (node.target in ALIASES and not node.users):
+        elif node.target is torch.ops.aten._assert_tensor_metadata.default:
             graph.erase_node(node)
+    graph.eliminate_dead_code()
 
 
 def _can_fuse(node: fx.Node) -> bool:
