@@ -98,7 +98,7 @@ BINARY = [
 
 
 @pytest.mark.parametrize(
-    "seed", [n if n < 10 else pytest.param(n, marks=pytest.mark.slow) for n in range(150)]
+    "seed", [n if n < 5 else pytest.param(n, marks=pytest.mark.slow) for n in range(150)]
 )
 def test_random_graphs(seed):
     def function(*values):

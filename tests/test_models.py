@@ -64,7 +64,7 @@ def compiled(model):
     return torch.compile(model, backend=compile_graph)
 
 
-@pytest.mark.parametrize("make", [models.gpt2, models.llama])
+@pytest.mark.parametrize("make", [models.gpt2, pytest.param(models.llama, marks=pytest.mark.slow)])
 def test_training_under_the_backend(make):
     expected = models.train(make, SGD)()
     with launches():

@@ -2,7 +2,10 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-TARGETS = ["cuda 80 32", "cuda 90 32", "cuda 100 32", "hip gfx90a 64", "hip gfx942 64"]
+TARGETS = ["cuda 90 32", "hip gfx942 64"] + [
+    pytest.param(target, marks=pytest.mark.slow)
+    for target in ("cuda 80 32", "cuda 100 32", "hip gfx90a 64")
+]
 
 
 @pytest.mark.offline
