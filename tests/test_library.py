@@ -110,3 +110,14 @@ def test_a_0_dim_tensor_that_pytorch_reads_as_a_number_has_its_range_checked(
     with launches(2):  # these take any value
         assert_same(tritonops.masked_fill(x, x > 0, x[0] + 1), 2 * x)
         assert_same(tritonops.where(x > 0, x, overflows), torch.where(x > 0, x, overflows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_finite_result_does_not_overflow_on_the_way(dtype):
+    top = torch.tensor([1, -1], dtype=dtype, device=DEVICE) * torch.finfo(dtype).max
+    one = torch.ones_like(top)
+    with launches(4):
+        assert_same(tritonops.hypot(top, one), top.abs())
+        assert_same(tritonops.hypot(one, top), top.abs())
+        assert_same(tritonops.abs(torch.complex(top, one)), top.abs())
+        assert_same(tritonops.addcmul(-top, top, 2 * one), top)

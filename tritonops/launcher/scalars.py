@@ -71,8 +71,18 @@ def root(x):
 
 
 @triton.jit
+def hypotenuse(a, b):
+    length = libdevice.hypot(a, b)
+    if length.dtype == tl.float64:
+        # libdevice can be a last place high, which overflows at the largest double.
+        a, b, negligible = tl.abs(a), tl.abs(b), 2.0**-27
+        length = tl.where(b <= a * negligible, a, tl.where(a <= b * negligible, b, length))
+    return length
+
+
+@triton.jit
 def magnitude(x):
-    return libdevice.hypot(x[0], x[1]) if isinstance(x, tl.tuple) else tl.abs(x)
+    return hypotenuse(x[0], x[1]) if isinstance(x, tl.tuple) else tl.abs(x)
 
 
 @triton.jit

@@ -44,7 +44,14 @@ def square(input):
 
 @pointwise(torch.addcmul, takes_complex=True)
 def addcmul(input, tensor1, tensor2, value=1):
-    return plus(input, times(value, times(tensor1, tensor2)))
+    product = times(tensor1, tensor2)
+    if isinstance(input, tl.tuple) or not input.dtype.is_floating():
+        return plus(input, times(value, product))
+    else:
+        # As PyTorch does: with no value to apply, the product is not rounded and cannot overflow.
+        is_plain = value == 1
+        factor = tl.where(is_plain, tensor1, value)
+        return tl.fma(factor, tl.where(is_plain, tensor2, product), input)
 
 
 @pointwise(torch.addcdiv, takes_complex=True)

@@ -7,6 +7,7 @@ from triton.language.extra import libdevice
 
 from ..launcher.scalars import (
     divide,
+    hypotenuse,
     larger,
     like,
     root,
@@ -74,7 +75,7 @@ def rsqrt(input):
 
 @pointwise(torch.hypot, promotion=INT_TO_FLOAT)
 def hypot(input, other):
-    return libdevice.hypot(input, other)
+    return hypotenuse(input, other)
 
 
 @pointwise(torch.exp, promotion=INT_TO_FLOAT)
