@@ -121,3 +121,13 @@ def test_a_finite_result_does_not_overflow_on_the_way(dtype):
         assert_same(tritonops.hypot(one, top), top.abs())
         assert_same(tritonops.abs(torch.complex(top, one)), top.abs())
         assert_same(tritonops.addcmul(-top, top, 2 * one), top)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+@pytest.mark.parametrize("exponent_dtype", [torch.int32, torch.float32])
+def test_ldexp_overflows_where_pytorch_does(dtype, exponent_dtype):
+    x = torch.tensor([0, 1, 100, 100], device=DEVICE).to(dtype)
+    exponent = torch.tensor([128, 128, -152, 3], device=DEVICE).to(exponent_dtype)
+    expected = torch.ldexp(x, exponent)
+    with launches(1):
+        assert_same(tritonops.ldexp(x, exponent), expected)

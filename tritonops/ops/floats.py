@@ -59,8 +59,9 @@ def frexp(input):
 
 
 @pointwise(torch.ldexp, promotion=INT_TO_FLOAT)
-def ldexp(input, other, SECOND: tl.constexpr):
-    if SECOND is not None and SECOND.is_int():
+def ldexp(input, other, INPUT: tl.constexpr, SECOND: tl.constexpr):
+    # PyTorch scales exactly only a float by an integer. Otherwise the power alone may overflow.
+    if INPUT is not None and INPUT.is_floating() and SECOND is not None and SECOND.is_int():
         return libdevice.ldexp(input, tl.minimum(tl.maximum(other, -9999), 9999).to(tl.int32))
     else:
         return input * libdevice.exp2(other)

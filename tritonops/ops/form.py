@@ -32,9 +32,9 @@ DOUBLE = "double"
 
 CONTIGUOUS = "contiguous"
 OUT_KEYWORDS = ("out", "grad_input")
-# Parameters of these names are given Triton dtypes: the common one, and the second argument's own,
-# which is None for a number. One that starts with an underscore is ignored.
-INJECTED = ("DTYPE", "SECOND")
+# Parameters of these names are given Triton dtypes: the common one, and the first and second
+# arguments' own, which are None for numbers. One that starts with an underscore is ignored.
+INJECTED = ("DTYPE", "INPUT", "SECOND")
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,10 @@ class Definition:
             raise Unsupported("complex operand")
 
         def injected(name: str) -> Constant:
-            if name == "SECOND" and isinstance(operands[1], Number) and not operands[1].is_tensor:
+            operand = None if name == "DTYPE" else operands[0 if name == "INPUT" else 1]
+            if isinstance(operand, Number) and not operand.is_tensor:
                 return Constant(None)
-            dtype = common if name == "DTYPE" else operands[1].dtype
+            dtype = common if operand is None else operand.dtype
             if dtype not in FORMATS or FORMATS[dtype].float8:
                 raise Unsupported(f"{dtype} tensor")
             return Constant(tl.int1 if dtype == torch.bool else FORMATS[dtype].storage)
