@@ -15,7 +15,7 @@ from triton.runtime.cache import get_cache_manager
 
 from .arguments import check_grid, encode, flatten
 from .figures import Launch
-from .machine import Program, freeze_heap, require_compilers
+from .machine import Program, extents, freeze_heap, map_live_tensors, require_compilers
 
 DEVICE = -1  # what Tensor.get_device() gives for a CPU tensor
 PROPERTIES = {
@@ -67,7 +67,9 @@ class Launcher:
         arguments = b"".join(encode(*pair) for pair in pairs) + bytes(16)  # two scratch pointers
         if on_enter is not None:
             on_enter(description)
-        done = self.program.run(grid, arguments, tensors, measure=bool(listening))
+        done = self.program.run(
+            grid, arguments, extents(tensors), map_live_tensors, bool(listening)
+        )
         if on_exit is not None:
             on_exit(description)
         for recorder in listening:
