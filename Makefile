@@ -1,5 +1,6 @@
 # Each target sets up .venv by itself. PYTHON=... names an existing environment instead.
 OUT ?= build
+MINUTES ?= 9
 PYTEST = $(PYTHON) -m pytest -q
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -29,15 +30,11 @@ docs: $(ENVIRONMENT)
 
 perf: $(ENVIRONMENT)
 	$(PYTHON) -m perf.peers
+	rm -f $(OUT)/perf.json
 	$(PYTEST) perf --benchmark-quiet --results=$(OUT)/perf.json
 
-gpu-check: SHELL = bash -o pipefail
 gpu-check: $(ENVIRONMENT)
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU')"
-	mkdir -p $(OUT)
-	$(PYTEST) -n auto --maxprocesses 14 --dist worksteal -m "not slow and not offline" --tb=short \
-		--show-capture=no 2>&1 | tee $(OUT)/tests.txt; tested=$$?; \
-	$(MAKE) perf PYTHON=$(PYTHON) OUT=$(OUT) 2>&1 | tee $(OUT)/perf.txt && exit $$tested
+	$(PYTHON) -m tools.gpu_check $(OUT) $(MINUTES)
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv

@@ -1,12 +1,14 @@
 """A thing to measure, and the makers of its inputs."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+IS_REHEARSAL = "CUDA_STAND_IN" in os.environ  # of a run on a GPU, which gives no times worth having
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Case:
     least_bytes: Callable | None = None  # of the arguments, if not all that is read and written
     peers: dict[str, Callable] = field(default_factory=dict)
     has_backward: bool = False  # then the last argument is the result's gradient
+
+    def timed_arguments(self):
+        return self.make(self.small if IS_REHEARSAL else self.full)
 
     def calling(self, function):
         def both_ways(*args):

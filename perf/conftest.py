@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--results", type=Path, default=Path("build/perf.json"))
 
 
+def pytest_configure(config):
+    if (path := config.getoption("results")).exists():  # from before a hung test ended the run
+        RESULTS.update(json.loads(path.read_text()))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -31,7 +31,7 @@ def implementations(case):
 
 def compile_ahead(index):
     case = CASES[index]
-    args = case.make(case.full)
+    args = case.timed_arguments()
     for function, context in implementations(case).values():
         with suppress(Exception), context():  # the benchmark reports it, for that case alone
             function(*args)

@@ -20,11 +20,12 @@ def test_device_time(case, benchmark, save):
     benchmark.pedantic(ours, rounds=7)
     seconds = {"tritonops": benchmark.stats.stats.median / ours.calls}
     del ours
+    save("kernels", case.name, kind=case.kind, bytes=moved, seconds=seconds)
     for name, (function, context) in functions.items():
         with context():
             replay = Replay(function, sets, moved)
         seconds[name] = replay.seconds_per_call(7)
-        save("kernels", case.name, kind=case.kind, bytes=moved, seconds=seconds)
+        save("kernels", case.name, seconds=seconds)
 
 
 @pytest.mark.simulator

@@ -8,6 +8,8 @@ import torch
 import tritonops
 from tritonops.fusion.backend import compile_graph
 
+from .case import IS_REHEARSAL
+
 transformers = pytest.importorskip("transformers")
 
 
@@ -19,6 +21,13 @@ def gpt2():
 def llama():
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}
     return transformers.LlamaConfig(num_attention_heads=16, use_cache=False, **sizes)
+
+
+def sized(config):
+    if IS_REHEARSAL:
+        sizes = {"hidden_size": 48, "intermediate_size": 64, "head_dim": 4, "vocab_size": 64}
+        config.update({**sizes, "num_hidden_layers": 1})
+    return config
 
 
 WAYS = {
@@ -35,8 +44,8 @@ WAYS = {
 def test_training_step(config, way, benchmark, save):
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config()).bfloat16()
-        tokens = torch.randint(30_000, (16, 1024))
+        model = transformers.AutoModelForCausalLM.from_config(sized(config())).bfloat16()
+        tokens = torch.randint(model.config.vocab_size, (1, 8) if IS_REHEARSAL else (16, 1024))
     optimiser, losses = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
     if "backend" in way:
         model = torch.compile(model, backend=compile_graph)

@@ -5,18 +5,23 @@ import time
 
 import torch
 
-from .case import distinct_bytes
+from .case import IS_REHEARSAL, distinct_bytes
 
 WORKING_SET = 400 << 20  # eight times an H100's L2 cache
 GRAPH_BYTES = 12 << 30  # some milliseconds of work, against microseconds to start and await it
+MEMORY = 16 << 30  # for the copies of a case's arguments
+
+if IS_REHEARSAL:
+    WORKING_SET = GRAPH_BYTES = 1
 
 
 def argument_sets(case):
     """Enough copies of the arguments that none is still in the cache when its turn comes again."""
-    first = case.make(case.full)
+    first = case.timed_arguments()
     moved = int(case.bytes_moved(first, case.calling(case.eager)(*first)))
-    copies = min(-(-WORKING_SET // max(moved, distinct_bytes(first))), 32)
-    return [first, *(case.make(case.full) for _ in range(copies - 1))], moved
+    # By what is touched: a diagonal is a small part of its matrix, and needs many more copies.
+    copies = min(-(-WORKING_SET // moved), max(MEMORY // distinct_bytes(first), 1), 256)
+    return [first, *(case.timed_arguments() for _ in range(copies - 1))], moved
 
 
 class Replay:
@@ -48,7 +53,7 @@ class Replay:
 
 def copy_ceiling():
     """Bytes a second, read plus written, of a 1 GiB device-to-device copy."""
-    source = torch.randn(1 << 28, device="cuda")
+    source = torch.randn(1 << (10 if IS_REHEARSAL else 28), device="cuda")
     target = torch.empty_like(source)
     moved = 2 * source.nbytes
     return moved / Replay(target.copy_, [(source,)], moved).seconds_per_call(9)

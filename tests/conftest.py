@@ -1,10 +1,12 @@
 import gc
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from tritonops import simulator
+from tritonops.fusion import compiled
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
@@ -25,6 +27,13 @@ def small_heap():
     if not HAS_GPU:
         gc.collect()
         freeze_heap()
+
+
+@pytest.fixture
+def traces():
+    """A spy on the traces that fused functions make."""
+    with mock.patch.object(compiled, "trace", wraps=compiled.trace) as spy:
+        yield spy
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import triton
 
+import tritonops
 from tritonops import strides
 from tritonops.runtime import launch
 
@@ -118,10 +119,34 @@ def assert_same_storage(actual, expected, **options):
     assert_same(storage_of(actual), storage_of(expected), **options)
 
 
+def leaves(*shapes, dtype=torch.float64):
+    return [rand(*shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def assert_matches_eager(op, eager, *args, forward=1, backward=1):
+    inputs = [arg for arg in args if getattr(arg, "requires_grad", False)]
+    with launches(forward):
+        results = op(*args)
+    expected = eager(*args)
+    torch.testing.assert_close(results, expected, equal_nan=True)
+    if inputs:
+        results, expected = (r if isinstance(r, tuple) else (r,) for r in (results, expected))
+        grads = [torch.randn_like(result) for result in results]
+        with launches(backward):
+            found = torch.autograd.grad(results, inputs, grads, allow_unused=True)
+        wanted = torch.autograd.grad(expected, inputs, grads, allow_unused=True)
+        torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+def check(function, *args, **counts):
+    assert_matches_eager(tritonops.fuse(function), function, *args, **counts)
+
+
 def run_python(*args, **environment):
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    env = {**os.environ, **environment}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     return done.stdout

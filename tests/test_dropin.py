@@ -9,8 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
+from tools.samples import sample
 from tritonops.dropin import switch
+from tritonops.launcher import twins
 from tritonops.launcher.context import is_composite
+from tritonops.ops.definition import definitions
 
 EVERY = switch.overloads(switch._selection("all", ()))
 
@@ -37,6 +40,33 @@ def test_disable_restores_pytorch_exactly_and_nothing_is_printed(capfd):
 
 def test_no_composite_is_overridden():
     assert len(EVERY) > 400 and not any(map(is_composite, EVERY))
+
+
+@pytest.mark.parametrize("name", sorted(definitions))
+def test_every_op_that_the_switch_lists_is_reached(name):
+    args = sample(name, torch.float32, DEVICE)
+    with tritonops.enabled(include=[name]) as report, launches():
+        getattr(torch.ops.aten, name)(*args)
+    assert report.kernel_calls and not report.fallbacks
+
+
+def test_every_other_op_that_the_switch_lists_is_reached():
+    listed = switch._selection("all", ()) - definitions.keys()
+    x = rand(4, 4)
+    with tritonops.enabled(include="all") as report:
+        x.clone().fill_(1), torch.cat([x, x]), torch._foreach_neg([x]), torch.eye(4, device=DEVICE)
+        x.tril(), x.triu(), x.trace(), x.diag_embed(), x.diagonal_scatter(x[0]), x.diag()
+    assert {twins.covered[name].op for name in report.kernel_calls} >= listed
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.mish])
+def test_backward_ops_that_are_also_composite_keep_their_derivatives(activation):
+    x = rand(4, dtype=torch.float64, requires_grad=True)
+    with tritonops.enabled(include="all") as report:
+        assert torch.autograd.gradcheck(activation, x) and torch.autograd.gradgradcheck(
+            activation, x
+        )
+    assert report.kernel_calls[f"{activation.__name__}_backward"]
 
 
 def test_selection_and_nesting():

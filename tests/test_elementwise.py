@@ -467,3 +467,48 @@ def test_builtins_raise_torchs_errors():
         tritonops.copy_(counts, rand(2, 3))
     with pytest.raises(RuntimeError, match="leaf Variable"):
         tritonops.copy_(rand(3, requires_grad=True), counts)
+
+
+def dequantise_backward(grad, packed, shift, scale):
+    return None, None, grad * ((packed >> shift) & 15)
+
+
+@tritonops.elementwise(promotion="none", backward=dequantise_backward)
+def dequantise(packed, shift, scale):
+    return ((packed >> shift) & 15) * scale
+
+
+@pytest.mark.parametrize("op", [dequantise, tritonops.fuse(lambda *args: dequantise(*args))])
+def test_without_promotion_integers_keep_their_bits(op):
+    packed = torch.tensor([0x7FFFFFF3], dtype=torch.int32, device=DEVICE)
+    shifts = torch.tensor([0, 4, 28], dtype=torch.int32, device=DEVICE)
+    scale = torch.full((3,), 0.5, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    with launches(3):
+        assert_same(op(packed, 0, 0.5), torch.tensor([1.5]))
+        found = op(packed, shifts, scale)
+        found.sum().backward()
+    assert_same(found, torch.tensor([1.5, 7.5, 3.5]).bfloat16())
+    assert scale.grad.tolist() == [3, 15, 7]
+
+
+def test_a_branch_on_elements_is_named_with_its_line(capfd):
+    def expression(x, y):
+        return x if x > 0 else y
+
+    def statement(x, y):
+        if x > 0:
+            y = x
+        return y
+
+    for function in (expression, statement):
+        line = function.__code__.co_firstlineno + 1
+        with pytest.raises(TypeError, match=rf"line {line}: `x > 0` .* use tl\.where"):
+            tritonops.elementwise(function)(rand(4), rand(4))
+    assert capfd.readouterr() == ("", "")
+
+    @tritonops.elementwise
+    def by_number(x, s):
+        return x if s > 0 else -x
+
+    with launches(1):
+        assert_same(by_number(x := rand(4), -1.0), -x)

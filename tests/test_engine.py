@@ -168,3 +168,11 @@ def test_regions_off_the_device_run_as_they_were():
         assert compiled(rand(3).to("meta")).is_meta
     with launches(1):
         assert_same(compiled(x := rand(3)), x.sin() + 1, exact=False)
+
+
+@pytest.mark.parametrize("settings", [{"mode": "max-autotune"}, {"options": {"max_autotune": 1}}])
+def test_the_backend_takes_inductors_settings(settings):
+    torch.compiler.reset()
+    x, function = rand(8), torch.compile(lambda x: x * x + 1, backend=compile_graph, **settings)
+    with pytest.warns(UserWarning, match="ignores .*max.autotune"), launches(1):
+        torch.testing.assert_close(function(x), x * x + 1)

@@ -18,7 +18,7 @@ def test_example(name):
 
 
 def test_demo(capsys):
-    with launches(3):
+    with launches(6 * 7):
         runpy.run_path(str(ROOT / "examples/demo.py"))
     assert ("simulator" in capsys.readouterr().out) == (DEVICE == "cpu")
 

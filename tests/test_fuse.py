@@ -2,7 +2,6 @@ import math
 import pickle
 import random
 from fractions import Fraction
-from unittest import mock
 
 import pytest
 import torch
@@ -14,16 +13,18 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests.support import (
     DEVICE,
+    assert_matches_eager,
     assert_same,
     assert_same_storage,
+    check,
     compilations,
     launches,
+    leaves,
     rand,
     scattered,
     twin_of,
 )
 from tritonops import fuse, fused, simulator
-from tritonops.fusion import function as fused_function
 
 f64 = torch.float64
 
@@ -31,35 +32,6 @@ f64 = torch.float64
 @fuse
 def gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
-
-
-@pytest.fixture
-def traces():
-    with mock.patch.object(fused_function, "trace", wraps=fused_function.trace) as spy:
-        yield spy
-
-
-def leaves(*shapes, dtype=f64):
-    return [rand(*shape, dtype=dtype, requires_grad=True) for shape in shapes]
-
-
-def assert_matches_eager(op, eager, *args, forward=1, backward=1):
-    inputs = [arg for arg in args if getattr(arg, "requires_grad", False)]
-    with launches(forward):
-        results = op(*args)
-    expected = eager(*args)
-    torch.testing.assert_close(results, expected, equal_nan=True)
-    if inputs:
-        results, expected = (r if isinstance(r, tuple) else (r,) for r in (results, expected))
-        grads = [torch.randn_like(result) for result in results]
-        with launches(backward, any_number=backward is None):
-            found = torch.autograd.grad(results, inputs, grads, allow_unused=True)
-        wanted = torch.autograd.grad(expected, inputs, grads, allow_unused=True)
-        torch.testing.assert_close(found, wanted, equal_nan=True)
-
-
-def check(function, *args, **counts):
-    assert_matches_eager(fuse(function), function, *args, **counts)
 
 
 @pytest.mark.simulator
@@ -110,7 +82,8 @@ def test_random_graphs(seed):
 
     rng = random.Random(seed)
     shapes = [(3, 5, 8), rng.choice([(3, 5, 8), (8,), (5, 1)]), rng.choice([(), (3, 1, 8)])]
-    check(function, *(scattered(rng, shape, f64).requires_grad_() for shape in shapes))
+    args = (scattered(rng, shape, f64).requires_grad_() for shape in shapes)
+    check(function, *args, backward=None)  # more follow the sums of broadcast values
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -175,16 +148,6 @@ def test_a_retrace_for_a_value_compiles_nothing():
     assert not new
 
 
-def test_captured_numbers_are_followed():
-    scale = 2.0
-    op, (x,) = fuse(lambda x: x * scale), leaves((4,))
-    first = op(x)
-    scale = 3.0
-    assert_same(first, 2 * x), assert_same(op(x), 3 * x)
-    with pytest.raises(RuntimeError, match="changed since the forward"):
-        first.sum().backward()
-
-
 DTYPE_CASES = {
     "integer times float": (lambda x, s: x * s, torch.int32),
     "integers": (lambda x, s: (x // 7 + x % 3) << 2, torch.int8),
@@ -228,7 +191,7 @@ def test_structures_keywords_and_numpy_numbers():
 
 
 def test_results_of_two_shapes():
-    check(lambda x, b: (x * b, b.exp()), *leaves((3, 4), (4,)), forward=2, backward=0)
+    check(lambda x, b: (x * b, b.exp()), *leaves((3, 4), (4,)), forward=2, backward=2)
 
 
 def test_gradients_that_need_no_kernel_or_share_one_store():
@@ -263,7 +226,14 @@ def test_a_derivative_written_in_python_is_kept():
         forward = staticmethod(lambda ctx, x: x * 2)
         backward = staticmethod(lambda ctx, grad: grad - grad.sum(-1, keepdim=True))
 
-    check(lambda x: Centred.apply(x).sin(), *leaves((3, 4)), backward=0)
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    for function in (lambda x: Centred.apply(x).sin(), lambda x: Reversed.apply(x * 2).sin()):
+        with pytest.warns(UserWarning, match="unfused: it has a derivative written in Python"):
+            check(function, *leaves((3, 4)), forward=0, backward=0)
+        check(function, rand(3, 4, dtype=f64))
 
 
 def test_derivatives_that_make_constants():
@@ -333,7 +303,8 @@ REFUSED = {
     "aten.view": lambda x: x.view(2, 2) + 1,
     "aten.rand_like": lambda x: x * torch.rand_like(x),
     r"test_fuse.py, line \d+ .*torch.where": lambda x: x if x[0] > 0 else -x,
-    r"line \d+ .*WEIGHT.*captured": lambda x: x * WEIGHT,
+    r"line \d+ .*nonzero": lambda x: x.nonzero() + 1,
+    "over 4,000 calls": lambda x: sum([x] * 4_001),
     "aten.add_.* on an argument": lambda x: x.detach().add_(1),
     "aten.select": lambda x: (x.clone(), x[0].zero_())[0],
     "must return tensors": lambda x: 3,
@@ -352,9 +323,9 @@ def test_what_cannot_fuse_is_named(message):
 def test_bad_arguments():
     op = fuse(lambda x, y: x + y)
     op(rand(3), rand(3))
-    with pytest.raises(RuntimeError, match="do not broadcast"):
+    with pytest.raises(RuntimeError, match="must match the size"):
         op(rand(3), rand(4))
-    with pytest.raises(TypeError, match="argument 1 must be"):
+    with pytest.raises(TypeError, match="unsupported operand"):
         op(rand(3), [1])
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         op(*leaves((3,), (3,)), out=rand(3))

@@ -1,5 +1,7 @@
 """Every op that has a twin, on PyTorch's own sample, reference and error inputs."""
 
+import sys
+import unittest
 import warnings
 
 import pytest
@@ -12,9 +14,10 @@ from tests.support import COMPLEX, DEVICE, FLOATS, assert_same, have_same_stride
 from tritonops.launcher.formats import FORMATS
 from tritonops.ops.definition import definitions
 
-pytest.importorskip("expecttest", reason="PyTorch's OpInfo database needs it")
-from torch.testing._internal.common_device_type import precisionOverride
-from torch.testing._internal.common_methods_invocations import op_db
+# PyTorch's OpInfo database imports expecttest, only for the base of a class that is not used here.
+sys.modules.setdefault("expecttest", unittest)
+from torch.testing._internal.common_device_type import precisionOverride  # noqa: E402
+from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")

@@ -90,86 +90,6 @@ def test_profilers_hooks_see_launches():
 
 
 @pytest.mark.simulator
-def test_the_tensors_device_is_selected_for_the_launch(monkeypatch):
-    @tritonops.elementwise
-    def doubled(x):
-        return x * 2
-
-    driver, current, during = triton.runtime.driver.active, [-1], []
-
-    class Selected:
-        def __init__(self, index):
-            self.index = index
-
-        def __enter__(self):
-            current.append(self.index)
-
-        def __exit__(self, *_):
-            current.pop()
-
-    monkeypatch.setattr(driver, "get_current_device", lambda: current[-1])
-    monkeypatch.setattr(
-        driver, "get_current_stream", lambda index: during.append((current[-1], index)) or 0
-    )
-    monkeypatch.setattr(
-        driver, "get_device_interface", lambda: type("Interface", (), {"device": Selected})
-    )
-    x = rand(4)
-    doubled(x)
-    current[0] = 3
-    assert_same(doubled(x), 2 * x)
-    assert during == [(-1, -1)] * 2 and current == [3]
-
-
-@pytest.mark.gpu
-def test_side_streams():
-    x, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
-    tritonops.add(x, 1)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream), launches(1):
-        torch.cuda._sleep(10**8)
-        x.fill_(5)
-        assert tritonops.add(x, 1).min() == 6
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_and_no_synchronisation():
-    @tritonops.elementwise
-    def tripled(x):
-        return x * 3
-
-    def step(x, v):
-        y = tritonops.diag_add(tritonops.tril(tripled(x)), v)
-        return tritonops.add(tritonops.batch_diag(y), tritonops.trace(y))
-
-    x, v, graph = rand(37, 37), rand(37), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph), launches(6):  # which fails on any synchronisation
-        result = step(x, v)
-    x.normal_(), v.normal_()
-    graph.replay()
-    assert_same(result, step(x, v))
-
-
-@pytest.mark.gpu
-def test_cpu_tensors_beside_a_gpu():
-    x = torch.randn(3, 3)
-    with launches(0):
-        assert_same(tritonops.copy_(rand(3, 3), x), x)
-        assert_same(tritonops.triu(x), x.triu())
-        with pytest.raises(RuntimeError, match="same device"):
-            tritonops.diag_fill(x.cuda(), x[0])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_second_gpu():
-    x = torch.randn(64, 64, device="cuda:1")
-    with launches(1):
-        assert_same(tritonops.diag_add(x, 1), x + torch.eye(64, device="cuda:1"))
-    assert torch.cuda.current_device() == 0
-
-
-@pytest.mark.simulator
 def test_a_fork_after_use_can_compile_and_trace(tmp_path):
     body = """
 import multiprocessing
@@ -185,19 +105,6 @@ torch.set_num_threads(1)
 print(work(1), multiprocessing.get_context("fork").Pool(1).apply_async(work, [2]).get(100))
 """
     assert run_python(script(tmp_path, body)).split() == ["2", "4"]
-
-
-@pytest.mark.gpu
-def test_a_fork_after_import_can_use_the_gpu(tmp_path):
-    body = """
-import multiprocessing
-
-def work():
-    return axpy(2, x.cuda(), x.cuda()).cpu().equal(3 * x)
-
-print(multiprocessing.get_context("fork").Pool(1).apply_async(work).get(100))
-"""
-    assert run_python(script(tmp_path, body)).split() == ["True"]
 
 
 def test_ops_defined_in_notebook_cells(monkeypatch):

@@ -111,7 +111,7 @@ def pointwise_calls(rng):
     if name == "copy_" and second.dtype.is_floating_point and dtype in INTEGERS:
         second.dtype = torch.int64  # a negative float has no defined unsigned value
     if second.dropped == rank:
-        second.dtype = dtype  # the CPU rounds a 0-dim operand first, and a GPU does not
+        second.dtype = dtype  # a GPU rounds a 0-dim operand first, and the CPU's mul does not
     out = Recipe(rng, rank, rng.choice([dtype, torch.float64]))
     is_number = rng.random() < 0.2 and name not in ("maximum", "minimum")
     if how == "in place" and hasattr(tritonops, f"{name}_"):

@@ -15,6 +15,7 @@ from ..launcher.plan import OverlapError
 from ..launcher.twins import Finder
 from .report import Report
 
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _pending = threading.local()
 # Another thread may still be inside a kernel that is being removed, so the latest few stay alive.
 _kept_alive: dict[tuple[OpOverload, str], list[object]] = {}
@@ -56,6 +57,10 @@ def take_over(
     tensors = [n for n, a in arguments if isinstance(a.type, torch.TensorType) and not a.kwarg_only]
 
     def fall_back(keys: Any, args: Any, kwargs: Any) -> Any:
+        if name == "copy_" and key != "CPU" and _is_transfer(*args[:2]):
+            # A transfer may wait for the device, and `call_boxed` would hold the GIL meanwhile.
+            # One kernel serves every backend, so it is also to be had under a key that we leave.
+            return overload.redispatch(_CPU, *args, **kwargs)
         if all(isinstance(args[n], torch.Tensor) for n in tensors):
             return original.call_boxed(keys, *args, **kwargs)
         return _with_numbers_as_tensors(lambda: original.call_boxed(keys, *args, **kwargs))
@@ -85,6 +90,10 @@ def take_over(
     _kept_alive.setdefault((overload, key), []).append(torch.library.get_kernel(overload, key))
     del _kept_alive[overload, key][:-8]
     return library
+
+
+def _is_transfer(target: torch.Tensor, source: object) -> bool:
+    return isinstance(source, torch.Tensor) and source.device != target.device
 
 
 def _reason_of(error: Exception) -> str:

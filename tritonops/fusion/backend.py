@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="tritonops")`, which the package's entry point leads to."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from functorch.compile import min_cut_rematerialization_partition
@@ -11,7 +12,17 @@ from .lowering import decompositions
 from .regions import fuse_regions
 
 
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's, and are taken so that the backend alone may change."""
+    if mode or options:
+        ignored = f"mode={mode!r}" if mode else f"the options {', '.join(options or ())}"
+        warnings.warn(f"the tritonops backend has no settings, and ignores {ignored}", stacklevel=1)
     compiler = aot_autograd(
         fw_compiler=_fuse,
         decompositions=decompositions(),

@@ -1,179 +1,146 @@
-"""A fused function's traces, and its plans forward and backward."""
+"""From a call of a user's function to the compiled tape that gives its results."""
 
-import dis
-import functools
 import inspect
-import itertools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..launcher.cache import Bounded, Plans
-from ..launcher.call import Call, Unsupported, require
-from ..launcher.context import autocast_state
-from ..launcher.operands import Number, View, as_number
-from ..launcher.outs import as_outs
-from ..launcher.plan import Plan, Values
-from ..launcher.pointwise import require_castable
-from .planner import Planner, Target, pieces_of
-from .program import Load
-from .tracing import Example, Request, Trace, trace
+from ..launcher.cache import Bounded
+from ..launcher.call import PLAIN_TENSORS, pick
+from ..launcher.context import autocast_dtype, eager_state, in_forward_mode
+from ..launcher.facts import exactly
+from ..launcher.plan import Values
+from ..runtime.device import INTERPRETED, device_type
+from . import sealed
+from .compiled import CompiledTape, cut
+from .recording import CONSTANTS, Recording, Tapes, Unrecordable
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+TRACE_WARNING = 32  # traces of one function
+
+
+class Found(NamedTuple):
+    compiled: CompiledTape
+    values: Values
+    structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
+
+
+class _Repeat(NamedTuple):
+    """What a sealed function would record again."""
+
+    compiled: CompiledTape
+    tensors: Callable[[Values], Values]
+    numbers: Values
+    structure: pytree.TreeSpec | None
 
 
 class FusedFunction:
-    """`function` may take each argument in `pieces`, and give results that are `joined` in one."""
-
     def __init__(
-        self, function: Callable[..., Any], name: str, pieces: Sequence[int] = (), joined: int = 1
+        self, function: Callable[..., Any], name: str, pieces: Sequence[int], joined: int
     ) -> None:
         self.function, self.name, self.pieces, self.joined = function, name, pieces, joined
-        self.forward, self.backward = Plans(name, self._plan), Plans(name, self._plan_backward)
-        self.pinned: set[int] = set()  # the float arguments that have counted by value in any trace
-        self.traces: Bounded[Trace | str] = Bounded()
+        self.tapes = Tapes(name)
+        self.compiled: Bounded[CompiledTape] = Bounded()
+        self.bindings: tuple[sealed.Binding, ...] | None = None
+        self.is_open = False  # known not to be sealed
+        self.repeats: Bounded[_Repeat | bool] = Bounded()  # True where layouts count too
+        self.unrecordable: Bounded[bool] = Bounded()
+        self.traces, self.calls = 0, list[dict[str, Any]]()
 
-    @functools.cached_property
-    def _readers(self) -> list[Callable[[], Any]]:
-        function = inspect.unwrap(self.function)
-        if not inspect.isfunction(function):
-            return []
-        scope, cells = function.__globals__, function.__closure__ or ()
-        names = {i.argval for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL"}
-        readers = [functools.partial(scope.get, name) for name in names]
-        readers += [functools.partial(getattr, cell, "cell_contents") for cell in cells]
-        return [read for read in readers if as_number(read()) is not None]
+    def find(self, values: Values, keywords: tuple[str, ...]) -> Found | None:
+        """None if the function must run as it is. The last values go by keyword."""
+        if (state := eager_state()) is None or in_forward_mode():
+            return None
+        facts = [*map(_kind, values)]
+        key = state, autocast_dtype(), keywords, *facts, *_twice(values)
+        if self.bindings is not None and not sealed.hold(self.bindings):
+            self.bindings = None
+            self.repeats.clear()
+        if (repeat := self.repeats.get(key)) is True:
+            repeat = self.repeats.get((key, _layouts(values)))
+        if isinstance(repeat, _Repeat):
+            self._remember(values, keywords)
+            return Found(repeat.compiled, repeat.tensors(values) + repeat.numbers, repeat.structure)
+        if self.bindings is None and not self.is_open:
+            self.bindings = sealed.bindings_of(self.function)
+            self.is_open = self.bindings is None
+        if (recording := self._record(values, keywords, state)) is None:
+            return None
+        tape, given = recording.tape, len(self.pieces)
+        compiled = self.compiled.get(tape) or self.compiled.keep(
+            tape, CompiledTape(tape, self.name, self._count_trace, self.pieces, self.joined), 1
+        )
+        inputs = values[:given] + recording.values[sum(self.pieces) :]
+        if not self.is_open and recording.is_repeatable and None not in facts:
+            places = [n for n, value in enumerate(values) if isinstance(value, Tensor)]
+            if recording.reads_layout:
+                self.repeats.keep(key, True, 1)
+                key = key, _layouts(values)
+            repeat = _Repeat(compiled, pick(places), inputs[len(places) :], recording.structure)
+            self.repeats.keep(key, repeat, 1)
+        self._remember(values, keywords)
+        return Found(compiled, inputs, recording.structure)
 
-    def captured(self) -> list[str]:
-        """The numbers that the function reads from its closure and its module."""
-        return [repr(read()) for read in self._readers]
+    def _record(self, values: Values, keywords: Values, state: Any) -> Recording | None:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        key = state, *map(_kind, tensors)
+        if INTERPRETED or (device := device_type()) is None or key in self.unrecordable:
+            return None
+        for tensor in tensors:
+            is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
+            is_near = tensor.device.type == device or (tensor.is_cpu and not tensor.ndim)
+            if not is_plain or not is_near or tensor.is_nested or tensor.is_complex():
+                return None
+        try:
+            recording = self.tapes.record(self.function, cut(values, self.pieces), keywords)
+        except Unrecordable as error:
+            if error.reason:
+                self.unrecordable.keep(key, True, 1)
+                warnings.warn(f"{self.name} runs unfused: {error.reason}", stacklevel=4)
+            return None
+        kinds = recording.tape.kinds
+        return recording if any(kind.device.type == device for kind in kinds) else None
 
-    def options(self, args: Values) -> tuple[Any, ...]:
-        """What a trace depends on, and `describe` does not tell."""
-        exact: list[Any] = [arg for arg in args if type(arg) is int]
-        if self.pinned or self._readers:
-            exact += [repr(a) for n, a in enumerate(args) if n in self.pinned and type(a) is float]
-            exact += self.captured()
-        return len(args), autocast_state(), *exact
+    def _remember(self, values: Values, keywords: Values) -> None:
+        if TRACE_WARNING - 4 <= self.traces < TRACE_WARNING:
+            self.calls = [*self.calls[-7:], _summary(self.function, values, keywords)]
 
-    def eagerly(self, *args: Any) -> Any:
-        if not self.pieces:
-            return self.function(*args)
-        pieces = [piece for n, arg in enumerate(args) for piece in arg.chunk(self.pieces[n], -1)]
-        results = self.function(*pieces)
-        return torch.cat(results, -1) if self.joined > 1 else results
-
-    def _plan(self, call: Call, count: int, autocast: Any, *exact: str) -> Plan:
-        planner, found = self._planner(call, (count, autocast, *exact), ())
-        results = iter(found.program.results)
-        targets = [planner.target(group) for group in zip(*[results] * self.joined, strict=True)]
-        if outs := call.values[count:]:
-            as_outs(self.name, outs, len(targets))
-            require(len({target.shape for target in targets}) == 1, "results of several shapes")
-            for target, out in zip(targets, outs, strict=True):
-                require_castable(self.name, target.dtype, out.dtype)
-        views = [
-            call.out(count + n, shape, strides) if outs else call.allocate(dtype, shape, strides)
-            for n, (_, dtype, shape, strides) in enumerate(targets)
-        ]
-        plan = call.plan(planner.works(targets, views), *views)
-        structure = found.structure
-        is_tuple = structure == pytree.tree_structure((*range(max(len(views), 2)),))
-        if self.joined == 1 and not structure.is_leaf() and not is_tuple:
-            positions = [view.position for view in views]
-            plan.result = lambda made: structure.unflatten([made[n] for n in positions])
-        return plan
-
-    def _plan_backward(self, call: Call, wanted: tuple[int, ...], *options: Any) -> Plan:
-        """Gives the gradients as broadcast, before their sums."""
-        count = options[0]
-        shapes = {grad.shape for grad in call.values[count:] if grad is not None}
-        require(len(shapes) == 1, "results of several shapes")
-        planner, found = self._planner(call, options, wanted)
-        results: Any = iter(found.program.results)
-        made, positions = dict[Target, View](), list[int | None]()
-        for n in wanted:
-            group = [next(results) for _ in range(self._pieces(n))]
-            if not any(group):
-                positions.append(None)
-                continue
-            target, arg = planner.target(group), call.values[n]
-            target = target._replace(dtype=arg.dtype) if target.shape == arg.shape else target
-            given = planner.values[target.steps[0]]
-            is_given = len(group) == 1 and isinstance(found.program.steps[target.steps[0]], Load)
-            if is_given and isinstance(given, View) and given.dtype == target.dtype:
-                positions.append(given.position)
-                continue
-            if target not in made:
-                made[target] = call.allocate(*target[1:])
-            positions.append(made[target].position)
-        plan = call.plan(planner.works([*made], [*made.values()]))
-        plan.result = lambda values: [None if n is None else values[n] for n in positions]
-        return plan
-
-    def _pieces(self, position: int) -> int:
-        if not self.pieces:
-            return 1
-        return self.pieces[position] if position < len(self.pieces) else self.joined
-
-    def _planner(self, call: Call, options: Values, wanted: Sequence[int]) -> tuple[Planner, Trace]:
-        count, autocast = options[:2]
-        values = call.values if wanted else call.values[:count]
-        require(any(isinstance(value, Tensor) for value in values), "no tensor")
-        arguments: list[Any] = []
-        examples: list[Any] = []
-        for n, value in enumerate(values):
-            if isinstance(value, Tensor):
-                operand = call.operand(n, "argument")
-                pieces: Any = (
-                    pieces_of(operand, self._pieces(n)) if type(operand) is View else [operand]
-                )
-                arguments += pieces
-                examples += [Example(value.dtype, value.device, p.shape, p.strides) for p in pieces]
-            elif type(value) in _PLAIN:
-                arguments.append(None)
-                examples.append(value)
-            elif as_number(value) is not None:
-                raise Unsupported("a number that is complex, or not Python's own")
-            else:
-                raise TypeError(
-                    f"{self.name}: argument {n} must be a tensor, a number, a string, a "
-                    f"dtype or None, got {type(value).__name__}"
-                )
-        starts = [*itertools.accumulate(map(self._pieces, range(count)), initial=0)]
-        pieces_wanted = tuple(n for arg in wanted for n in range(starts[arg], starts[arg + 1]))
-        args, grads = (*examples[: starts[-1]],), (*examples[starts[-1] :],)
-        found = self._trace(Request(self.function, args, autocast, grads, pieces_wanted))
-        call.is_repeatable = options[2:] == self.options(values[:count])[2:]
-        arguments += [Number(call.make(formula), torch.float64) for formula in found.formulas]
-        return Planner(call, found.program, arguments), found
-
-    def _trace(self, request: Request) -> Trace:
-        values = (*request.args, *request.grads)
-
-        def key(by_layout: bool) -> Hashable:
-            facts = [_facts(value, by_layout) for value in values]
-            exact = self.options(request.args)[2:]
-            return torch.get_default_dtype(), request.autocast, request.wanted, *exact, *facts
-
-        found = self.traces.get(key(False)) or self.traces.get(key(True))
-        if found is None:
-            try:
-                found = trace(self.name, request, {*self.pinned})
-            except Unsupported as refusal:
-                found = str(refusal)
-            else:
-                self.pinned.update(found.pinned)
-            self.traces.keep(key(isinstance(found, Trace) and found.reads_layout), found, 1)
-        if isinstance(found, str):
-            raise Unsupported(found)
-        return found
+    def _count_trace(self) -> None:
+        self.traces += 1
+        if self.traces == TRACE_WARNING:
+            last = self.calls[-1] if self.calls else {}
+            changing = [name for name in last if any(c.get(name) != last[name] for c in self.calls)]
+            cause = f"argument {' and '.join(changing)}" if changing else "state that it reads"
+            message = f"{self.name} was traced {self.traces} times, as its {cause} keeps changing"
+            warnings.warn(
+                f"{message}: see 'What makes it trace again' in docs/fusion.md", stacklevel=2
+            )
 
 
-def _facts(value: Any, by_layout: bool) -> Any:
-    if isinstance(value, Example):
-        return value if by_layout else (value.dtype, value.device, len(value.shape))
-    return float if type(value) is float else (type(value), value)
+def _kind(value: Any) -> Any:
+    """What a sealed function can tell of an argument, layouts aside. None if it may be more."""
+    kind = type(value)
+    if kind in PLAIN_TENSORS:
+        return kind, value.dtype, value.device, not value.ndim, value.requires_grad
+    return exactly(value) if kind is float or kind is int or kind in CONSTANTS else None
+
+
+def _twice(values: Values) -> Values:
+    """Which arguments are the same object, if any are."""
+    ids = [id(value) for value in values if type(value) in PLAIN_TENSORS]
+    return () if len({*ids}) == len(ids) else (*map(ids.index, ids),)
+
+
+def _layouts(values: Values) -> Hashable:
+    return (*[(x.shape, x.stride()) for x in values if isinstance(x, Tensor)],)
+
+
+def _summary(function: Callable[..., Any], values: Values, keywords: Values) -> dict[str, Any]:
+    names = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
+    count = len(values) - len(keywords)
+    labels = [*map(repr, names[:count]), *map(str, range(len(names), count)), *map(repr, keywords)]
+    facts = (_layouts((x,)) if isinstance(x, Tensor) else _kind(x) for x in values)
+    return dict(zip(labels, facts, strict=True))

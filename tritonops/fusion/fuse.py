@@ -1,7 +1,6 @@
 """`fuse`: a plain PyTorch function as one kernel forward and one backward."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,21 +9,20 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..launcher.cache import Refusal
-from ..launcher.call import NeedsDispatcher
-from ..launcher.context import in_forward_mode
-from ..launcher.foreach import Foreach, by_output
-from ..launcher.operands import NUMBER_DTYPES, as_number
+from ..launcher.foreach import by_output, length_of, member_of
 from ..launcher.outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
 from ..launcher.plan import Values
-from .function import FusedFunction
-from .gradients import differentiably
+from .compiled import cut
+from .function import Found, FusedFunction
+from .gradients import Recomputed
+from .tape import call
 
 
 def fuse(function: Callable[..., Any]) -> "FusedOp":
     """Run a function of pointwise ops and casts as one kernel, and its backward as another.
 
-    It takes tensors, numbers, strings, dtypes and None, and returns tensors. Only its inputs are
-    saved for backward. 16-bit intermediates stay in float32 unless it casts them itself.
+    It may take and read anything, and returns tensors. Only its inputs are saved for backward.
+    16-bit intermediates stay in float32 unless it casts them itself.
     """
     if not callable(function):
         raise TypeError(f"fuse: needs a function, got {function!r}")
@@ -39,87 +37,121 @@ class FusedOp:
     ) -> None:
         self._recipe = function, pieces, joined
         self._name = getattr(function, "__name__", type(function).__name__)
-        is_plain = inspect.isfunction(function)
-        self._keywords = inspect.getfullargspec(function).kwonlyargs if is_plain else []
-        self._fused = FusedFunction(
-            _by_position(function, self._keywords), self._name, pieces, joined
-        )
-        self._lists = Foreach(self._fused.forward)
+        self._fused = FusedFunction(function, self._name, pieces, joined)
         functools.update_wrapper(self, function, updated=())
 
-    def __call__(self, *args: Any, out: Out = None, **kwargs: Any) -> Any:
-        outs = () if out is None else as_outs(self._name, out)
-        if torch.compiler.is_compiling():
-            return self._eagerly(args, kwargs, outs)
-        values = self._bind(args, kwargs) if kwargs or self._keywords else args
-        fused = self._fused
-        options = fused.options(values)
-        plan = fused.forward.find(values + outs, options)
-        if not isinstance(plan, Refusal):
-            return plan(values + outs)
-        if plan.kind is NeedsDispatcher and not outs and not in_forward_mode():
-            plan = fused.forward.find(values, options, False)
-            if not isinstance(plan, Refusal):
-                return differentiably(fused, plan, options, values)
-        if any(map(_is_foreign_number, values)):
-            plain = {name: _plain(value) for name, value in kwargs.items()}
-            return self(*map(_plain, args), out=out, **plain)
-        return self._eagerly(args, kwargs, outs)
+    @property
+    def _fuses(self) -> Callable[..., Any]:
+        return self._recipe[0]
 
-    def foreach(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __call__(self, /, *args: Any, out: Out = None, **kwargs: Any) -> Any:
+        outs = () if out is None else as_outs(self._name, out)
+        values, keywords = (*args, *kwargs.values()), (*kwargs,)
+        found = None if torch.compiler.is_compiling() else self._fused.find(values, keywords)
+        return self._run(found, values, keywords, outs)
+
+    def _run(self, found: Found | None, values: Values, keywords: Values, outs: Values) -> Any:
+        if found is None:
+            return self._eagerly(values, keywords, outs)
+        compiled, inputs, structure = found
+        plan = compiled.forward.find(inputs + outs, compiled.options(inputs), bool(outs))
+        results: Any
+        if isinstance(plan, Refusal):
+            require_no_gradient(self._name, inputs, outs)
+            results = compiled.play(inputs)
+            results = copy_out(self._name, results, outs) if outs else results
+        elif compiled.is_differentiable and not outs:
+            count = sum(isinstance(value, torch.Tensor) for value in inputs)
+            with torch.enable_grad():  # which the function may have done for itself
+                results = Recomputed.apply((compiled, plan, inputs[count:]), *inputs[:count])
+        else:
+            results = plan(inputs + outs)
+        return self._arranged(results, structure)
+
+    def _arranged(self, results: Any, structure: pytree.TreeSpec | None) -> Any:
+        leaves = [results] if isinstance(results, torch.Tensor) else results
+        return (
+            leaves[0] if structure is None or self._recipe[2] > 1 else structure.unflatten(leaves)
+        )
+
+    def foreach(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
-        values = self._bind(args, kwargs) if kwargs or self._keywords else args
+        columns, keywords = (*args, *kwargs.values()), (*kwargs,)
         is_several = bool(out) and isinstance(out[0], (list, tuple))
         outs = () if out is None else as_out_lists(self._name, out, len(out) if is_several else 1)
-        count = len(values) - len(self._keywords)
-
-        def single(member: Values) -> Any:
-            keywords = {name: member[count + n] for n, name in enumerate(self._keywords)}
-            return self(*member[:count], out=member[len(values) :] or None, **keywords)
-
-        options = () if torch.compiler.is_compiling() else self._fused.options(values)
-        results = self._lists((*values, *outs), options, single, outs)
+        members = [member_of(columns, n) for n in range(length_of(self._name, (*columns, *outs)))]
+        is_traced = torch.compiler.is_compiling()
+        found = [None if is_traced else self._fused.find(member, keywords) for member in members]
+        groups: dict[tuple[Any, Any] | None, list[int]] = {}
+        for n, each in enumerate(found):
+            groups.setdefault(each and (each.compiled, each.structure), []).append(n)
+        results: list[Any] = [None] * len(members)
+        for shared, group in groups.items():
+            own_outs = tuple([column[n] for n in group] for column in outs)
+            if shared is None:
+                made = [self._eagerly(members[n], keywords, member_of(outs, n)) for n in group]
+            else:
+                made = self._each(*shared, [found[n].values for n in group], own_outs)  # type: ignore[union-attr]
+            for n, result in zip(group, made, strict=True):
+                results[n] = result
         is_several = bool(results) and isinstance(results[0], (list, tuple))
         return by_output(results, len(results[0])) if is_several else results
+
+    def _each(self, compiled: Any, structure: Any, inputs: list[Values], outs: Values) -> list[Any]:
+        count = len(inputs[0])
+
+        def single(member: Values) -> Any:
+            found = Found(compiled, member[:count], structure)
+            return pytree.tree_leaves(self._run(found, (), (), member[count:]))
+
+        # Members that agree in what counts by value share a plan.
+        batches: dict[Values, list[int]] = {}
+        for n, values in enumerate(inputs):
+            batches.setdefault(compiled.options(values), []).append(n)
+        results: list[Any] = [None] * len(inputs)
+        for options, batch in batches.items():
+            written = tuple([column[n] for n in batch] for column in outs)
+            columns = (*zip(*(inputs[n] for n in batch), strict=True), *written)
+            for n, made in zip(
+                batch, compiled.lists(columns, options, single, written), strict=True
+            ):
+                results[n] = self._arranged(made, structure)
+        return results
 
     def __repr__(self) -> str:
         return f"<tritonops.fuse {self._name}>"
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return FusedOp, self._recipe
+        found: Any = functools.reduce(
+            lambda holder, part: getattr(holder, part, None),
+            name.split("."),
+            sys.modules.get(self.__module__),
+        )
+        return name if found is self else (FusedOp, self._recipe)
 
-    def _bind(self, args: Values, kwargs: dict[str, Any]) -> Values:
-        bound = inspect.signature(self._recipe[0]).bind(*args, **kwargs)
-        bound.apply_defaults()
-        if unknown := bound.kwargs.keys() - self._keywords:
-            raise TypeError(f"{self._name}: a fused function cannot take **kwargs, got {unknown}")
-        return *bound.args, *bound.kwargs.values()
-
-    def _eagerly(self, args: Values, kwargs: dict[str, Any], outs: Values) -> Any:
-        function, pieces, _ = self._recipe
-        require_no_gradient(self._name, (*args, *kwargs.values()), outs)
-        results = self._fused.eagerly(*args) if pieces else function(*args, **kwargs)
+    def _eagerly(self, values: Values, keywords: Values, outs: Values) -> Any:
+        function, pieces, joined = self._recipe
+        require_no_gradient(self._name, values, outs)
+        results = call(function, cut(values, pieces), keywords)
+        results = torch.cat(results, -1) if joined > 1 else results
         if not outs:
             return results
         leaves, structure = pytree.tree_flatten(results)
         return pytree.tree_unflatten(copy_out(self._name, leaves, outs), structure)
 
 
-def _by_position(function: Callable[..., Any], keywords: Sequence[str]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*values: Any) -> Any:
-        count = len(values) - len(keywords)
-        return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+class _Method:
+    """A fused method of one object."""
 
-    return call if keywords else function
+    def __init__(self, op: FusedOp, instance: Any) -> None:
+        self.__func__, self.__self__ = op, instance
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
 
-def _is_foreign_number(value: Any) -> bool:
-    return type(value) not in NUMBER_DTYPES and as_number(value) is not None
-
-
-def _plain(value: Any) -> Any:
-    return as_number(value) if _is_foreign_number(value) else value
+    def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__.foreach(self.__self__, *args, **kwargs)

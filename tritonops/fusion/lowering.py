@@ -1,9 +1,10 @@
 """From ATen nodes to a program's steps."""
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -16,7 +17,9 @@ from ..launcher.operands import NUMBER_DTYPES, Constant, Number, View
 from ..launcher.pointwise import IDENTITY, Arithmetic, Input
 from ..launcher.promotion import is_narrow
 from ..ops.definition import form_of
-from .program import Apply, Literal, Load, Step
+from ..runtime.device import device_type
+from .program import Apply, Extent, Literal, Load, Step, Sum
+from .sums import summed
 
 aten = torch.ops.aten
 ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
@@ -24,11 +27,10 @@ _COPIES = {aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.defau
 # What each fills with, or None for its last argument. Derivatives make constants by empty and fill.
 _FILLS = {"zero": 0, "zeros": 0, "ones": 1, "full": None, "fill": None, "scalar_tensor": None}
 _FILLS |= {"empty": 0}
-# What autograd puts around the gradient of something that was broadcast.
-_SUMS = {aten.sum.dim_IntList, aten.sum.default, aten.view.default, aten.expand.default}
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
+@functools.cache
 def decompositions() -> Any:
     """For the pointwise ops that no definition matches as they stand."""
     from torch._decomp import get_decompositions
@@ -52,6 +54,11 @@ class _Memory:
     is_argument: bool = False
 
 
+class _Expanded(NamedTuple):
+    source: fx.Node  # which may be written before this is read
+    example: torch.Tensor
+
+
 def reference(position: int, example: Any) -> View | Number:
     if not isinstance(example, torch.Tensor):
         dtype = NUMBER_DTYPES.get(type(example)) or _SYMBOLS.get(type(example))
@@ -68,21 +75,23 @@ def reference(position: int, example: Any) -> View | Number:
 
 
 class Lowering:
-    """Steps for the nodes that it is shown. `variables` are floats that stand for arguments."""
+    """Steps for the nodes that it is shown. `variables` are numbers that stand for arguments.
 
-    def __init__(self, variables: Mapping[float, int] = {}) -> None:
-        self.variables = variables
+    With `takes_sizes`, the steps may hold for the nodes' present sizes only.
+    """
+
+    def __init__(self, variables: Mapping[float, int] = {}, takes_sizes: bool = False) -> None:
+        self.variables, self.takes_sizes = variables, takes_sizes
         self.steps: dict[Step, int] = {}
         self.memories: dict[fx.Node, _Memory] = {}
-        self.gradients: set[fx.Node] = set()  # the nodes that depend on an incoming gradient
+        self.on_host: set[int] = set()  # the steps that are 0-dim CPU tensors beside a GPU
+        self.exact: set[int] = set()  # those with no more precision than their dtype
 
     def argument(self, node: fx.Node, argument: int) -> None:
         self.memories[node] = _Memory(self._add(Load(argument), node.meta.get("val")), True)
 
     def lower(self, nodes: Iterable[fx.Node]) -> None:
         for node in nodes:
-            if self.gradients.intersection(node.all_input_nodes):
-                self.gradients.add(node)
             if node.target in ALIASES:
                 self.memories[node] = self.memories[node.all_input_nodes[0]]
                 continue
@@ -97,13 +106,16 @@ class Lowering:
 
     def read(self, value: Any) -> Any:
         if not isinstance(value, fx.Node):
-            if type(value) is float and value in self.variables:
+            if type(value) in (int, float) and value in self.variables:
                 return self._add(Load(self.variables[value]), value)
             if type(value) is int and not -(2**63) <= value < 2**63:
                 raise Unsupported("integer beyond int64")
             return self._add(Literal(value, repr(value), len(self.steps)), value)
         if isinstance(content := self.memories[value].content, Exception):
             raise content
+        if isinstance(content, _Expanded):
+            extent = self._add(Extent((*content.example.shape,)), content.example)
+            return self._cast(self.read(content.source), content.example, like=(extent,))
         return content
 
     def _write(self, node: fx.Node, content: Any) -> None:
@@ -112,11 +124,18 @@ class Lowering:
         memory = self.memories[node] = self.memories[node.all_input_nodes[0]]
         if memory.is_argument:
             raise WritesArgument(f"{node.target} on an argument")
+        if isinstance(memory.content, _Expanded):
+            raise NotPointwise(f"{node.target} on a view")
         memory.content = content
 
     def _add(self, step: Step, example: Any) -> View | Number:
         reference(0, example)
-        return reference(self.steps.setdefault(step, len(self.steps)), example)
+        position = self.steps.setdefault(step, len(self.steps))
+        if isinstance(example, torch.Tensor) and device_type() not in (None, example.device.type):
+            self.on_host.add(position)
+        if isinstance(step, Load | Sum) or getattr(step, "is_rounded", False):
+            self.exact.add(position)
+        return reference(position, example)
 
     def _content(self, node: fx.Node) -> Any:
         target = node.target
@@ -126,11 +145,17 @@ class Lowering:
             return self.read(node.args[0])[node.args[1]]
         if target is torch.ops.tritonops.elementwise.default:
             return self._apply_users(*node.args, examples=node.meta["val"])
+        if target is summed:
+            source, dims, rank = node.args
+            total = Sum(self.read(source), dims, rank, node.meta["val"].device)  # type: ignore[arg-type]
+            return self._add(total, node.meta["val"])
         if not isinstance(target, OpOverload) or target.namespace != "aten":
             raise NotPointwise(str(target))
         name = target._schema.name.removeprefix("aten::")
-        if target in _SUMS and node in self.gradients:
-            return self.read(node.args[0])  # sums commute with all that is done to a gradient
+        if target in (aten.expand.default, aten.view.default) and self.takes_sizes:
+            source, example = node.all_input_nodes[0], node.meta["val"]
+            if target is aten.expand.default or source.meta["val"].shape == example.shape:
+                return _Expanded(source, example)
         if target in _COPIES:
             return self._copy(node)
         if name in ("copy", "copy_"):
@@ -152,8 +177,8 @@ class Lowering:
         value, before = self.read(source), source.meta.get("val", example)
         if before.device != example.device and before.ndim:
             raise NotPointwise(f"{node.target} to another device")
-        if node in self.gradients and value.dtype.itemsize > example.dtype.itemsize:
-            return value  # type: ignore[no-any-return]  # it may yet be summed
+        if value.dtype != example.dtype and not node.meta.get("is_backward"):
+            value = self._rounded(value)
         layout = node.kwargs.get("memory_format") or torch.preserve_format
         return self._cast(value, example, memory_format=layout)
 
@@ -190,10 +215,12 @@ class Lowering:
         common, promotion = definition.common_dtype(named)
         is_single = isinstance(node.meta["val"], torch.Tensor)
         examples = [node.meta["val"]] if is_single else node.meta["val"]
-        if examples[0].is_floating_point() and not form.in_place and node not in self.gradients:
+        if examples[0].is_floating_point() and not form.in_place:
             common = examples[0].dtype
-        if promotion == "bool" and is_narrow(common):  # a choice must fall as it does in PyTorch
+        has_steps = Constant("floor") in named.values() or Constant("trunc") in named.values()
+        if promotion == "bool" or definition.jumps or has_steps:  # it must fall as in PyTorch
             named = {name: self._rounded(x) for name, x in named.items()}
+        named = {name: self._by_value(x) for name, x in named.items()}
         inputs, arithmetic = (
             definition.inputs(named, common),
             Arithmetic.of(common, promotion, True),
@@ -213,13 +240,22 @@ class Lowering:
             Constant(v) if n in user.constants else self.read(v) for n, v in enumerate(values)
         ]
         arithmetic, kept = user.arithmetic(inputs), wanted or range(len(examples))
+        inputs = [*map(self._by_value, inputs)]
         return [
             self._add(Apply(user.function, (*inputs,), arithmetic, example.dtype, n), example)
             for n, example in zip(kept, examples, strict=True)
         ]
 
-    def _rounded(self, value: Input) -> Input:
-        if not isinstance(value, View) or not is_narrow(value.dtype):
+    def _by_value(self, value: Input) -> Input:
+        is_on_host = isinstance(value, View) and value.position in self.on_host and not value.shape
+        return Number(value.position, value.dtype, True) if is_on_host else value  # type: ignore[union-attr]
+
+    def _rounded(self, value: Any) -> Any:
+        if (
+            not isinstance(value, View)
+            or not is_narrow(value.dtype)
+            or value.position in self.exact
+        ):
             return value
         step = Apply(IDENTITY, (value,), Arithmetic(value.dtype), value.dtype, is_rounded=True)
         return replace(value, position=self.steps.setdefault(step, len(self.steps)))

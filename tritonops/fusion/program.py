@@ -3,7 +3,7 @@
 A step refers to an earlier one by a `View` or `Number` whose position is that step's index.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,7 +44,28 @@ class Apply:
         return [x for x in self.inputs if not isinstance(x, Constant)]
 
 
-Step = Load | Literal | Apply
+@dataclass(frozen=True)
+class Extent:
+    """Gives a shape, and has no value."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Over `dims`, keeping the last `rank` dimensions."""
+
+    value: View
+    dims: tuple[int, ...]
+    rank: int
+    device: torch.device
+
+    @property
+    def operands(self) -> list[View | Number]:
+        return [self.value]
+
+
+Step = Load | Literal | Apply | Extent | Sum
 
 
 class Result(NamedTuple):
@@ -59,10 +80,10 @@ class Program:
     results: tuple[Result | None, ...]  # None for a gradient that does not exist
     inlines: bool = True  # its literals. If they may change, they are given at launch instead
 
-    def needed(self, results: Iterable[int]) -> list[int]:
-        """The steps that these steps' values depend on, in order."""
+    def needed(self, results: Iterable[int], stored: Container[int] = ()) -> list[int]:
+        """The steps that these steps' values depend on, in order, as far back as `stored` ones."""
         found = set(results)
         for n in reversed(range(len(self.steps))):
-            if n in found and isinstance(step := self.steps[n], Apply):
+            if n in found and n not in stored and isinstance(step := self.steps[n], Apply | Sum):
                 found.update(operand.position for operand in step.operands)
         return sorted(found)

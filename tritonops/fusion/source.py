@@ -5,7 +5,7 @@ Its source holds only numbers and names that are made here, never a user's text.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import triton.language as tl
@@ -14,16 +14,18 @@ from ..launcher.call import Unsupported
 from ..launcher.casts import cast
 from ..launcher.formats import format_of
 from ..launcher.function import ScalarFunction, jit_source
-from ..launcher.operands import NUMBER_DTYPES, Constant
+from ..launcher.operands import NUMBER_DTYPES, Constant, Number, View
 from ..runtime.compiler import with_constexprs
-from .program import Apply, Literal, Load, Program
+from .program import Apply, Literal, Program
 
 
 def _is_inlined(program: Program, literal: Literal) -> bool:
     return program.inlines and math.isfinite(literal.value) and literal.text != "-0.0"
 
 
-def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFunction, list[int]]:
+def scalar_function(
+    program: Program, results: Sequence[int], stored: Container[int]
+) -> tuple[ScalarFunction, list[int]]:
     """The function that gives these steps' values, and the steps that are its parameters."""
     constants: dict[Any, str] = {}
     callees: dict[Any, str] = {}
@@ -35,12 +37,13 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
     def converted(text: str, rounded_to: Any, format: Any) -> str:
         return f"cast({text}, {constant(rounded_to)}, {constant(format)})"
 
+    def operand(x: View | Number, step: Apply) -> str:
+        own = step.arithmetic.of_operand(x)
+        return converted(names[x.position], own.rounding(x), own.format)
+
     def call(step: Apply) -> str:
         arguments = [
-            constant(x.value)
-            if isinstance(x, Constant)
-            else converted(names[x.position], step.arithmetic.rounding(x), step.arithmetic.format)
-            for x in step.inputs
+            constant(x.value) if isinstance(x, Constant) else operand(x, step) for x in step.inputs
         ]
         callee = callees.setdefault(step.function, f"op{len(callees)}")
         chosen = f"[{step.result}]" if step.function.results > 1 else ""
@@ -48,12 +51,12 @@ def scalar_function(program: Program, results: Sequence[int]) -> tuple[ScalarFun
         text = f"{callee}({', '.join(arguments)}){chosen}"
         return converted(text, format if step.is_rounded else None, format)
 
-    names = {step: f"v{n}" for n, step in enumerate(program.needed(results))}
+    names = {step: f"v{n}" for n, step in enumerate(program.needed(results, stored))}
     for n, name in names.items():
         step = program.steps[n]
-        if isinstance(step, Apply):
+        if isinstance(step, Apply) and n not in stored:
             lines.append(f"{name} = {call(step)}")
-        elif isinstance(step, Load) or not _is_inlined(program, step):
+        elif not isinstance(step, Literal) or not _is_inlined(program, step):
             parameters.append(n)
         else:
             compute = format_of(NUMBER_DTYPES[type(step.value)]).compute
@@ -75,5 +78,7 @@ def _jitted(
     }
     scope |= {"cast": cast, **{name: callee.jitted for callee, name in callees}}
     function = ScalarFunction(jit_source(source, scope), results)
+    # PyTorch rounds between its ops, and `x * s - x * s` is 0 only if both products are rounded.
+    function.contracts = False
     function.fingerprint = repr((constants, [callee.fingerprint for callee, _ in callees]))
     return function

@@ -1,193 +1,194 @@
-"""Trace a user's function, or its gradients, into a program."""
+"""From a tape to a program, for its results or for their gradients.
 
-import functools
-import os
-import traceback
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+The tape is played on fake tensors, with a marker for each number that is an input. Where PyTorch
+does more with a number than pass it on, the trace is *pinned* to that number's value.
+"""
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..launcher.call import Unsupported
+from ..launcher.call import REFUSED, Unsupported
+from ..launcher.context import is_composite, unobserved
 from ..launcher.plan import Values
-from ..launcher.user_function import UserFunction
+from .fakes import Example, faking
 from .lowering import Lowering, NotPointwise, WritesArgument, decompositions
-from .program import Program, Result
-from .variables import Formula, Variable, Variables
+from .program import Extent, Load, Program, Result
+from .recording import name_of
+from .sums import gather_sums
+from .tape import Player, Tape
 
-_READS_DATA = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"}
-_READS_DATA |= {"__array__", "__bool__", "__complex__", "__float__", "__index__", "__int__"}
-# Facts that a trace is filed under anyway. Any other answer makes it hold for one layout only.
-_HARMLESS = {"dim", "ndim", "dtype", "device", "is_cpu", "is_cuda", "is_nested", "layout"}
-_HARMLESS |= {"is_complex", "is_floating_point", "result_type", "promote_types"}
-
-
-class Example(NamedTuple):
-    """Stands for a tensor."""
-
-    dtype: torch.dtype
-    device: torch.device
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+aten = torch.ops.aten
+# Whether these do anything depends on dtypes alone.
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"}
+_CASTS |= {"dropout", "__pos__"}
 
 
 class Request(NamedTuple):
-    function: Callable[..., Any]
-    args: Values
-    autocast: tuple[str, torch.dtype] | None
-    grads: Values = ()  # of its results, some of which may be None
-    wanted: tuple[int, ...] = ()  # the arguments whose gradients to trace instead of its results
+    tape: Tape
+    values: Values  # with an `Example` for each tensor
+    grads: tuple[Example | None, ...] = ()  # of its results
+    wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The program's arguments are the request's `args` and `grads`, and then the `formulas`."""
+    """The program's arguments are the request's `values`, and then its `grads`."""
 
     program: Program
-    structure: pytree.TreeSpec
-    formulas: tuple[Formula, ...]
-    reads_layout: bool
-    pinned: frozenset[int]  # the float arguments for whose present values alone it holds
+    reads_layout: bool  # it holds for these shapes and strides only
+    pinned: frozenset[int]  # and for these numbers' present values
+    graph: fx.Graph
+    markers: Mapping[float, int]
 
+    def require_accepted(self, values: Values) -> None:
+        """Have PyTorch check dtypes and numbers' ranges, which it does not for fake tensors."""
 
-class _Watch(TorchFunctionMode):
-    """Sees what a graph would freeze without a word."""
+        def real(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                example = value.meta["val"]
+                return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
+            if type(value) in (int, float) and value in self.markers:
+                return values[self.markers[value]]
+            return torch.device("cpu") if isinstance(value, torch.device) else value
 
-    def __init__(self, name: str, variables: Variables) -> None:
-        super().__init__()
-        self.name, self.variables, self.reads_layout = name, variables, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _READS_DATA:
-            raise self.refusal(f"{name} reads a tensor's data. For a branch, use torch.where")
-        args, kwargs = pytree.tree_map(self.unwrap, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        answers = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
-        self.reads_layout |= name not in _HARMLESS and not all(map(torch.is_tensor, answers))
-        self.reads_layout |= name == "contiguous" or "memory_format" in kwargs  # may do nothing
-        return result
-
-    def unwrap(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and not isinstance(value, torch._subclasses.FakeTensor):
-            raise self.refusal("it uses a captured tensor. Pass the tensor as an argument")
-        return self.variables.marker(value) if type(value) is Variable else value
-
-    def refusal(self, reason: str) -> RuntimeError:
-        libraries = (torch.__path__[0], __file__.removesuffix("tracing.py"))
-        frame = [f for f in traceback.extract_stack() if not f.filename.startswith(libraries)][-1]
-        place = f"{frame.filename}, line {frame.lineno} ({frame.line}): " if frame.line else ""
-        return RuntimeError(f"{self.name} cannot be fused: {place}{reason}")
+        with unobserved():
+            for node in self.graph.nodes:
+                if getattr(node.target, "namespace", None) == "aten" and not node.target.is_view:
+                    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
+                    try:
+                        node.target(*args, **kwargs)
+                    except Exception:
+                        raise Unsupported(REFUSED) from None
 
 
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
-    return _tracer(os.getpid()).submit(_trace_and_pin, name, request, pinned).result()
+    numbers = range(len(request.tape.kinds), len(request.values))
+    free = [n for n in numbers if n not in pinned]
+    found = _for_all_values(name, request, free) if free else None
+    if found is None:
+        found = _trace(name, request, {})
+        free = [*_free_among(name, request, free)]
+        found = (free and _for_all_values(name, request, free)) or found
+    pinned = frozenset(numbers).difference(found.markers.values())
+    program = replace(found.program, inlines=not pinned and not found.reads_layout)
+    return replace(found, program=program, pinned=pinned)
 
 
-@functools.cache
-def _tracer(_process: int) -> ThreadPoolExecutor:
-    """A thread of its own has none of the caller's modes, hooks, autocast or inference mode.
-
-    It must live on: torch 2.11 may keep a pointer into the first thread that fakes a tensor.
-    """
-    return ThreadPoolExecutor(1, "tritonops-tracer")
-
-
-def _trace_and_pin(name: str, request: Request, pinned: Collection[int]) -> Trace:
-    """Pins more of the float arguments until the program is right for all values of the others."""
-    floats = {n for n, arg in enumerate(request.args) if type(arg) is float}
-    free = floats.difference(pinned)
-    try:
-        found = _trace(name, request, free, None)
-        # PyTorch may work out one constant from another. Then it moves with the marker.
-        more = found.pinned or {
-            n for n in free if _trace(name, request, free, n).program != found.program
-        }
-    except Exception:
-        if not free:
-            raise
-        more = free  # the function's own error will come again
-    if more:
-        return _trace_and_pin(name, request, {*pinned, *more})
-    is_special = found.reads_layout or free != floats or int in map(type, request.args)
-    program = replace(found.program, inlines=not is_special)
-    return replace(found, program=program, pinned=frozenset(pinned))
-
-
-def _trace(name: str, request: Request, free: Collection[int], moved: int | None) -> Trace:
-    from torch.fx.experimental.proxy_tensor import make_fx  # which takes a second
-
-    values, count = (*request.args, *request.grads), len(request.args)
-    positions = [n for n, value in enumerate(values) if isinstance(value, Example)]
-    watch, structures = _Watch(name, Variables(request.args, moved)), []
-
-    def run(*tensors: Tensor) -> list[Any]:
-        given = dict(zip(positions, tensors, strict=True))
-        known = [given.get(n, value) for n, value in enumerate(values)]
-        device, dtype = request.autocast or (tensors[0].device.type, None)
-        with torch.autocast(device, dtype, enabled=dtype is not None), watch:
-            returned = request.function(*watch.variables.stand_ins(known[:count], free))
-            results, structure = pytree.tree_flatten(returned)
-            if not results or not all(map(torch.is_tensor, map(watch.unwrap, results))):
-                raise TypeError(f"{name} must return tensors to be fused, got {type(returned)}")
-        structures.append(structure)
-        if not request.wanted:
-            return results
-        _require_builtin_derivatives(results)
-        return [*gradients(results, known[count:], [known[n] for n in request.wanted], False)]
-
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        fakes = [values[n].empty().requires_grad_(n in request.wanted) for n in positions]
-    graph: Any = make_fx(run, decompositions(), tracing_mode="fake")(*fakes).graph
-    constants = pytree.tree_leaves([(node.args, dict(node.kwargs)) for node in graph.nodes])
-    watch.variables.pin_lost({constant for constant in constants if type(constant) is float})
-    shift = len(values)
-    lowering = Lowering({marker: shift + n for marker, n in watch.variables.markers.items()})
-    for node, position in zip(graph.find_nodes(op="placeholder"), positions, strict=True):
-        lowering.argument(node, position)
-        if position >= count:
-            lowering.gradients.add(node)
-    try:
-        lowering.lower(node for node in graph.nodes if node.op not in ("placeholder", "output"))
-        results = tuple(
-            node and Result(lowering.read(node), node.meta["val"].device)
-            for node in graph.output_node().args[0]
+def _free_among(name: str, request: Request, doubtful: Sequence[int]) -> Iterator[int]:
+    middle = len(doubtful) // 2
+    for half in (doubtful[:middle], doubtful[middle:]) if middle else ():
+        yield from (
+            half if _for_all_values(name, request, half) else _free_among(name, request, half)
         )
+
+
+def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace | None:
+    """A constant that PyTorch works out from a number shows by moving with its marker."""
+
+    def markers(moved: bool) -> dict[float, int]:
+        # In ranges that suit every op, and like no constant that anyone would write.
+        steps = {n: 2 * place + moved for place, n in enumerate(free)}
+        return {
+            41 + step if type(request.values[n]) is int else 0.3711930542871649 + step / 65537: n
+            for n, step in steps.items()
+        }
+
+    with contextlib.suppress(Unsupported, RuntimeError):
+        first = _trace(name, request, markers(False))
+        # One that is never loaded was rounded, or branched on.
+        is_loaded = {*map(Load, free)}.issubset(first.program.steps)
+        if is_loaded and first.program == _trace(name, request, markers(True)).program:
+            return first
+    return None
+
+
+def _trace(name: str, request: Request, markers: Mapping[float, int]) -> Trace:
+    values = [*request.values, *request.grads]
+    for marker, position in markers.items():
+        values[position] = marker
+    graph, lowering = fx.Graph(), Lowering(markers, takes_sizes=True)
+    try:
+        outputs, reads_layout = _play(graph, request, values)
+    except Exception:
+        raise Unsupported(REFUSED) from None
+    outputs = gather_sums(graph, outputs) if request.wanted else outputs
+    for node in graph.find_nodes(op="placeholder"):
+        lowering.argument(node, node.meta["position"])
+    try:
+        lowering.lower(node for node in graph.nodes if node.op != "placeholder")
+        results: Any = tuple(n and Result(lowering.read(n), n.meta["val"].device) for n in outputs)
     except NotPointwise as error:
         if request.wanted:
             raise Unsupported(f"{error} in the derivative") from None
-        hint = (
-            "use out=" if isinstance(error, WritesArgument) else "only pointwise ops and casts fuse"
-        )
+        is_write = isinstance(error, WritesArgument)
+        hint = "use out=" if is_write else "only pointwise ops and casts fuse"
         raise RuntimeError(f"{name} cannot be fused: it calls {error}: {hint}") from None
-    return Trace(
-        Program((*lowering.steps,), results),
-        structures[0],
-        tuple(variable.formula for variable in watch.variables.used),
-        watch.reads_layout or not all(fake.numel() for fake in fakes),  # ops skip empty tensors
-        frozenset(watch.variables.pinned),
-    )
+    reads_layout |= Extent in map(type, lowering.steps)
+    return Trace(Program((*lowering.steps,), results), reads_layout, frozenset(), graph, markers)
 
 
-def _require_builtin_derivatives(results: list[Tensor]) -> None:
-    """Lowering drops the sums in a derivative, which is right only for those of broadcasting."""
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
-            if is_python and not isinstance(getattr(node, "user", None), UserFunction):
-                raise Unsupported("a derivative written in Python")
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
+def _play(graph: fx.Graph, request: Request, values: list[Any]) -> tuple[list[Any], bool]:
+    """The nodes that are asked for, and whether the graph holds for these layouts only."""
+    tape, log, count = request.tape, _Log(graph), len(request.tape.kinds)
+    # Ops skip empty tensors.
+    reads_layout = any(0 in example.shape for example in values[:count])
+    with faking():
+        for n, value in enumerate(values):
+            if isinstance(value, Example):
+                values[n] = value.empty(n < count and tape.kinds[n].requires_grad)
+                log.bind(graph.placeholder(f"value{n}"), values[n]).meta["position"] = n
+        player = Player(iter(values[:count]), tape.given, iter(values[count:]))
+        with log:
+            for entry in tape.entries:
+                before, name = len(graph.nodes), name_of(entry.function)
+                player.play(entry)
+                # What has nothing to do now, such as `sum_to_size`, may have for another layout.
+                reads_layout |= len(graph.nodes) == before and name not in _CASTS
+                reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
+            results: Any = [player.tensors[n] for n in tape.results]
+            if request.wanted:
+                log.is_backward, grads = True, values[len(request.values) :]
+                results = gradients(results, grads, [values[n] for n in request.wanted], False)
+    return [None if result is None else log.nodes[id(result)] for result in results], reads_layout
+
+
+class _Log(TorchDispatchMode):
+    """Builds a graph of ATen calls. `make_fx` would patch `nn.Module` for all threads meanwhile."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__()
+        self.graph, self.nodes, self.is_backward = graph, dict[int, fx.Node](), False
+
+    def bind(self, node: fx.Node, value: Any) -> fx.Node:
+        node.meta.update(val=value, is_backward=self.is_backward)
+        if isinstance(value, Tensor):
+            self.nodes[id(value)] = node
+        else:
+            for n, item in enumerate(value or ()):
+                self.bind(self.graph.call_function(operator.getitem, (node, n)), item)
+        return node
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in decompositions() or (func.namespace == "aten" and is_composite(func)):
+            with self:
+                return decompositions().get(func, func.decompose)(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is aten.lift_fresh.default:  # what `torch.tensor` makes
+            with unobserved():
+                func, args = aten.full.default, ([*args[0].shape], args[0].flatten().tolist()[0])
+        if func.namespace != "prim":
+            args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.nodes[id(t)], (args, kwargs))
+            self.bind(self.graph.call_function(func, args, kwargs), result)
+        return result
 
 
 def gradients(

@@ -8,7 +8,7 @@ import torch
 from . import custom_op
 from .cache import Refusal
 from .call import NeedsTracing
-from .context import in_forward_mode, in_transform, requires_grad
+from .context import in_forward_mode, in_transform, is_recording, requires_grad
 from .plan import Values
 from .user_function import Backward, UserFunction, Wanted
 
@@ -17,7 +17,7 @@ def compute(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
     """New results, by whichever route keeps their gradients."""
     if requires_grad(args) and not wanted:
         _backward_of(user)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_recording():
         return custom_op.call(user, args, wanted)
     if in_transform():
         return _Transformable.apply(user, wanted, *args)  # type: ignore[no-any-return]

@@ -51,12 +51,14 @@ class Work(NamedTuple):
     operands: Sequence[tuple[int, Parameter]]  # each one's position among the call's values
     views: Mapping[int, View] = {}  # of the generic kernel's operands that are tensors
     outputs: int = 1
+    contracts: bool = True
 
     @property
     def variant(self) -> Variant:
         geometry = (f"i{self.grid.index_bits}",) * len(self.grid.geometry)
         parameters = tuple(parameter for _, parameter in self.operands)
-        return Variant(self.kernel, parameters, geometry, self.constants, self.grid.warps)
+        options = self.grid.warps, self.contracts
+        return Variant(self.kernel, parameters, geometry, self.constants, *options)
 
 
 def _devices(values: Iterable[object]) -> list[torch.device]:
@@ -104,7 +106,7 @@ class Call:
         self.device, *others = _devices(tensors)
         if others:
             raise Unsupported("tensors on several devices")
-        if not runs_on(self.device):
+        if tensors and not runs_on(self.device):
             raise OffDevice(f"{self.device.type} tensor")
         if is_direct and (requires_grad(tensors) or in_forward_mode()):
             raise NeedsDispatcher("gradient")

@@ -13,6 +13,7 @@ from ..runtime.device import chosen_driver, device_type
 
 class _Thread(threading.local):
     is_asking = False
+    is_recording = False
 
 
 _thread = _Thread()
@@ -51,18 +52,18 @@ def eager_state() -> tuple[object, ...] | None:
 def _is_traced() -> bool:
     keys = _included_keys().raw_repr()
     has_tracer_mode = keys & _ANY_MODE and any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
-    return bool(keys & _TRACING or has_tracer_mode)
+    return bool(keys & _TRACING or has_tracer_mode or _thread.is_recording)
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved(hides_modes: bool = True) -> Iterator[None]:
     """Ask PyTorch something while planning, unseen by modes, autograd and autocast."""
     before, _thread.is_asking = is_asking(), True
     try:
         with (
-            torch._C._DisableTorchDispatch(),
+            torch._C._DisableTorchDispatch() if hides_modes else contextlib.nullcontext(),
             torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast(),
+            torch._C._DisableAutocast() if hides_modes else contextlib.nullcontext(),
             torch.no_grad(),
         ):
             yield
@@ -72,6 +73,22 @@ def unobserved() -> Iterator[None]:
 
 def is_asking() -> bool:
     return _thread.is_asking
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Our own ops give way to PyTorch's in a block, as they do for any tracer."""
+    _thread.is_recording, had_forward_mode = True, torch._C._is_fwd_grad_enabled()
+    torch._C._set_fwd_grad_enabled(True)  # so that it shows when an `autograd.Function` runs
+    try:
+        yield
+    finally:
+        _thread.is_recording = False
+        torch._C._set_fwd_grad_enabled(had_forward_mode)
+
+
+def is_recording() -> bool:
+    return _thread.is_recording
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -96,7 +113,8 @@ def in_forward_mode() -> bool:
 
 def is_composite(overload: torch._ops.OpOverload) -> bool:
     """Whether PyTorch writes this op in terms of others, and differentiates it through them."""
-    return overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    has_kernel = overload.has_kernel_for_dispatch_key
+    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU)
 
 
 def overloads_of(name: str) -> list[torch._ops.OpOverload]:
@@ -106,10 +124,10 @@ def overloads_of(name: str) -> list[torch._ops.OpOverload]:
     return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
 
 
-def autocast_state() -> tuple[str, torch.dtype] | None:
-    """The driver's device type and its autocast dtype, if that is on."""
+def autocast_dtype() -> torch.dtype | None:
+    """That of the driver's device type, if autocast is on there."""
     if _is_autocasting() and (device := device_type()) and torch.is_autocast_enabled(device):
-        return device, torch.get_autocast_dtype(device)
+        return torch.get_autocast_dtype(device)
     return None
 
 

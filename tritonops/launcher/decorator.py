@@ -112,8 +112,8 @@ def elementwise(
 
     Args:
         outputs: how many values the function returns.
-        promotion: "default"; "int_to_float", to compute integers in the default float dtype; or
-            "bool", for comparisons.
+        promotion: "default"; "int_to_float", to compute integers in the default float dtype;
+            "bool", for comparisons; or "none", where each argument keeps its dtype.
         out_dtypes: a dtype for all outputs, or one for each. None leaves it to `promotion`.
         name: registers the op under this name, which `torch.export` needs.
         backward: `backward(*grad_outputs, *inputs)` returns a gradient, or None, for each input.

@@ -54,6 +54,11 @@ def describe(value: Any) -> Any:
     return kind, describe(as_number(value))
 
 
+def exactly(value: Any) -> Any:
+    """A constant, hashable so that 1, 1.0 and True differ, as do the zeros, and NaN is itself."""
+    return type(value), value.hex() if type(value) is float else value
+
+
 class Guard:
     """Recognises values that `describe` would not tell from these, in a third of the time.
 

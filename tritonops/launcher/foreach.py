@@ -24,6 +24,19 @@ def member_of(columns: Values, n: int) -> Values:
     return tuple(column[n] if _is_list(column) else column for column in columns)
 
 
+def length_of(name: str, columns: Values) -> int:
+    if any(isinstance(column, torch.Tensor) and column.ndim for column in columns):
+        raise TypeError(
+            f"{name}.foreach: takes lists of tensors. Only a 0-dim tensor may stand for all"
+        )
+    lengths = [len(column) for column in columns if _is_list(column)]
+    if not lengths:
+        raise TypeError(f"{name}.foreach: at least one argument must be a list")
+    if min(lengths) != max(lengths):
+        raise RuntimeError(f"{name}.foreach: the lists must be equally long, got {lengths}")
+    return lengths[0]
+
+
 def by_output(results: list[Any], outputs: int) -> Any:
     """A list for each output, from a result for each member."""
     if outputs == 1:
@@ -65,17 +78,7 @@ class Foreach:
         return results
 
     def length(self, columns: Values) -> int:
-        name = f"{self.plans.name}.foreach"
-        if any(isinstance(column, torch.Tensor) and column.ndim for column in columns):
-            raise TypeError(
-                f"{name}: takes lists of tensors. Only a 0-dim tensor may stand for all"
-            )
-        lengths = [len(column) for column in columns if _is_list(column)]
-        if not lengths:
-            raise TypeError(f"{name}: at least one argument must be a list")
-        if min(lengths) != max(lengths):
-            raise RuntimeError(f"{name}: the lists must be equally long, got {lengths}")
-        return lengths[0]
+        return length_of(self.plans.name, columns)
 
     def find(
         self, columns: Values, options: Values

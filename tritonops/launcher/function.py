@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,9 @@ import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
 from ..runtime.device import INTERPRETED
+
+# Each use inlines hundreds of instructions, for arguments that are rarely seen.
+_LONG = {"sin", "cos", "tan", "lgamma", "j0", "j1", "y0", "y1"}
 
 
 def is_jitted(value: object) -> bool:
@@ -41,6 +45,7 @@ class ScalarFunction:
         self.python = self.jitted.fn
         self._given: dict[str, Any] = {}
         self.results = results
+        self.contracts = True
         self.signature = inspect.signature(self.python)
         self.compiled_in = [
             "constexpr" in str(parameter.annotation)
@@ -82,6 +87,12 @@ class ScalarFunction:
                 if hasattr(value, "cache_key") or isinstance(value, tl.constexpr | tl.dtype)
             ]
         )
+
+    @functools.cached_property
+    def weight(self) -> int:
+        """Roughly how much code it compiles to, in additions."""
+        calls = re.findall(r"libdevice\.(\w+)", "".join(map(source_of, self.with_callees())))
+        return 1 + min(3, len(calls)) + 10 * len(_LONG.intersection(calls))
 
     @functools.cached_property
     def operators(self) -> set[type]:

@@ -76,7 +76,8 @@ class Group:
             facts.extend((len(owners), grid.programs, *grid.geometry))
             owners.extend(array("i", [n]) * triton.cdiv(grid.programs, tiles))
         constants, table = (*work.constants, rows), Parameter("*i64", 8)
-        variant = Variant(pointwise_list, (table,), ("i32",), constants, work.grid.warps)
+        options = work.grid.warps, work.contracts
+        variant = Variant(pointwise_list, (table,), ("i32",), constants, *options)
         self.launch = bind(variant, device, len(owners), (len(members),))
         padding = bytes(len(owners) % 2 * 4)
         self.tables = TableCache(device, facts.tobytes() + owners.tobytes() + padding)

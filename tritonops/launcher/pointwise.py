@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton.language as tl
@@ -17,7 +17,7 @@ from .formats import FORMATS, Format, format_of
 from .function import ScalarFunction
 from .kernel import pointwise
 from .operands import Constant, Number, Spec, View, as_number
-from .promotion import category, is_narrow
+from .promotion import ROUNDED, category, is_narrow
 from .scalars import identity
 from .tiling import Stream, arrange, lay_out
 
@@ -47,13 +47,22 @@ class Arithmetic(NamedTuple):
     """How inputs reach the function."""
 
     dtype: torch.dtype
-    # What is first rounded to a narrow `dtype`. PyTorch spares scalars, except in comparisons.
+    # What is first rounded to a narrow `dtype`. Most ops spare what comes from the host.
     rounds: Literal["nothing", "tensors", "everything"] = "tensors"
     counts_bools: bool = False  # as integers, since one bit wraps where True + True is True
+    promotes: bool = True  # tensors to `dtype`. Otherwise only Python's floats take it
 
     @classmethod
     def of(cls, common: torch.dtype, promotion: str, counts_bools: bool) -> "Arithmetic":
-        return cls(common, "everything" if promotion == "bool" else "tensors", counts_bools)
+        rounds_numbers = promotion in ("bool", ROUNDED)
+        rounds: Any = "everything" if rounds_numbers else "tensors"
+        return cls(common, rounds, counts_bools, promotion != "none")
+
+    def of_operand(self, operand: View | Number) -> "Arithmetic":
+        is_float = isinstance(operand, Number) and not operand.is_tensor
+        if self.promotes or (is_float and operand.dtype.is_floating_point):
+            return self
+        return Arithmetic(operand.dtype, counts_bools=self.counts_bools)
 
     @property
     def format(self) -> Format:
@@ -67,7 +76,8 @@ class Arithmetic(NamedTuple):
     def rounding(self, operand: View | Number) -> Format | None:
         if operand.dtype in (self.dtype, torch.bool) and isinstance(operand, View):
             return None
-        is_rounded = self.rounds == "everything" or (self.rounds == "tensors" and operand.shape)
+        is_tensor = isinstance(operand, View)
+        is_rounded = self.rounds == "everything" or (self.rounds == "tensors" and is_tensor)
         is_coarse = self.dtype == torch.bool or (is_narrow(self.dtype) and is_rounded)
         return format_of(self.dtype) if is_coarse else None
 
@@ -131,7 +141,7 @@ def pointwise_work(
     for n, operand in enumerate(inputs):
         if isinstance(operand, Constant):
             continue
-        own = arithmetic or Arithmetic(operand.dtype)
+        own = arithmetic.of_operand(operand) if arithmetic else Arithmetic(operand.dtype)
         if isinstance(operand, Number):
             specs.append(Spec(len(operands)))
             operands.append(call.scalar(operand, own.format))
@@ -156,7 +166,7 @@ def pointwise_work(
         function.fingerprint + repr(constants),
     )
     compiled_in = function.given(constants), job, tiling
-    return [Work(pointwise, compiled_in, grid, operands, views, len(written))]
+    return [Work(pointwise, compiled_in, grid, operands, views, len(written), function.contracts)]
 
 
 def _moves(view: View) -> bool:

@@ -7,7 +7,8 @@ import torch
 
 from .operands import Number, View
 
-PROMOTIONS = ("default", "int_to_float", "bool")
+PROMOTIONS = ("default", "int_to_float", "bool", "none")
+ROUNDED = "rounded"  # as "default", but numbers too are rounded to a narrow common dtype
 
 
 def category(dtype: torch.dtype) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 import triton
 
+from .branches import with_branches_checked
 from .cache import Plans, Refusal
 from .call import Call
 from .formats import FORMATS
@@ -26,6 +27,7 @@ class UserFunction:
         self, function: ScalarFunction, promotion: str, out_dtypes: Sequence[torch.dtype | None]
     ) -> None:
         self.function, self.promotion, self.out_dtypes = function, promotion, out_dtypes
+        function.jitted = with_branches_checked(function.jitted)
         self.name: str = function.python.__name__
         self.labels = list(function.signature.parameters)
         self.constants = [n for n, is_constant in enumerate(function.compiled_in) if is_constant]
@@ -130,7 +132,8 @@ class Backward(UserFunction):
                 f"and then the {input_count} input(s), got {inspect.signature(python)}"
             )
         jitted, self.differentiable = _without_nones(triton.jit(python))
-        super().__init__(ScalarFunction(jitted, input_count), "int_to_float", ())
+        promotion = "none" if forward.promotion == "none" else "int_to_float"
+        super().__init__(ScalarFunction(jitted, input_count), promotion, ())
         self.constants = sorted(
             {*self.constants, *(self.grad_count + n for n in forward.constants)}
         )

@@ -90,7 +90,7 @@ def selu(input):
     return elu(input, like(input, 1.6732632423543772), like(input, 1.0507009873554805), 1)
 
 
-@pointwise(functional.threshold, promotion=FIRST)
+@pointwise(functional.threshold, promotion=FIRST, jumps=True)
 def threshold(input, threshold, value, DTYPE: tl.constexpr):
     return tl.where(input <= rounded(threshold, DTYPE), value, input)
 
@@ -113,7 +113,7 @@ def hardswish(input):
     return divide(input * relu6(input + 3), 6)
 
 
-@pointwise(functional.hardshrink)
+@pointwise(functional.hardshrink, jumps=True)
 def hardshrink(input, lambd=0.5, DTYPE: tl.constexpr = None):
     return tl.where(tl.abs(input) <= rounded(lambd, DTYPE), 0, input)
 

@@ -75,12 +75,12 @@ def abs(input):
     return magnitude(input)
 
 
-@pointwise(torch.sign)
+@pointwise(torch.sign, jumps=True)
 def sign(input):
     return (input > 0).to(input.dtype) - (input < 0).to(input.dtype)
 
 
-@pointwise(torch.sgn)
+@pointwise(torch.sgn, jumps=True)
 def sgn(input):
     return sign(input)
 

@@ -72,7 +72,7 @@ def softplus_backward(grad_output, input, beta, threshold):
     return tl.where(input * beta > threshold, grad_output, divide(grad_output * grown, grown + 1))
 
 
-@pointwise(aten.threshold_backward, promotion=TENSORS, layout=["input", "grad_output"])
+@pointwise(aten.threshold_backward, promotion=TENSORS, layout=["input", "grad_output"], jumps=True)
 def threshold_backward(grad_output, input, threshold, DTYPE: tl.constexpr):
     return tl.where(input <= rounded(threshold, DTYPE), 0, grad_output)
 
@@ -89,28 +89,28 @@ def elu_backward(grad_output, alpha, scale, input_scale, is_result: tl.constexpr
     return tl.where(x <= 0, grad_output * input_scale * below, grad_output * scale)
 
 
-@pointwise(aten.hardtanh_backward, promotion=TENSORS)
+@pointwise(aten.hardtanh_backward, promotion=TENSORS, jumps=True)
 def hardtanh_backward(grad_output, input, min_val, max_val):
     return tl.where((input <= min_val) | (input >= max_val), 0, grad_output)
 
 
-@pointwise(aten.hardsigmoid_backward)
+@pointwise(aten.hardsigmoid_backward, jumps=True)
 def hardsigmoid_backward(grad_output, input):
     return tl.where(tl.abs(input) < 3, divide(grad_output, 6), 0)
 
 
-@pointwise(aten.hardswish_backward)
+@pointwise(aten.hardswish_backward, jumps=True)
 def hardswish_backward(grad_output, input):
     inside = grad_output * (divide(input, 3) + 0.5)
     return tl.where(input <= -3, 0, tl.where(input < 3, inside, grad_output))
 
 
-@pointwise(aten.hardshrink_backward, promotion=TENSORS)
+@pointwise(aten.hardshrink_backward, promotion=TENSORS, jumps=True)
 def hardshrink_backward(grad_out, input, lambd, DTYPE: tl.constexpr):
     return tl.where(tl.abs(input) <= rounded(lambd, DTYPE), 0, grad_out)
 
 
-@pointwise(aten.softshrink_backward, promotion=TENSORS)
+@pointwise(aten.softshrink_backward, promotion=TENSORS, jumps=True)
 def softshrink_backward(grad_output, input, lambd, DTYPE: tl.constexpr):
     return hardshrink_backward(grad_output, input, lambd, DTYPE)
 

@@ -83,7 +83,7 @@ def clamp_max(input, max):
     return smaller(input, max)
 
 
-@pointwise(torch.heaviside)
+@pointwise(torch.heaviside, jumps=True)
 def heaviside(input, values):
     return tl.where(input == 0, values, (input > 0).to(input.dtype))
 

@@ -22,6 +22,7 @@ from .form import DEFAULT, Definition, Form
 Function = Callable[..., Any]
 
 definitions: dict[str, Definition] = {}
+conditions: dict[Function, Callable[..., bool]] = {}  # each twin's `accepts`
 foreaches: dict[str, Foreach] = {}
 _by_aten_name: dict[str, tuple[Definition, bool]] = {}  # and whether that is its in-place form
 _OUT = Parameter("out", Parameter.KEYWORD_ONLY, default=None)
@@ -36,17 +37,20 @@ def pointwise(
     results: int = 1,
     aliases: Sequence[str] = (),
     accepts: Callable[..., bool] | None = None,
+    jumps: bool = False,
 ) -> Callable[[Function], Any]:
     """Define the op that has the function's name. Gives the jitted function, for others to call.
 
     The parameters are the ATen op's, in its order, under the names that `twin` has for them.
     `accepts` sends a public call to `twin` for a reason that no plan can know. An alias that starts
-    with an underscore is ATen's alone.
+    with an underscore is ATen's alone. `jumps` marks a function that is not continuous.
     """
 
     def define(python: Function) -> Any:
         function = ScalarFunction(python, results)
-        definition = Definition(python.__name__, function, promotion, takes_complex, layout)
+        definition = Definition(python.__name__, function, promotion, takes_complex, layout, jumps)
+        if accepts:
+            conditions[twin] = accepts
         definitions[definition.name] = definition
         for name in (definition.name, *aliases):
             in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"

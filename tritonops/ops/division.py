@@ -5,11 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.scalars import (
-    divide,
-    like,
-    over,
-)
+from ..launcher.promotion import ROUNDED
+from ..launcher.scalars import divide, like, over
 from .definition import pointwise
 from .form import DEFAULT, INT_TO_FLOAT
 
@@ -29,20 +26,20 @@ def _overshoots(rest, divisor):
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
-@pointwise(torch.fmod)
+@pointwise(torch.fmod, promotion=ROUNDED, jumps=True)
 def fmod(input, other):
     return (
         libdevice.fmod(input, other) if input.dtype.is_floating() else _truncated(input, other)[1]
     )
 
 
-@pointwise(torch.remainder)
+@pointwise(torch.remainder, promotion=ROUNDED, jumps=True)
 def remainder(input, other):
     rest = fmod(input, other)
     return tl.where(_overshoots(rest, other), rest + other, rest)
 
 
-@pointwise(torch.floor_divide)
+@pointwise(torch.floor_divide, jumps=True)
 def floor_divide(input, other):
     if input.dtype.is_floating():
         # As Python does it: flooring a rounded quotient would make 1 // 0.1 ten.

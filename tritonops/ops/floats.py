@@ -14,27 +14,27 @@ from .definition import pointwise, with_out
 from .form import BOOL, FIRST, INT_TO_FLOAT
 
 
-@pointwise(torch.floor)
+@pointwise(torch.floor, jumps=True)
 def floor(input):
     return libdevice.floor(input) if input.dtype.is_floating() else input
 
 
-@pointwise(torch.ceil)
+@pointwise(torch.ceil, jumps=True)
 def ceil(input):
     return libdevice.ceil(input) if input.dtype.is_floating() else input
 
 
-@pointwise(torch.trunc, aliases=["fix"])
+@pointwise(torch.trunc, aliases=["fix"], jumps=True)
 def trunc(input):
     return libdevice.trunc(input) if input.dtype.is_floating() else input
 
 
-@pointwise(torch.frac)
+@pointwise(torch.frac, jumps=True)
 def frac(input):
     return input - trunc(input)
 
 
-@pointwise(torch.round)
+@pointwise(torch.round, jumps=True)
 def round(input, decimals=0):
     if input.dtype.is_floating():
         if decimals == 0:
@@ -51,7 +51,7 @@ def round(input, decimals=0):
     return input
 
 
-@pointwise(torch.frexp, results=2)
+@pointwise(torch.frexp, results=2, jumps=True)
 def frexp(input):
     is_ordinary = (input != 0) & (tl.abs(input) < float("inf"))
     exponent = tl.where(is_ordinary, libdevice.ilogb(input) + 1, 0)
@@ -67,7 +67,7 @@ def ldexp(input, other, INPUT: tl.constexpr, SECOND: tl.constexpr):
         return input * libdevice.exp2(other)
 
 
-@pointwise(torch.nextafter)
+@pointwise(torch.nextafter, jumps=True)
 def nextafter(input, other, DTYPE: tl.constexpr):
     if DTYPE.primitive_bitwidth > 16:
         return libdevice.nextafter(input, other)
@@ -87,7 +87,7 @@ def _largest(dtype):
     return torch.finfo(getattr(torch, dtype.codegen_name())).max
 
 
-@pointwise(torch.nan_to_num, promotion=FIRST)
+@pointwise(torch.nan_to_num, promotion=FIRST, jumps=True)
 def nan_to_num(input, nan=None, posinf=None, neginf=None, DTYPE: tl.constexpr = None):
     result = input
     if input.dtype.is_floating():

@@ -44,6 +44,7 @@ class Definition:
     promotion: str | Callable[..., str]  # or a function of the constexpr arguments
     takes_complex: bool
     layout: Sequence[str] | None  # CONTIGUOUS, or the arguments whose strides the result follows
+    jumps: bool  # so that in fused code its operands must be rounded as PyTorch's are
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, Parameter]:

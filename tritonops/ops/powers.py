@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ..launcher.promotion import ROUNDED
 from ..launcher.scalars import (
     divide,
     hypotenuse,
@@ -48,7 +49,7 @@ def _power_by_number(x, exponent):
     return x
 
 
-@pointwise(torch.pow)
+@pointwise(torch.pow, promotion=ROUNDED)
 def pow(input, exponent, SECOND: tl.constexpr):
     if input.dtype.is_int():
         return _integer_power(input, exponent)

@@ -12,6 +12,10 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 
+class SourceError(TypeError):
+    """A fault in a user's function, raised from inside Triton's front end."""
+
+
 class Parameter(NamedTuple):
     """What the compiler may assume of one operand."""
 
@@ -29,6 +33,7 @@ class Variant:
     geometry: tuple[str, ...]
     constants: tuple[Any, ...]
     warps: int
+    contracts: bool = True  # `a * b + c` to one multiply-add, which rounds once
 
 
 def with_constexprs(value: Any) -> Any:
@@ -61,11 +66,19 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     }
     options = {
         "num_warps": variant.warps,
-        "enable_fp_fusion": True,
+        "enable_fp_fusion": variant.contracts,
         "debug": triton.knobs.runtime.debug,
         "sanitize_overflow": False,  # offsets may wrap in lanes that are masked off
     }
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
     source = triton.compiler.ASTSource(variant.kernel, signature, constants, facts)
-    return triton.compile(source, target=target, options=options)
+    try:
+        return triton.compile(source, target=target, options=options)
+    except triton.CompilationError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, SourceError):  # each calling function has wrapped it
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise cause from None

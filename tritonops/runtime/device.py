@@ -37,8 +37,13 @@ def selected(index: int) -> AbstractContextManager[Any]:
 def warp_size(device: torch.device) -> int:
     if INTERPRETED:
         return 32
-    with selected(index_of(device)):
-        return int(drivers.active.get_current_target().warp_size)
+    return _warp_size(drivers.active, index_of(device))
+
+
+@functools.cache  # on ROCm, finding the target reads all of the device's properties
+def _warp_size(driver: Any, index: int) -> int:
+    with selected(index):
+        return int(driver.get_current_target().warp_size)
 
 
 def description() -> str:
@@ -47,7 +52,7 @@ def description() -> str:
     device, target = drivers.active.get_active_torch_device(), drivers.active.get_current_target()
     name = (
         torch.cuda.get_device_name(device)
-        if torch.cuda.is_available()
+        if device.type == "cuda"
         else type(drivers.active).__name__
     )
     return f"{device}, {name}, compiling for {target.backend} {target.arch}"

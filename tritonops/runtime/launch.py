@@ -53,7 +53,7 @@ def bind(
         if current_device() != index:
             with selected(index):
                 launch(operands)
-        elif getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):
+        elif any(getattr(h, "calls", h) for h in (knobs.launch_enter_hook, knobs.launch_exit_hook)):
             compiled[programs, 1, 1](operands, *rest)  # a profiler is listening
         else:
             run(current_stream(index), *handles, operands, *rest)

@@ -1,0 +1,218 @@
+"""What PyTorch does only for device tensors. With no GPU, `test_stand_in.py` runs these."""
+
+import runpy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tritonops
+from tests import cuda_stand_in
+from tests.kinds import KINDS, assert_agrees_with_cpu, shifted
+from tests.support import ROOT, assert_same, launches, rand, run_python
+from tritonops import fuse
+from tritonops.fusion.backend import compile_graph
+
+pytestmark = pytest.mark.gpu
+each_kind = pytest.mark.parametrize("kind", KINDS)
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+inside = pytest.mark.skipif(not cuda_stand_in.IS_ACTIVE, reason="looks inside the CUDA stand-in")
+if cuda_stand_in.IS_ACTIVE:
+    from tests.cuda_stand_in import aten, kernels
+
+
+@each_kind
+def test_forward_and_backward(kind):
+    assert_agrees_with_cpu(kind, "cuda")
+
+
+@two_gpus
+@each_kind
+def test_a_device_that_is_not_the_current_one(kind):
+    assert_agrees_with_cpu(kind, "cuda:1")
+    assert torch.cuda.current_device() == 0
+
+
+@inside
+@each_kind
+@pytest.mark.parametrize("index", [0, 1])
+def test_every_launch_is_on_the_tensors_current_stream(kind, index):
+    stream = torch.cuda.Stream(index)
+    with torch.cuda.stream(stream), torch.cuda.device(0), kernels.watched() as seen:
+        assert_agrees_with_cpu(kind, stream.device)
+    assert {*seen} == {(index, stream.cuda_stream)}
+
+
+@pytest.mark.skipif(cuda_stand_in.IS_ACTIVE, reason="the stand-in's streams never lag")
+def test_a_side_stream_orders_our_launch_after_pytorchs():
+    x, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
+    tritonops.add(x, 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), launches(1):
+        torch.cuda._sleep(10**8)
+        x.fill_(5)
+        assert tritonops.add(x, 1).min() == 6
+
+
+def test_new_threads_train_at_once_from_cold():
+    op, start = fuse(lambda x, y: F.silu(x) * y), threading.Barrier(4)
+
+    def work(n):
+        x = torch.randn(5, 8, device=f"cuda:{n % torch.cuda.device_count()}", requires_grad=True)
+        start.wait()
+        return x, torch.autograd.grad(tritonops.mul(op(x, x), x), x, x)[0]
+
+    with launches(4 * 3), ThreadPoolExecutor(4) as pool:
+        results = [*pool.map(work, range(4))]
+    for x, grad in results:
+        x = x.detach().cpu().requires_grad_()
+        assert_same(grad, torch.autograd.grad(F.silu(x) * x * x, x, x)[0], exact=False)
+
+
+def nested(x):
+    inner = fuse(lambda x: shifted(x, x) * 2)
+    return fuse(lambda x: inner(x) * x)(x)
+
+
+def in_a_hook(x):
+    """Its first call and its first backward both come on the device's thread."""
+
+    def slope(grad):
+        with torch.enable_grad():
+            own = x.detach().requires_grad_()
+            return torch.autograd.grad(nested(own), own, grad)[0]
+
+    (y := x.clone()).register_hook(slope)
+    return y
+
+
+WAITS = {
+    "nested": nested,
+    "checkpoint": lambda x: checkpoint(nested, x, use_reentrant=False),
+    "reentrant checkpoint": lambda x: checkpoint(nested, x, use_reentrant=True),
+    "hook": in_a_hook,
+    "backend": torch.compile(lambda x: shifted(x, x) * 2 * x, backend=compile_graph),
+}
+
+
+@pytest.mark.parametrize("way", WAITS)
+def test_a_first_backward_waits_for_no_other_thread(way):
+    x = rand(8, requires_grad=True)
+    y = WAITS[way](x)
+    with launches():
+        y.sum().backward()
+    plain = x.detach().cpu()
+    assert_same(x.grad, 6 * plain * plain + 2, exact=False)
+
+
+def test_graphs_capture_every_kind_from_cold():
+    x, graph = rand(37, 37), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), launches():  # which fails on any synchronisation
+        results = {name: kind.ours(x, x[0]) for name, kind in KINDS.items()}
+    x.normal_()
+    graph.replay()
+    for name, kind in KINDS.items():
+        assert_same(results[name], kind.eager(x.cpu(), x[0].cpu()), exact=False)
+
+
+def test_cpu_tensors_beside_a_gpu():
+    x = torch.randn(3, 3)
+    with launches(0):
+        assert_same(tritonops.copy_(rand(3, 3), x), x)
+        assert_same(tritonops.triu(x), x.triu())
+        with pytest.raises(RuntimeError, match="same device"):
+            tritonops.diag_fill(x.cuda(), x[0])
+        for op in (tritonops.add, shifted, fuse(torch.add)):
+            with pytest.raises(RuntimeError, match="device"):
+                op(x.cuda(), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_wide_0_dim_tensor_is_rounded_on_the_device_and_not_on_the_host(dtype):
+    x, third = torch.randn(64).to(dtype), torch.tensor(1 / 3)
+    for op in (tritonops.mul, fuse(lambda x, s: x * s)):
+        with launches(2):
+            assert_same(op(x.cuda(), third.cuda()), (x.float() * third.to(dtype).float()).to(dtype))
+            assert_same(op(x.cuda(), third), (x.float() * third).to(dtype))
+
+
+def test_a_host_scalar_gets_its_gradient():
+    x, scale = rand(8), torch.tensor(2.0, requires_grad=True)
+    for op in (tritonops.mul, fuse(lambda x, s: x * s), shifted):
+        with launches():
+            (grad,) = torch.autograd.grad(op(x, scale).sum(), scale)
+        assert grad.is_cpu
+        assert_same(grad, x.cpu().sum(), exact=False)
+
+
+def test_transfers_each_way_under_the_switch():
+    x = torch.randn(4, 6)
+    with tritonops.enabled(include="all") as report:
+        there = x.pin_memory().to("cuda", non_blocking=True)
+        back = torch.empty(6, 4, dtype=torch.float64).copy_((there + 1).T)
+        assert there.copy_(torch.tensor(2.0)).tolist() == [[2] * 6] * 4
+    assert_same(back, (x + 1).T.double())
+    assert report.kernel_calls["add"] == 1
+    assert report.fallbacks["copy_", "tensors on several devices"] >= 3
+
+
+@inside
+def test_other_threads_run_while_the_switch_waits_for_a_transfer():
+    x, is_busy, waiting = rand(8), kernels.counter("is_busy"), kernels.counter("waiting")
+    with aten.own_copies(), tritonops.enabled(), ThreadPoolExecutor(1) as pool:
+        is_busy.value = 1
+        transfer = pool.submit(x.cpu)
+        while not waiting.value and not transfer.done():
+            pass
+        is_busy.value = 0
+        assert transfer.result().shape == x.shape
+
+
+@inside
+@each_kind
+def test_no_op_waits_for_the_device(kind):
+    x, count = rand(8, 8, requires_grad=True), kernels.counter("synchronisations")
+    before = count.value
+    with launches():
+        KINDS[kind].ours(x, x[0]).sum().backward()
+    assert count.value == before
+
+
+@inside
+@pytest.mark.parametrize("place", ["cpu", "cuda:1"])
+def test_the_stand_in_faults_on_a_pointer_that_is_not_the_devices(place):
+    @triton.jit
+    def through_table(table):
+        tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
+
+    own, foreign = rand(1), torch.zeros(1, device=place)
+    through_table[(1,)](torch.tensor([own.data_ptr()], device="cuda"))
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        through_table[(1,)](torch.tensor([foreign.data_ptr()], device="cuda"))
+    with pytest.raises(ValueError, match="cpu tensor"):
+        through_table[(1,)](torch.tensor([own.data_ptr()]))
+    assert (own.item(), foreign.item()) == (1, 0)
+
+
+def test_a_fork_after_import_can_use_the_gpu():
+    script = """
+import multiprocessing, torch, tritonops
+
+def work():
+    x = torch.ones(8)
+    return tritonops.add(x.cuda(), 2).cpu().equal(3 * x) and len(tritonops.runtime.launch.loaded)
+
+print(multiprocessing.get_context("fork").Pool(1).apply_async(work).get(100))
+"""
+    assert run_python("-c", script).split() == ["1"]
+
+
+def test_the_demo(capsys):
+    with launches():
+        runpy.run_path(str(ROOT / "examples/demo.py"))
+    assert torch.cuda.get_device_name() in capsys.readouterr().out

@@ -1,0 +1,21 @@
+"""A pytest plugin: a test that hangs ends its process, with every thread's stack."""
+
+import faulthandler
+import os
+
+import pytest
+
+SECONDS = float(os.environ.get("TEST_TIMEOUT", 300))
+_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.stash[_STDERR] = os.dup(2)  # the real one, since nothing is being captured now
+
+
+@pytest.fixture(autouse=True)
+def watchdog(request):
+    if not request.node.get_closest_marker("slow"):
+        faulthandler.dump_traceback_later(SECONDS, exit=True, file=request.config.stash[_STDERR])
+    yield
+    faulthandler.cancel_dump_traceback_later()
