@@ -18,7 +18,7 @@ test: $(ENVIRONMENT)
 	$(PYTEST) -n auto --dist worksteal -m "not slow"
 
 test-full: $(ENVIRONMENT)
-	$(PYTEST) -n auto --dist worksteal
+	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/test-full.journal
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check

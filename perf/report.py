@@ -53,8 +53,9 @@ def host(results):
     note = "" if results["gpu"] else " Launches are stubbed out, and PyTorch runs on the CPU."
     rows = results["host"].items()
     return (
-        f"Host time of a call.{note}",
-        ["call", "µs", "of a plain launch"],
+        "Host time of a call. The ratio is to `add`, with gradients where the call has them, or "
+        f"for a list to `torch._foreach_mul_`.{note}",
+        ["call", "µs", "of PyTorch's"],
         [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
     )
 

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import torch
 
-from tritonops.launcher import tiling
-from tritonops.launcher.cache import Bounded
+from tritonops.dispatch.cache import Bounded
+from tritonops.layout import tiling
+from tritonops.runtime import router
 
 from .cases import CASES
 from .peers import on_every_core
@@ -45,6 +46,8 @@ SQUARES = {
 
 def use(rules):
     tiling.RULES = rules
+    if native := router.native():
+        native.forget()
     for cache in CACHES:
         cache.clear()
 

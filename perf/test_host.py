@@ -1,12 +1,13 @@
 """Host time of a call on 16 elements. The simulator counts launches without running them."""
 
-import contextlib
+import functools
 import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,12 +16,14 @@ import triton.language as tl
 
 import tritonops
 from tritonops import simulator
+from tritonops.runtime import router
 
 from .case import DEVICE
 from .cases import gelu
 
 x, y, matrix = (torch.randn(shape, device=DEVICE) for shape in [(16,), (16,), (4, 4)])
 leaf, long = x.clone().requires_grad_(), torch.randn(1 << 16, device=DEVICE)
+rows, wide = long.view(-1, 4), x.to(torch.complex32)  # no kernel takes the latter
 sizes = itertools.cycle(range(100, 1 << 16, 4))
 thousand, ten_thousand = ([x.clone() for _ in range(count)] for count in (1000, 10_000))
 
@@ -48,25 +51,39 @@ def add(a, b):
 
 
 fused_gelu, compiled_gelu = tritonops.fuse(gelu), torch.compile(gelu)
+open_gelu = tritonops.fuse(functools.partial(gelu))
+ADD, TRACKED = (lambda: x + y), (lambda: leaf + y)
+# Each call, and PyTorch's own that it is measured against.
 CALLS = {
-    "a user's op": lambda: add(x, y),
-    "a user's op, out=": lambda: add(x, y, out=y),
-    "a user's op, with gradients": lambda: add(leaf, y),
-    "add": lambda: tritonops.add(x, y),
-    "add, with gradients": lambda: tritonops.add(leaf, y),
-    "add, through the switch": lambda: x + y,
-    "add, PyTorch's own": lambda: x + y,
-    "add, first sight of a shape": lambda: tritonops.add(long[: next(sizes)], 1.0),
-    "diag_fill": lambda: tritonops.diag_fill(matrix, 1.0),
-    "batch_diag": lambda: tritonops.batch_diag(matrix),
-    "fused gelu": lambda: fused_gelu(x),
-    "fused gelu, with gradients": lambda: fused_gelu(leaf),
-    "gelu under torch.compile": lambda: compiled_gelu(x),
-    "pack of 1,000": lambda: tritonops.pack(thousand),
-    "pack of 10,000": lambda: tritonops.pack(ten_thousand),
-    "foreach mul_ of 1,000": lambda: tritonops.mul_.foreach(thousand, 1.0),
-    "foreach mul_ of 10,000": lambda: tritonops.mul_.foreach(ten_thousand, 1.0),
+    "add, through the switch": (ADD, ADD),
+    "add, through the switch, left to PyTorch": (lambda: wide + wide, lambda: wide + wide),
+    "add": (lambda: tritonops.add(x, y), ADD),
+    "add, out=": (lambda: tritonops.add(x, y, out=y), ADD),
+    "a user's op": (lambda: add(x, y), ADD),
+    "a user's op, out=": (lambda: add(x, y, out=y), ADD),
+    "fused gelu": (lambda: fused_gelu(x), ADD),
+    "fused gelu, out=": (lambda: fused_gelu(x, out=y), ADD),
+    "fused gelu, not sealed": (lambda: open_gelu(x), ADD),
+    "gelu in eager": (lambda: gelu(x), ADD),
+    "gelu under torch.compile": (lambda: compiled_gelu(x), ADD),
+    "diag_fill": (lambda: tritonops.diag_fill(matrix, 1.0), ADD),
+    "a plain Triton launch": (plain, ADD),
+    "add, with gradients": (lambda: tritonops.add(leaf, y), TRACKED),
+    "a user's op, with gradients": (lambda: add(leaf, y), TRACKED),
+    "fused gelu, with gradients": (lambda: fused_gelu(leaf), TRACKED),
+    "add, first sight of a dense shape": (lambda: tritonops.add(long[: next(sizes)], 1.0), ADD),
+    "add, first sight of a broadcast": (
+        lambda: tritonops.add(rows[: next(sizes) // 4], x[:4]),
+        ADD,
+    ),
 }
+for label, members in [("1,000", thousand), ("10,000", ten_thousand)]:
+    theirs = functools.partial(torch._foreach_mul_, members, 1.0)
+    CALLS[f"foreach mul_ of {label}"] = (
+        functools.partial(tritonops.mul_.foreach, members, 1.0),
+        theirs,
+    )
+    CALLS[f"pack of {label}"] = functools.partial(tritonops.pack, members), theirs
 
 
 def seconds(function, count):
@@ -77,21 +94,20 @@ def seconds(function, count):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_host_time(name, benchmark, save):
-    call, count, plains = CALLS[name], 2 if ",000" in name else 200, []
-    switch = tritonops.enabled() if "switch" in name else contextlib.nullcontext()
-    with simulator.dry(), switch:
-        call(), plain()
-        # In turns, so that a busy machine slows both alike.
-        setup = lambda: plains.append(seconds(plain, 200))  # noqa: E731
-        benchmark.pedantic(lambda: seconds(call, count), setup=setup, rounds=25)
-    ratios = (
-        ours / count / base for ours, base in zip(benchmark.stats.stats.data, plains, strict=True)
+def test_host_time(name, save):
+    (ours, theirs), count, rounds = CALLS[name], 2 if ",000" in name else 200, []
+    router.native(waits=True)
+    switch = (
+        functools.partial(tritonops.enabled, include=["add"]) if "switch" in name else nullcontext
     )
-    save("host", "a plain Triton launch", seconds=statistics.median(plains), ratio=1)
-    save(
-        "host", name, seconds=benchmark.stats.stats.median / count, ratio=statistics.median(ratios)
-    )
+    with simulator.dry():
+        for _ in range(25):  # in turns, so that a busy machine slows both alike
+            with switch():
+                seconds(ours, 3)
+                own = seconds(ours, count)
+            rounds.append((own, own / seconds(theirs, count)))
+    own, ratio = map(statistics.median, zip(*rounds, strict=True))
+    save("host", name, seconds=own, ratio=ratio)
 
 
 FIRST_CALL = """
@@ -106,7 +122,10 @@ print(time.perf_counter() - start)
 """
 
 
-@pytest.mark.parametrize("wrapper", ["tritonops.fuse", "torch.compile"])
+# Without a GPU torch.compile would build C++, which is other work.
+@pytest.mark.parametrize(
+    "wrapper", ["tritonops.fuse", pytest.param("torch.compile", marks=pytest.mark.gpu)]
+)
 def test_first_call_with_cold_caches(wrapper, tmp_path, save):
     caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
     command = [sys.executable, "-c", FIRST_CALL.format(device=DEVICE, wrapper=wrapper)]

@@ -15,8 +15,8 @@ import tritonops
 from perf.cases import CASES
 from tools.samples import sample
 from tritonops import simulator
-from tritonops.ops.definition import definitions
-from tritonops.runtime.launch import loaded
+from tritonops.ops.publish import formulas
+from tritonops.runtime.loading import loaded
 from tritonops.simulator.driver import SimulatorDriver
 
 backend, arch, warp_size = sys.argv[1:4]
@@ -48,7 +48,7 @@ def every_kind():
         before = len(loaded)
         case.calling(case.ours)(*case.make(case.small))
         if case.kind == "dense" and len(loaded) > before:
-            code = assembly(list(loaded.values())[-1])
+            code = assembly(list(loaded.values())[-1].compiled)
             assert all(re.search(pattern, code) for pattern in WIDE[backend]), case.name
     for dtype in [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.complex128]:
         x = empty(5, 33, 33, dtype=dtype)
@@ -60,7 +60,7 @@ def every_kind():
 
 
 def every_op(dtype):
-    for name in definitions:
+    for name in formulas:
         before = simulator.launch_count()
         getattr(tritonops, name)(*sample(name, dtype))
         assert simulator.launch_count() == before + 1, name
@@ -70,6 +70,6 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     with simulator.dry():
         every_op(getattr(torch, sys.argv[4])) if sys.argv[4:] else every_kind()
-    for compiled in loaded.values():
-        assert not re.search(r"\.vgpr_spill_count: *[1-9]", assembly(compiled))
+    for kernel in loaded.values():
+        assert not re.search(r"\.vgpr_spill_count: *[1-9]", assembly(kernel.compiled))
     print(len(loaded))

@@ -1,4 +1,6 @@
 import gc
+import os
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -6,9 +8,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tritonops import simulator
-from tritonops.fusion import compiled
+from tritonops.fusion import tape_op
 from tritonops.simulator.machine import freeze_heap
 
+os.environ.setdefault("TRITONOPS_ROUTER", "native")  # so that no run depends on a build's pace
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
@@ -32,8 +35,18 @@ def small_heap():
 @pytest.fixture
 def traces():
     """A spy on the traces that fused functions make."""
-    with mock.patch.object(compiled, "trace", wraps=compiled.trace) as spy:
+    with mock.patch.object(tape_op, "trace", wraps=tape_op.trace) as spy:
         yield spy
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    places = Counter()
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            if places[item.function] % sweep.kwargs["every"]:
+                item.add_marker(pytest.mark.slow)
+            places[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ import triton
 
 import tritonops
 from tritonops import strides
-from tritonops.runtime import launch
+from tritonops.runtime import loading, router
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,8 +33,10 @@ def launches(expected=None, *, any_number=False):
         seen.append(args[:3])
         return original(self, *args)
 
+    native = router.launch_count()
     with mock.patch.object(launcher, "__call__", counted):
         yield seen
+    seen += [None] * (router.launch_count() - native)
     assert any_number or (seen if expected is None else len(seen) == expected), (
         f"{len(seen)} launches"
     )
@@ -43,9 +45,9 @@ def launches(expected=None, *, any_number=False):
 @contextlib.contextmanager
 def compilations():
     """The kernel variants that are first loaded in a block, once it has ended."""
-    before, new = set(launch.loaded), []
+    before, new = set(loading.loaded), []
     yield new
-    new += [key[0] for key in launch.loaded if key not in before]
+    new += [key[0] for key in loading.loaded if key not in before]
 
 
 def rand(*shape, dtype=torch.float32, **options):

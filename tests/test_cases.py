@@ -10,13 +10,14 @@ from tests.support import DEVICE, launches
 
 def outcome(case, function):
     torch.manual_seed(0)
-    args = case.make(case.small if DEVICE == "cpu" else case.full)
+    args = case.make(case.small) if DEVICE == "cpu" else case.timed_arguments()
     result = case.calling(function)(*args)
     written = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf._version]
     return written or tree_leaves(result)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sweep(every=4)
 def test_case(case):
     with launches():
         found = outcome(case, case.ours)

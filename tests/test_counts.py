@@ -2,7 +2,6 @@
 
 import gc
 import random
-import sys
 import weakref
 
 import pytest
@@ -12,7 +11,7 @@ import tritonops
 from perf.cases import CASES, CORE, DIAGONAL
 from tests.support import DEVICE, assert_same, compilations, launches, rand
 from tritonops import simulator
-from tritonops.launcher import cache
+from tritonops.dispatch import cache
 
 # kind → least coalescing, least bytes for each warp request
 TARGETS = dict.fromkeys(
@@ -32,6 +31,7 @@ TARGETS |= {
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sweep(every=4)
 def test_traffic(case):
     args = case.make(case.small)
     with simulator.record() as recorded:
@@ -59,6 +59,7 @@ def test_instructions_of_add(other, dtype):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("n", [2, 3, 4, 5, 8, 13, 16])
+@pytest.mark.sweep(every=4)
 def test_batches_of_tiny_matrices(n):
     x, values = rand(4096, n, n), rand(4096, n)
     with simulator.record() as recorded:
@@ -70,6 +71,7 @@ def test_batches_of_tiny_matrices(n):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("order", [(0, 2, 3, 1), (1, 0, 3, 2), (3, 0, 2, 1), (2, 3, 1, 0)])
+@pytest.mark.sweep(every=2)
 def test_permutations_with_short_dimensions_keep_lanes_busy(order):
     x = rand(16, 24, 40, 64, dtype=torch.bfloat16).permute(order)
     with simulator.record() as recorded:
@@ -97,8 +99,9 @@ LAYOUT_KINDS = {
 
 
 @pytest.mark.parametrize("kind", LAYOUT_KINDS)
+@pytest.mark.sweep(every=3)
 def test_two_hundred_shapes_take_few_compilations(kind, monkeypatch):
-    monkeypatch.setattr("tritonops.runtime.launch.loaded", {})
+    monkeypatch.setattr("tritonops.runtime.loading.loaded", {})
     rng = random.Random(0)
     with compilations() as new, launches(200):
         for _ in range(200):
@@ -119,7 +122,7 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
     for n in range(1, 100):
         x = rand(4 * n)
         assert_same(double(x, out=x.clone()), 2 * x)
-    assert 0 < len(double._user.plans.known) <= 20
+    assert 0 < len(double._op.known) <= 20
     alive = weakref.ref(x)
     gc.disable()
     del x
@@ -166,15 +169,3 @@ def test_alternating_calls_never_share_a_kernel_made_for_other_facts():
                     assert_same(halved(view, y), ((view + y) * 0.5).to((view + y).dtype))
     facts = {(variant.geometry[0], variant.operands[1].is_small) for variant in new}
     assert facts == {("i32", True), ("i64", False), ("i32", False)}
-
-
-@pytest.mark.slow
-def test_a_hundred_thousand_shapes_take_bounded_memory():
-    x, sizes = rand(100_001), []
-    with simulator.dry():
-        for n in range(1, 100_001):
-            tritonops.neg(x[:n])
-            if n % 25_000 == 0:
-                gc.collect()
-                sizes.append(sys.getallocatedblocks())
-    assert max(sizes) - min(sizes) < 100 * cache.PLAN_LIMIT

@@ -205,7 +205,7 @@ import multiprocessing, torch, tritonops
 
 def work():
     x = torch.ones(8)
-    return tritonops.add(x.cuda(), 2).cpu().equal(3 * x) and len(tritonops.runtime.launch.loaded)
+    return tritonops.add(x.cuda(), 2).cpu().equal(3 * x) and len(tritonops.runtime.loading.loaded)
 
 print(multiprocessing.get_context("fork").Pool(1).apply_async(work).get(100))
 """

@@ -18,9 +18,9 @@ from tests.support import (
     scattered,
     twin_of,
 )
-from tritonops.banded import definitions
+from tritonops.banded import references
 
-SEEDS = [pytest.param(seed, marks=pytest.mark.slow if seed >= 16 else ()) for seed in range(160)]
+SEEDS = range(160)
 
 
 def filled(x, values, offset=0):
@@ -65,6 +65,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep(every=40)
 def test_updates_in_any_layout(seed):
     _, x, offset, values = draw(seed)
     for name, reference in [("diag_fill", filled), ("diag_add", added)]:
@@ -78,6 +79,7 @@ def test_updates_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep(every=40)
 def test_bands_in_any_layout(seed):
     rng, x, offset, _ = draw(seed)
     counts, name = [rng.choice([-1, 0, 1, 3, 200]) for _ in "lu"], rng.choice(["tril", "triu"])
@@ -91,6 +93,7 @@ def test_bands_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep(every=40)
 def test_reads_in_any_layout(seed):
     rng, x, offset, _ = draw(seed)
     dims = rng.sample(range(x.ndim), 2)
@@ -110,6 +113,7 @@ def test_reads_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep(every=40)
 def test_paddle_band_in_any_layout(seed):
     rng, x, _, _ = draw(seed)
     scale = scattered(rng, rng.choice([x.shape[:-1], x.shape[-2:-1]]), x.dtype)
@@ -120,6 +124,7 @@ def test_paddle_band_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("m, n", list(itertools.product([1, 2, 3, 4, 5, 9], repeat=2)))
+@pytest.mark.sweep(every=17)
 def test_vectors_that_span_rows_and_matrices(m, n):
     x, scale = rand(7, m, n, dtype=torch.bfloat16), rand(7, m, dtype=torch.bfloat16)
     for offset in range(-m, n + 1):
@@ -132,11 +137,12 @@ def test_vectors_that_span_rows_and_matrices(m, n):
         expected = paddle_fill(x, scale, *counts)
         with launches(1):
             assert_same(tritonops.diag_fill_band(x, scale, *counts), expected)
-        assert_same(definitions.diag_fill_band(x, scale, *counts), expected, strides=True)
-        assert_same(definitions.band_part(x, *counts), banded(x, *counts))
+        assert_same(references.diag_fill_band(x, scale, *counts), expected, strides=True)
+        assert_same(references.band_part(x, *counts), banded(x, *counts))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sweep(every=6)
 def test_each_dtype(dtype):
     x, values = rand(2, 6, 16, dtype=dtype), rand(2, 6, dtype=dtype)
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
@@ -150,11 +156,12 @@ def test_each_dtype(dtype):
         assert_same(tritonops.eye(6, 16, dtype=dtype, device=DEVICE), torch.eye(6, 16).to(dtype))
         total = tritonops.trace(x)
     assert_same(total, x.to(wide).diagonal(0, -2, -1).sum(-1).to(total.dtype), exact=False)
-    assert_same(definitions.diag_fill(x, values, 0), filled(x, values))
-    assert_same(definitions.diag_add(x, values, 0), expected_sum)
+    assert_same(references.diag_fill(x, values, 0), filled(x, values))
+    assert_same(references.diag_add(x, values, 0), expected_sum)
 
 
 @pytest.mark.parametrize("dtype", COMPLEX)
+@pytest.mark.sweep(every=2)
 def test_real_values_and_conjugate_views(dtype):
     x, values = rand(3, 5, 5, dtype=dtype).mH, rand(3, 5, dtype=dtype).conj()
     plain = x.resolve_conj()
@@ -176,7 +183,7 @@ def test_values_are_cast_to_the_matrix():
         assert_same(tritonops.diag_add_(counts.clone(), 2.7), added(counts, 2))
         assert_same(tritonops.diag_fill(x, 1 / 3), filled(x, torch.tensor(1 / 3, dtype=x.dtype)))
         assert_same(tritonops.diag_fill(x, torch.tensor(5)), filled(x, 5))  # a CPU scalar
-    assert_same(definitions.diag_add(counts, 2.7, 0), added(counts, 2))
+    assert_same(references.diag_add(counts, 2.7, 0), added(counts, 2))
 
 
 @pytest.mark.parametrize("offset", [2**63 - 1, -(2**63), 2**31, -(2**32)])
@@ -189,7 +196,7 @@ def test_huge_offsets(offset):
         assert_same(tritonops.diag_fill(x, 1, offset), x)
         assert_same(tritonops.band_part(x, offset, offset), x)
     assert tritonops.batch_diag(x, offset).shape == (0,)
-    assert_same(definitions.diag_fill(x, 1, offset), x)
+    assert_same(references.diag_fill(x, 1, offset), x)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
@@ -227,7 +234,7 @@ def test_fill_diagonal_on_a_view_is_numpys(shape, wrap):
     numpy.fill_diagonal(expected[..., :-2], 7, wrap)
     with launches(1):
         tritonops.fill_diagonal_(base[..., :-2], 7, wrap)
-    definitions.fill_diagonal_(by_torch[..., :-2], 7, wrap)
+    references.fill_diagonal_(by_torch[..., :-2], 7, wrap)
     assert_same(base, torch.from_numpy(expected)), assert_same(by_torch, base)
 
 

@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
 from tools.samples import sample
+from tritonops.dispatch.aten import binders, covered
 from tritonops.dropin import switch
-from tritonops.launcher import twins
-from tritonops.launcher.context import is_composite
-from tritonops.ops.definition import definitions
+from tritonops.ops.publish import formulas
+from tritonops.runtime.torch_state import is_composite
 
-EVERY = switch.overloads(switch._selection("all", ()))
+EVERY = binders(switch._selection("all", ()))
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def test_no_composite_is_overridden():
     assert len(EVERY) > 400 and not any(map(is_composite, EVERY))
 
 
-@pytest.mark.parametrize("name", sorted(definitions))
+@pytest.mark.parametrize("name", sorted(formulas))
 def test_every_op_that_the_switch_lists_is_reached(name):
     args = sample(name, torch.float32, DEVICE)
     with tritonops.enabled(include=[name]) as report, launches():
@@ -51,12 +51,12 @@ def test_every_op_that_the_switch_lists_is_reached(name):
 
 
 def test_every_other_op_that_the_switch_lists_is_reached():
-    listed = switch._selection("all", ()) - definitions.keys()
+    listed = switch._selection("all", ()) - formulas.keys()
     x = rand(4, 4)
     with tritonops.enabled(include="all") as report:
         x.clone().fill_(1), torch.cat([x, x]), torch._foreach_neg([x]), torch.eye(4, device=DEVICE)
         x.tril(), x.triu(), x.trace(), x.diag_embed(), x.diagonal_scatter(x[0]), x.diag()
-    assert {twins.covered[name].op for name in report.kernel_calls} >= listed
+    assert {covered[name].op for name in report.kernel_calls} >= listed
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.mish])
@@ -140,7 +140,7 @@ def test_programs_give_the_same_results(name):
     with tritonops.enabled(include="all") as report:
         found = PROGRAMS[name](x)
     torch.testing.assert_close(found, expected, check_stride=name != "empty")
-    assert report.kernel_calls or report.fallbacks
+    assert report.kernel_calls, str(report)
 
 
 ERRORS = [
@@ -226,6 +226,7 @@ OPTIMISERS = [
 
 
 @pytest.mark.parametrize("make", OPTIMISERS)
+@pytest.mark.sweep(every=3)
 def test_optimisers_and_clipping(make):
     def train():
         torch.manual_seed(0)

@@ -26,8 +26,8 @@ from tests.support import (
     scattered,
     twin_of,
 )
-from tritonops.launcher.operands import Number, View
-from tritonops.launcher.promotion import common_dtype
+from tritonops.planning.operands import Number, View
+from tritonops.planning.promotion import common_dtype
 
 
 @tritonops.elementwise
@@ -78,6 +78,7 @@ def check_layouts(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sweep(every=4)
 def test_any_layout(seed):
     check_layouts(seed)
 
@@ -109,6 +110,7 @@ def test_column_broadcast_of_any_length(length):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+@pytest.mark.sweep(every=4)
 def test_every_permutation(order):
     x = rand(3, 20, 2, 68).permute(order)
     y = rand(*x.shape)
@@ -407,6 +409,7 @@ PAIRS = [
 
 @pytest.mark.filterwarnings("ignore:.*imaginary part")
 @pytest.mark.parametrize("source, target", PAIRS)
+@pytest.mark.sweep(every=3)
 def test_copy_casts_like_torch(source, target):
     x = (rand(500, dtype=torch.complex128 if source.is_complex else torch.float64) * 20).cpu()
     x[:3] = torch.tensor([0, -0.0, 0.5])

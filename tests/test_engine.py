@@ -119,6 +119,7 @@ def norm_and_reshape(x, weight):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sweep(every=2)
 def test_the_backend_forward_and_backward(dynamic):
     torch.compiler.reset()
     compiled = torch.compile(norm_and_reshape, backend=compile_graph, dynamic=dynamic)

@@ -69,9 +69,8 @@ BINARY = [
 ]
 
 
-@pytest.mark.parametrize(
-    "seed", [n if n < 5 else pytest.param(n, marks=pytest.mark.slow) for n in range(150)]
-)
+@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.sweep(every=75)
 def test_random_graphs(seed):
     def function(*values):
         rng, values = random.Random(seed), list(values)

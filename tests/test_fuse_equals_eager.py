@@ -26,7 +26,8 @@ from tests.support import (
     rand,
 )
 from tritonops import fuse
-from tritonops.fusion import planner, recording
+from tritonops.fusion.capture import recording
+from tritonops.fusion.compiler import planner
 
 SCALE = 2.0
 config = types.SimpleNamespace(scale=2.0)
@@ -369,9 +370,8 @@ TERMS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "seed", [n if n < 3 else pytest.param(n, marks=pytest.mark.slow) for n in range(100)]
-)
+@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.sweep(every=50)
 def test_random_functions_under_changing_state(seed):
     rng = random.Random(seed)
     terms = [(rng.choice(TERMS), rng.randrange(n + 2), rng.randrange(n + 2)) for n in range(4)]

@@ -32,7 +32,7 @@ def test_a_run_survives_a_hung_test_stops_in_time_and_says_what_it_left(
     assert capsys.readouterr().out.splitlines() == [
         "them: 1 passed, 2 failed, 1 skipped, 2 not run. Time ran out",
         "  hung: test_them.py::test_hangs",
-        "  failed: test_them.py::test_fails",
+        "  failed: test_them.py::test_fails assert False",
         "  1 skipped, for a reason",
         "  2 not run, test_them.py",
     ]

@@ -6,12 +6,12 @@ import torch
 import tritonops
 from tests.support import DEVICE, assert_same, launches
 from tools.samples import arguments, sample
-from tritonops.launcher import twins
-from tritonops.launcher.context import overloads_of
-from tritonops.ops.definition import definitions
+from tritonops.dispatch.aten import covered
+from tritonops.ops.publish import formulas
+from tritonops.runtime.torch_state import overloads_of
 
 LEFT_OUT = ("equal", "rrelu", "special_", "digamma", "polygamma", "igamma", "__xor", "__ixor")
-BACKWARD_OPS = [name for name in definitions if name.endswith("_backward")]
+BACKWARD_OPS = [name for name in formulas if name.endswith("_backward")]
 
 
 def test_every_op_tagged_pointwise_is_here():
@@ -19,11 +19,11 @@ def test_every_op_tagged_pointwise_is_here():
         n[6:].split(".")[0] for n in torch._C._dispatch_get_all_op_names() if n[:6] == "aten::"
     }
     tagged = {n for n in names if any(torch.Tag.pointwise in o.tags for o in overloads_of(n))}
-    missing = tagged - {*tritonops.__all__, *twins.covered}
+    missing = tagged - {*tritonops.__all__, *covered}
     assert len(tagged) > 200 and not {name for name in missing if not name.startswith(LEFT_OUT)}
 
 
-@pytest.mark.parametrize("name", sorted(set(definitions) - {"frexp"}))
+@pytest.mark.parametrize("name", sorted(set(formulas) - {"frexp"}))
 def test_out_in_place_and_gradient(name):
     op, args = getattr(tritonops, name), sample(name, torch.float32, DEVICE)
     with launches(2):

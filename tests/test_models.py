@@ -44,6 +44,7 @@ class Pointwise(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("make", [models.gpt2, models.llama, models.t5, models.resnet, models.lstm])
+@pytest.mark.sweep(every=5)
 def test_training_with_the_switch(make, record_property):
     run = models.train(make, SGD)
     with Pointwise() as seen:
@@ -56,7 +57,7 @@ def test_training_with_the_switch(make, record_property):
     missed = report.fallbacks.total() + sum(name not in known for name in seen.names)
     share = report.kernel_calls.total() / (report.kernel_calls.total() + missed)
     record_property("share", share)
-    assert share >= 0.98, f"{report}\n{set(seen.names) - known}"
+    assert share >= 0.99, f"{report}\n{set(seen.names) - known}"
 
 
 def compiled(model):
@@ -73,7 +74,7 @@ def test_training_under_the_backend(make):
 
 
 @pytest.mark.simulator
-def test_the_backend_halves_the_pointwise_bytes_of_gpt2(record_property):
+def test_the_backend_quarters_the_pointwise_bytes_of_gpt2(record_property):
     model, loss_of = models.gpt2()
     with Pointwise() as eager:
         loss_of(model).backward()
@@ -84,10 +85,11 @@ def test_the_backend_halves_the_pointwise_bytes_of_gpt2(record_property):
         loss_of(model).backward()
     share = (sum(launch.dram_bytes for launch in recorded) + left.bytes) / eager.bytes
     record_property("share", share)
-    assert recorded and share <= 0.5
+    assert recorded and share <= 0.25
 
 
 @pytest.mark.parametrize("make", [models.gpt2, lambda: models.llama(torch.float32)])
+@pytest.mark.sweep(every=2)
 def test_exported_models(make):
     model, tokens = make()[0].eval(), torch.randint(96, (2, 16), device=DEVICE)
     program = torch.export.export(model, (tokens,))

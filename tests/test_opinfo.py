@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import tritonops
 from tests.support import COMPLEX, DEVICE, FLOATS, assert_same, have_same_strides, launches
-from tritonops.launcher.formats import FORMATS
-from tritonops.ops.definition import definitions
+from tritonops.ops.publish import formulas
+from tritonops.planning.formats import FORMATS
 
 # PyTorch's OpInfo database imports expecttest, only for the base of a class that is not used here.
 sys.modules.setdefault("expecttest", unittest)
@@ -39,8 +39,10 @@ INFOS = [
 
 def cases():
     for n, info in enumerate(INFOS):
-        dtypes = [dtype for dtype in FORMATS if dtype in info.supported_dtypes(DEVICE)]
-        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 17 :][:1]}
+        # What only a GPU takes is left to PyTorch, since a planner asks the CPU.
+        supported = info.supported_dtypes(DEVICE) & info.supported_dtypes("cpu")
+        dtypes = [dtype for dtype in FORMATS if dtype in supported]
+        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 47 :][:1]}
         for dtype in dtypes:
             label = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
             if dtype in quick:
@@ -78,7 +80,7 @@ def is_left_to_torch(name, sample, results):
     tensors = tensors_in(sample.input, sample.args, sample.kwargs)
     values = tree_leaves((sample.input, sample.args, sample.kwargs))
     is_complex = any(t.is_complex() for t in tensors) or any(isinstance(v, complex) for v in values)
-    definition = definitions.get(
+    definition = formulas.get(
         {"max": "maximum", "min": "minimum", "true_divide": "div"}.get(name, name)
     )
     return (

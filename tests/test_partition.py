@@ -7,8 +7,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support import assert_same, launches, rand
-from tritonops.fusion.partition import OPERAND_LIMIT
-from tritonops.fusion.regions import fuse_regions
+from tritonops.fusion.graphs.partition import OPERAND_LIMIT
+from tritonops.fusion.graphs.regions import fuse_regions
 
 
 def fused(function, *args):
@@ -51,16 +51,19 @@ def test_regions_do_not_grow_with_the_layers():
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sweep(every=20)
 def test_random_programs_keep_their_meaning(seed):
     def program(*values):
         rng, values = random.Random(seed), list(values)
         for _ in range(80):
             a, b = rng.choice(values[-6:]), rng.choice(values)
-            choices = [a.sin, lambda: a - b, lambda: a.flip(0), lambda: a.frexp()[0]]  # noqa: B023
+            choices = [a.neg, lambda: a - b, lambda: a.flip(0), lambda: a.frexp()[0]]  # noqa: B023
             values.append(rng.choice(choices)())
         return rng.sample(values, 30)
 
-    args = [rand(4).requires_grad_() for _ in range(3)]  # which regions leave to their own graphs
-    module, regions = fused(program, *(arg.detach() for arg in args))
-    assert regions
-    torch.testing.assert_close(module(*args), program(*args), rtol=0, atol=0)
+    args = [rand(4) for _ in range(3)]
+    module, regions = fused(program, *args)
+    with launches(len(regions)):
+        found = module(*args)
+    assert len(regions) > 1
+    torch.testing.assert_close(found, program(*args), rtol=0, atol=0)

@@ -47,7 +47,8 @@ def test_generated_files_are_current():
     assert not stale, "run `make docs`"
 
 
-LAYERS = ["dropin", "fused", "fusion", "ops", "banded", "packing", "launcher", "runtime"]
+LAYERS = ["dropin", "fused", "fusion", "ops", "banded", "packing", "user_ops", "dispatch"]
+LAYERS += ["planning", "kernels", "layout", "runtime"]
 LAYERS += ["registry", "strides", "simulator"]
 
 
@@ -59,6 +60,12 @@ def test_imports_point_down():
                 for target in [node.module] if node.module else [n.name for n in node.names]:
                     layer = target.split(".")[0]
                     assert LAYERS.index(parts[0]) < LAYERS.index(layer) < len(LAYERS) - 1, path
+
+
+def test_no_folder_is_crowded():
+    for folder in (ROOT / "tritonops").rglob("*/"):
+        files = [path for path in folder.glob("*.py") if not path.name.startswith("__")]
+        assert len(files) <= 12 or folder.name == "ops", folder
 
 
 def private_names():

@@ -45,6 +45,7 @@ BINARY = ["pow", "atan2", "hypot", "fmod", "nextafter", "copysign"]
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", UNARY + BINARY)
+@pytest.mark.sweep(every=5)
 def test_libdevice(name, dtype):
     x = sample(dtype, 1024) * torch.logspace(-6, 12, 1024, dtype=dtype)
     x[:5] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan])
@@ -65,6 +66,7 @@ def copy(x, out, n, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("to", INTEGERS + FLOATS + [torch.bool])
 @pytest.mark.parametrize("source", INTEGERS + FLOATS)
+@pytest.mark.sweep(every=5)
 def test_casts(source, to):
     x = sample(torch.float32, 2048).abs().clamp(max=127).to(source)
     out = torch.empty(2048, dtype=to)
@@ -115,6 +117,7 @@ def transpose(x, out, rows, columns, TILE: tl.constexpr):
 @pytest.mark.parametrize("tile", [16, 64])
 @pytest.mark.parametrize("shape", [(128, 80), (67, 33)])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.sweep(every=5)
 def test_transpose_through_shared_memory(dtype, shape, tile):
     x, out = sample(dtype, *shape[::-1]), torch.empty(shape, dtype=dtype)
     transpose[tuple(triton.cdiv(size, tile) for size in shape)](x, out, *shape, tile)

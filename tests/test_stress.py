@@ -13,6 +13,7 @@ import tritonops
 from tests.support import FLOATS, INTEGERS, assert_same_storage, launches, on_cpu, rand
 from tests.support import assert_same as assert_same_values
 from tritonops import strides
+from tritonops.ops.joins import FEW
 
 CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 8
 REAL = [torch.bool, *INTEGERS, *FLOATS, torch.float32, torch.bfloat16]
@@ -147,6 +148,16 @@ def list_calls(rng):
         yield name, [*first, *tensors], None
 
 
+def launches_of(name, args, result):
+    touched = result.diagonal(args[-1], -2, -1) if name == "diag_add_" else result
+    if not touched.numel():
+        return [0]
+    if name in ("cat", "stack") and len(args) <= FEW:
+        return [len(args)]
+    # A list takes one for each layout that it has, and a slot of a flat buffer is aligned or not.
+    return range(1, 5) if name in LISTS[:4] else [1]
+
+
 def check(name, args, out):
     """A kernel must run, unless PyTorch refuses the call or there is nothing to write."""
     ours = OURS.get(name) or getattr(tritonops, name)
@@ -161,8 +172,7 @@ def check(name, args, out):
         return
     with launches(any_number=True) as seen:
         result = ours(*args, **options)
-    is_idle = name in ("tril_", "triu_", "diag_add_") and torch.equal(result.cpu(), expected)
-    assert seen or is_idle or not result.numel()
+    assert len(seen) in launches_of(name, args, result)
     assert_same_values(result, expected)
     for value in (*args, out):
         if isinstance(value, torch.Tensor):

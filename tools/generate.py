@@ -14,9 +14,9 @@ import torch
 
 import tritonops
 from perf import chart, report
+from tritonops.dispatch.aten import covered
 from tritonops.dropin.switch import DEFAULT
-from tritonops.launcher import twins
-from tritonops.ops.definition import definitions
+from tritonops.ops.publish import formulas
 
 from .samples import NUMBERS, arguments
 
@@ -32,21 +32,21 @@ def takes(name, dtype):
         getattr(tritonops, name)(*arguments(name, dtype))
     except (RuntimeError, TypeError):
         return False
-    return not dtype.is_complex or definitions[name].takes_complex
+    return not dtype.is_complex or formulas[name].takes_complex
 
 
 def ops_table():
     def family(name):
-        return definitions[name].function.python.__module__.rpartition(".")[2]
+        return formulas[name].function.python.__module__.rpartition(".")[2]
 
     def row(name):
-        aliases = [n for n, c in twins.covered.items() if c.op == name and n in BUILTINS]
+        aliases = [n for n, c in covered.items() if c.op == name and n in BUILTINS]
         names = ", ".join(f"`{n}`" for n in aliases if not n.endswith("_"))
         kinds = ", ".join(kind for kind, dtype in KINDS.items() if takes(name, dtype))
         return f"| {family(name)} | {names} | {'yes' * (f'{name}_' in BUILTINS)} | {kinds} |"
 
     header = ["| family | op and aliases | in place | on the kernel |", "| --- | --- | --- | --- |"]
-    return "\n".join(header + [row(n) for n in sorted(definitions, key=lambda n: (family(n), n))])
+    return "\n".join(header + [row(n) for n in sorted(formulas, key=lambda n: (family(n), n))])
 
 
 def default_ops():

@@ -12,8 +12,11 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
+
+from tritonops.runtime import router
 
 from .journal import Journal
 
@@ -53,7 +56,9 @@ def run_tests(folder, name, deadline, *arguments):
     results = journal.read()
     print(f"{name}: {journal.total()}" + ". Time ran out" * (status is None))
     failed = [
-        f"{state}: {test}" for test, (state, _) in results.items() if state in ("failed", "hung")
+        f"{state}: {test} {note}".strip()
+        for test, (state, note) in results.items()
+        if state in ("failed", "hung")
     ]
     left = Counter(
         f"skipped, {note.removeprefix('Skipped: ')}" if note else f"not run, {test.split('::')[0]}"
@@ -74,14 +79,16 @@ def main(folder, minutes=9):
     def until(ninths):
         return start + float(minutes) * 60 * ninths / 9
 
-    verdicts = [run_tests(folder, "smoke", until(1), *WORKERS, SMOKE)]
+    router.native()  # its build takes about as long as the smoke test, which does without it
+    with mock.patch.dict(os.environ, TRITONOPS_ROUTER="python"):
+        verdicts = [run_tests(folder, "smoke", until(1), *WORKERS, SMOKE)]
     run([sys.executable, "-m", "perf.peers"], Path(os.devnull), until(3))
     timings = ["perf/test_kernels.py", "perf/test_training.py", "perf/test_host.py"]
     options = ["--benchmark-quiet", f"--results={results}", "-m", "not simulator"]
     verdicts.append(run_tests(folder, "timings", until(6), *options, *timings))
     if results.exists():
         subprocess.run([sys.executable, "-m", "perf.report", results], check=False)
-    quick = ["-m", "not slow and not offline and not simulator", f"--ignore={SMOKE}"]
+    quick = ["-m", "not slow and not offline and not simulator"]
     verdicts.append(run_tests(folder, "suite", until(8.9), *WORKERS, *quick))
     return not all(verdicts)
 

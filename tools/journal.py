@@ -78,7 +78,9 @@ class Keeper:
 
     def pytest_runtest_logreport(self, report):
         if not report.passed or report.when == "call":
-            note = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+            crash = getattr(report.longrepr, "reprcrash", None)
+            is_skip = isinstance(report.longrepr, tuple)
+            note = report.longrepr[2] if is_skip else crash.message[:300] if crash else ""
             self.journal.add(report.outcome, report.nodeid, note=note)
 
     def pytest_sessionfinish(self, session, exitstatus):

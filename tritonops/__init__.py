@@ -5,9 +5,9 @@ from . import fused, registry, simulator, strides
 from . import ops as ops
 from . import packing as packing
 from .dropin.switch import disable, enable, enabled
-from .fusion.engine import Engine
 from .fusion.fuse import fuse
-from .launcher.decorator import elementwise
+from .fusion.graphs.engine import Engine
+from .user_ops.decorator import elementwise
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "disable", "elementwise", "enable", "enabled", "fuse"]

@@ -29,9 +29,8 @@ from .banded.torch_ops import triu_ as triu_
 from .dropin.switch import disable as disable
 from .dropin.switch import enable as enable
 from .dropin.switch import enabled as enabled
-from .fusion.engine import Engine as Engine
 from .fusion.fuse import fuse as fuse
-from .launcher.decorator import elementwise as elementwise
+from .fusion.graphs.engine import Engine as Engine
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
 from .ops.copies import copy_ as copy_
@@ -47,6 +46,7 @@ from .packing.flat import total_numel as total_numel
 from .packing.flat import unpack as unpack
 from .packing.flat import unpack_into as unpack_into
 from .packing.parameters import flatten_parameters as flatten_parameters
+from .user_ops.decorator import elementwise as elementwise
 
 __version__: str
 __all__ = ['Engine', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'acosh', 'acosh_', 'add',

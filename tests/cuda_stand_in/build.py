@@ -48,6 +48,7 @@ def environment():
     return {
         "CUDA_STAND_IN": built,
         "LD_PRELOAD": built,
+        "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # which loads kernels behind Triton's back
         "TRITON_LIBCUDA_PATH": os.path.dirname(built),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }

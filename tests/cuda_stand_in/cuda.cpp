@@ -105,10 +105,13 @@ void set_parameters(Function *function, int *sizes, int count) {
   function->parameter_sizes.assign(sizes, sizes + count);
 }
 
-void each_allocation(int place, void (*visit)(uintptr_t, size_t)) {
+int list_allocations(int place, uint64_t (*extents)[2], int most) {
   std::lock_guard held(lock);
+  int count = 0;
   for (auto [begin, allocation] : allocations)
-    if (allocation.place == place) visit(begin, allocation.size);
+    if (allocation.place == place && count < most)
+      extents[count][0] = begin, extents[count++][1] = allocation.size;
+  return count;
 }
 
 int unsupported(const char *name) { return fail(cudaErrorNotSupported, name); }
@@ -277,6 +280,9 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
   return answer(status, capture_of(stream) != nullptr);
+}
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  return reply(status, capture_of(stream) != nullptr);
 }
 cudaError_t cudaStreamGetCaptureInfo(
     cudaStream_t stream, cudaStreamCaptureStatus *status, unsigned long long *id, cudaGraph_t *graph,

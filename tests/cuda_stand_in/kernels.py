@@ -15,7 +15,6 @@ import triton
 
 ILLEGAL_ADDRESS = 700
 cuda = ctypes.CDLL(os.environ["CUDA_STAND_IN"])
-_Visitor = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_uint64)
 _loaded, _watchers = {}, []
 
 
@@ -61,9 +60,9 @@ def _run(function, shape, arguments, device, stream):
         seen.append(Seen(device, stream or 0))
     try:
         description, count = _loaded[function]
-        program, memory = _program(*description), []
+        program, memory = _program(*description), (ctypes.c_uint64 * 2 * 4096)()
         assert shape[3] == program.threads
-        cuda.each_allocation(device, _Visitor(lambda *extent: memory.append(extent)))
+        memory = memory[: cuda.list_allocations(device, memory, len(memory))]
         program.run((*shape[:3],), ctypes.string_at(arguments, 8 * count), memory)
     except Exception:
         traceback.print_exc()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..launcher.call import common_device
-from ..launcher.operands import as_number
+from ..planning.builder import common_device
+from ..runtime.numbers import as_number
 
 
 def integer(name: str, label: str, value: Any) -> int:

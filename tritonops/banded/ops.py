@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..launcher.call import require
-from ..launcher.plan import Values
-from ..launcher.routes import Route, builtin
-from . import definitions, planners
+from ..dispatch.builtin import BuiltinOp, builtin
+from ..planning.refusals import require
+from ..runtime.plan import Values
+from . import planners, references
 from .checks import integer
 
 
@@ -18,25 +18,25 @@ def diag_fill(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
 
     `values` is a number, or a tensor that broadcasts to `x.diagonal(offset, -2, -1)`.
     """
-    return _DIAG_FILL((x, values), integer("diag_fill", "offset", offset))
+    return _DIAG_FILL((x, values), (integer("diag_fill", "offset", offset),))
 
 
 @builtin
 def diag_fill_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
     """`diag_fill` in place. It touches only the diagonal."""
-    return _DIAG_FILL_((x, values), integer("diag_fill_", "offset", offset))
+    return _DIAG_FILL_((x, values), (integer("diag_fill_", "offset", offset),))
 
 
 @builtin
 def diag_add(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
     """A copy of `x` with `values`, as for `diag_fill`, added to its diagonal `offset`."""
-    return _DIAG_ADD((x, values), integer("diag_add", "offset", offset))
+    return _DIAG_ADD((x, values), (integer("diag_add", "offset", offset),))
 
 
 @builtin
 def diag_add_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
     """`diag_add` in place. It touches only the diagonal."""
-    return _DIAG_ADD_((x, values), integer("diag_add_", "offset", offset))
+    return _DIAG_ADD_((x, values), (integer("diag_add_", "offset", offset),))
 
 
 @builtin
@@ -47,19 +47,19 @@ def diag_fill_band(x: Tensor, scale: Tensor, num_lower: int, num_upper: int) -> 
     negative count extends it to that edge of the matrix. If c lies in both the band and the matrix,
     element (r, c) becomes `scale[..., (r * n + c) % m]`. `scale` has shape (m,) or (..., m).
     """
-    return _DIAG_FILL_BAND((x, scale), *_counts("diag_fill_band", num_lower, num_upper))
+    return _DIAG_FILL_BAND((x, scale), _counts("diag_fill_band", num_lower, num_upper))
 
 
 @builtin
 def batch_diag(x: Tensor, offset: int = 0) -> Tensor:
     """Each matrix's diagonal `offset`, as a new contiguous tensor of shape (..., k)."""
-    return _BATCH_DIAG((x,), integer("batch_diag", "offset", offset))
+    return _BATCH_DIAG((x,), (integer("batch_diag", "offset", offset),))
 
 
 @builtin
 def band_part(x: Tensor, num_lower: int, num_upper: int) -> Tensor:
     """A contiguous copy of `x`, zero outside a band. A negative count keeps that whole side."""
-    return _BAND_PART((x,), *_counts("band_part", num_lower, num_upper))
+    return _BAND_PART((x,), _counts("band_part", num_lower, num_upper))
 
 
 @builtin
@@ -85,7 +85,7 @@ def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: object, *counts: 
     of_x = diag_fill_band(grad, grad.new_zeros(grad.shape[-2]), *counts) if needs[0] else None
     if not needs[1]:
         return of_x, None
-    rows, cols, picks = definitions.band_cells(grad, *counts)
+    rows, cols, picks = references.band_cells(grad, *counts)
     return of_x, grad.new_zeros(grad.shape[:-1]).index_add(-1, picks, grad[..., rows, cols])
 
 
@@ -95,10 +95,10 @@ def _split_trace(x: Tensor) -> tuple[Values, Values]:
 
 
 def _embedded(values: Tensor, shape: Sequence[int], offset: int) -> Tensor:
-    return definitions.diag_fill(values.new_zeros(shape), values, offset)
+    return references.diag_fill(values.new_zeros(shape), values, offset)
 
 
-_EMBED = Route(
+_EMBED = BuiltinOp(
     "batch_diag's backward",
     planners.embed_in,
     _embedded,
@@ -106,29 +106,29 @@ _EMBED = Route(
 )
 _fill, _add = (functools.partial(planners.update, adds=adds) for adds in (False, True))
 _fill_, _add_ = (functools.partial(planners.update_in_place, adds=adds) for adds in (False, True))
-_DIAG_FILL = Route("diag_fill", _fill, definitions.diag_fill, _fill_adjoint)
-_DIAG_ADD = Route("diag_add", _add, definitions.diag_add, _add_adjoint)
-_DIAG_FILL_ = Route("diag_fill_", _fill_, definitions.diag_fill_)
-_DIAG_ADD_ = Route("diag_add_", _add_, definitions.diag_add_)
-_DIAG_FILL_BAND = Route(
-    "diag_fill_band", planners.diag_fill_band, definitions.diag_fill_band, _fill_band_adjoint
+_DIAG_FILL = BuiltinOp("diag_fill", _fill, references.diag_fill, _fill_adjoint)
+_DIAG_ADD = BuiltinOp("diag_add", _add, references.diag_add, _add_adjoint)
+_DIAG_FILL_ = BuiltinOp("diag_fill_", _fill_, references.diag_fill_)
+_DIAG_ADD_ = BuiltinOp("diag_add_", _add_, references.diag_add_)
+_DIAG_FILL_BAND = BuiltinOp(
+    "diag_fill_band", planners.diag_fill_band, references.diag_fill_band, _fill_band_adjoint
 )
-_BATCH_DIAG = Route(
+_BATCH_DIAG = BuiltinOp(
     "batch_diag",
     planners.batch_diag,
-    definitions.batch_diag,
-    lambda grad, _, layouts, offset: (_EMBED((grad,), layouts[0][0], offset),),
+    references.batch_diag,
+    lambda grad, _, layouts, offset: (_EMBED((grad,), (layouts[0][0], offset)),),
 )
-_BAND_PART = Route(
+_BAND_PART = BuiltinOp(
     "band_part",
     planners.band_part,
-    definitions.band_part,
+    references.band_part,
     lambda grad, _, __, *counts: (band_part(grad, *counts),),
 )
-_TRACE = Route(
+_TRACE = BuiltinOp(
     "trace",
     planners.trace,
-    definitions.trace,
-    lambda grad, _, layouts: (_EMBED((grad[..., None],), layouts[0][0], 0),),
+    references.trace,
+    lambda grad, _, layouts: (_EMBED((grad[..., None],), (layouts[0][0], 0)),),
 )
 _TRACE.covers("trace", _split_trace)

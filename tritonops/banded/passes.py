@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import triton
 
-from ..launcher.call import Call, Work
-from ..launcher.operands import Number, Spec, View
-from ..launcher.pointwise import copy_work, warn_if_lossy
-from ..launcher.tiling import (
+from ..kernels import banded as kernels
+from ..layout.tiling import (
     SECTOR_BYTES,
     Axis,
     Grid,
@@ -22,9 +20,11 @@ from ..launcher.tiling import (
     index_bits,
     lay_out,
 )
+from ..planning.builder import PlanBuilder, Work
+from ..planning.operands import Number, Spec, View
+from ..planning.pointwise import copy_work, warn_if_lossy
 from ..runtime.compiler import Parameter
 from ..runtime.device import warp_size
-from . import kernels
 from .checks import diagonal_length
 
 SUM_BLOCK = 512  # elements that a program of `sum_diagonals` loads at a time
@@ -88,11 +88,13 @@ class _Pass(NamedTuple):
         return [Work(kernels.banded, constants, grid, self.operands)]
 
 
-def _tile(call: Call, views: Sequence[View], space: Space, is_scalar: bool = False) -> _Pass:
+def _tile(
+    builder: PlanBuilder, views: Sequence[View], space: Space, is_scalar: bool = False
+) -> _Pass:
     """The streams of `space` are the views', then the distance, then any others."""
     row = space.sizes[0]
     widest = 1 if is_scalar else min(16, 1 << (row.bit_length() - 1))  # no vector spans three rows
-    tiling, grid = lay_out(space, warp_size(call.device), widest)
+    tiling, grid = lay_out(space, warp_size(builder.device), widest)
     walks = tiling.walks
     specs = [Spec.of(view, n, n) for n, view in enumerate(views)]
     is_ragged = len(space.sizes) > 1 and any(walk.flat and row % walk.width for walk in walks)
@@ -102,7 +104,7 @@ def _tile(call: Call, views: Sequence[View], space: Space, is_scalar: bool = Fal
 
 
 def set_diagonal_work(
-    call: Call,
+    builder: PlanBuilder,
     out: View,
     source: View | None,
     values: View | Number,
@@ -115,13 +117,13 @@ def set_diagonal_work(
     if not math.prod(out.shape):
         return []
     if not diagonal_of(out, offset).shape[-1]:
-        return copy_work(call, out, source or call.constant(0))
-    warn_if_lossy(call.name, values.dtype, out.dtype)
+        return copy_work(builder, out, source or builder.constant(0))
+    warn_if_lossy(builder.name, values.dtype, out.dtype)
     m, n = out.shape[-2:]
     views = [out, source] if source else [out]
     for other in (source, values):
         if isinstance(other, View):
-            call.keep_apart(out, other, may_coincide=other is source)
+            builder.keep_apart(out, other, may_coincide=other is source)
     is_last_column = cycle is not None and cycle.is_last_column
     streams = [view.stream() for view in views]
     streams += [
@@ -141,10 +143,10 @@ def set_diagonal_work(
     distance, *lookups = (stream.strides[0] for stream in space.streams[len(views) :])
     if isinstance(values, View):
         space = space._replace(reach=values.reach)
-    tiled = _tile(call, views, space, is_scalar=distance == 0 or any(lookups))
+    tiled = _tile(builder, views, space, is_scalar=distance == 0 or any(lookups))
     if isinstance(values, Number):
         spec = Spec(len(views))
-        tiled.operands.append(call.scalar(values, out.format))
+        tiled.operands.append(builder.scalar(values, out.format))
     else:
         spec = Spec.of(values, len(views), len(views) + 1)
         tiled.operands.append(values.operand(None))
@@ -155,7 +157,9 @@ def set_diagonal_work(
     return tiled.work(kernels.set_diagonal, values=spec, adds=adds, cycle=slot)
 
 
-def band_work(call: Call, out: View, source: View | None, lowest: int, highest: int) -> list[Work]:
+def band_work(
+    builder: PlanBuilder, out: View, source: View | None, lowest: int, highest: int
+) -> list[Work]:
     """Keep the diagonals from `lowest` to `highest`: of `source`, or without one in place."""
     if not math.prod(out.shape):
         return []
@@ -163,11 +167,11 @@ def band_work(call: Call, out: View, source: View | None, lowest: int, highest: 
     lowest, highest = (max(-m, min(offset, n)) for offset in (lowest, highest))
     views = [out, source] if source else [out]
     if source:
-        call.keep_apart(out, source, may_coincide=True)
+        builder.keep_apart(out, source, may_coincide=True)
     if not source or source.is_stored_like(out):
         views = [view.as_bits() for view in views]
     streams = [*(view.stream() for view in views), _coordinate(out, -1, 1, -lowest)]
-    tiled = _tile(call, views, arrange(out.shape, streams)._replace(reach=m + n))
+    tiled = _tile(builder, views, arrange(out.shape, streams)._replace(reach=m + n))
     kernel = kernels.keep_band if source else kernels.clear_outside_band
     skips_loads = n * out.dtype.itemsize > SECTOR_BYTES  # a shorter row arrives whole regardless
     return tiled.work(kernel, breadth=tiled.slots.add(highest - lowest), skips_loads=skips_loads)

@@ -1,6 +1,6 @@
 """From each op's arguments to a plan.
 
-An op with a PyTorch twin leaves every call that is not plainly valid to the twin, and so raises
+An op that PyTorch has too leaves every call that is not plainly valid to PyTorch, and so raises
 exactly its errors. A tensor past an op's inputs is its `out=`.
 """
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ..launcher.call import Call, require
-from ..launcher.function import ScalarFunction
-from ..launcher.operands import Number, View, as_number
-from ..launcher.plan import Plan
-from ..launcher.pointwise import (
+from ..kernels.scalars import plus
+from ..layout.tiling import Stream
+from ..planning.builder import PlanBuilder
+from ..planning.operands import Number, View
+from ..planning.pointwise import (
     Arithmetic,
     Output,
     copy_work,
@@ -22,36 +22,40 @@ from ..launcher.pointwise import (
     require_fits,
     warn_if_lossy,
 )
-from ..launcher.promotion import category
-from ..launcher.scalars import plus
-from ..launcher.tiling import Stream
+from ..planning.promotion import category
+from ..planning.refusals import require
+from ..planning.scalar_function import ScalarFunction
+from ..runtime.numbers import as_number
+from ..runtime.plan import Plan
 from ..strides import contiguous_strides, has_self_overlap, is_dense, result_strides
 from . import checks
-from .definitions import band_row_count
 from .passes import Cycle, band_work, diagonal_of, set_diagonal_work, sum_work
+from .references import band_row_count
 
 FAR = 2**64  # past any diagonal
 PLUS = ScalarFunction(plus)
 
 
-def _input(call: Call, position: int = 0, least_dims: int = 0) -> View:
-    require(isinstance(call.values[position], torch.Tensor))
-    view = call.tensor(position, "input")
+def _input(builder: PlanBuilder, position: int = 0, least_dims: int = 0) -> View:
+    require(isinstance(builder.values[position], torch.Tensor))
+    view = builder.tensor(position, "input")
     require(len(view.shape) >= least_dims)
     return view
 
 
-def _result(call: Call, dtype: torch.dtype, shape: Sequence[int], inputs: int = 1) -> View:
+def _result(
+    builder: PlanBuilder, dtype: torch.dtype, shape: Sequence[int], inputs: int = 1
+) -> View:
     strides = contiguous_strides(shape)
-    if len(call.values) == inputs:
-        return call.allocate(dtype, shape, strides)
-    require(_input(call, inputs).dtype == dtype)
-    return call.out(inputs, tuple(shape), strides)
+    if len(builder.values) == inputs:
+        return builder.allocate(dtype, shape, strides)
+    require(_input(builder, inputs).dtype == dtype)
+    return builder.out(inputs, tuple(shape), strides)
 
 
-def _like_clone(call: Call, x: View) -> View:
+def _like_clone(builder: PlanBuilder, x: View) -> View:
     is_kept = is_dense(x.shape, x.strides)
-    return call.allocate(
+    return builder.allocate(
         x.dtype, x.shape, x.strides if is_kept else result_strides((x.shape, x.strides))
     )
 
@@ -63,126 +67,128 @@ def _matrices_last(view: View, dim1: int, dim2: int) -> View:
     return view.permute([*(dim for dim in range(rank) if dim not in last), *last])
 
 
-def _values(call: Call, diagonal: View) -> View | Number:
+def _values(builder: PlanBuilder, diagonal: View) -> View | Number:
     """The call's second value, for the elements of `diagonal`."""
-    values = call.operand(1, "values")
+    values = builder.operand(1, "values")
     if isinstance(values, View):
         return values.expand(diagonal.shape)
-    require_fits(call.name, call.values[1], diagonal.dtype)
+    require_fits(builder.name, builder.values[1], diagonal.dtype)
     return values
 
 
-def update(call: Call, offset: int, adds: bool) -> Plan:
-    checks.diagonal_update(call.name, *call.values, offset)  # type: ignore[call-arg]
-    x = call.tensor(0, "x")
-    values, out = _values(call, diagonal_of(x, offset)), _like_clone(call, x)
-    return call.plan(set_diagonal_work(call, out, x, values, offset, adds=adds), out)
+def update(builder: PlanBuilder, offset: int, adds: bool) -> Plan:
+    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    x = builder.tensor(0, "x")
+    values, out = _values(builder, diagonal_of(x, offset)), _like_clone(builder, x)
+    return builder.plan(set_diagonal_work(builder, out, x, values, offset, adds=adds), out)
 
 
-def update_in_place(call: Call, offset: int, adds: bool) -> Plan:
-    checks.diagonal_update(call.name, *call.values, offset)  # type: ignore[call-arg]
-    x = call.destination(0, "x")
+def update_in_place(builder: PlanBuilder, offset: int, adds: bool) -> Plan:
+    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    x = builder.destination(0, "x")
     diagonal = diagonal_of(x, offset)
-    values = _values(call, diagonal)
+    values = _values(builder, diagonal)
     if not adds:
-        return call.plan(copy_work(call, diagonal, values), x)
-    warn_if_lossy(call.name, values.dtype, x.dtype)
+        return builder.plan(copy_work(builder, diagonal, values), x)
+    warn_if_lossy(builder.name, values.dtype, x.dtype)
     arithmetic = Arithmetic(x.dtype, rounds="nothing", counts_bools=True)
     output = Output(diagonal, x.dtype)
-    return call.plan(pointwise_work(call, PLUS, [diagonal, values], [output], arithmetic), x)
+    return builder.plan(pointwise_work(builder, PLUS, [diagonal, values], [output], arithmetic), x)
 
 
-def diag_fill_band(call: Call, num_lower: int, num_upper: int) -> Plan:
-    checks.band_scale(call.name, *call.values)
-    x = call.tensor(0, "x")
-    scale, out = call.tensor(1, "scale").expand(x.shape[:-1]), _like_clone(call, x)
+def diag_fill_band(builder: PlanBuilder, num_lower: int, num_upper: int) -> Plan:
+    checks.band_scale(builder.name, *builder.values)
+    x = builder.tensor(0, "x")
+    scale, out = builder.tensor(1, "scale").expand(x.shape[:-1]), _like_clone(builder, x)
     m, n = x.shape[-2:]
     cycle = Cycle(band_row_count(m, n, num_lower, num_upper) * n, num_upper < 0)
-    return call.plan(set_diagonal_work(call, out, x, scale, max(num_upper, 0), cycle=cycle), out)
+    return builder.plan(
+        set_diagonal_work(builder, out, x, scale, max(num_upper, 0), cycle=cycle), out
+    )
 
 
-def batch_diag(call: Call, offset: int) -> Plan:
-    checks.matrices(call.name, call.values[0])
-    return diagonal_copy(call, offset, -2, -1)
+def batch_diag(builder: PlanBuilder, offset: int) -> Plan:
+    checks.matrices(builder.name, builder.values[0])
+    return diagonal_copy(builder, offset, -2, -1)
 
 
-def diagonal_copy(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
-    diagonal = diagonal_of(_matrices_last(_input(call), dim1, dim2), offset)
-    out = _result(call, diagonal.dtype, diagonal.shape)
-    return call.plan(copy_work(call, out, diagonal), out)
+def diagonal_copy(builder: PlanBuilder, offset: int, dim1: int, dim2: int) -> Plan:
+    diagonal = diagonal_of(_matrices_last(_input(builder), dim1, dim2), offset)
+    out = _result(builder, diagonal.dtype, diagonal.shape)
+    return builder.plan(copy_work(builder, out, diagonal), out)
 
 
-def diag_embed(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
-    values = _input(call, least_dims=1)
+def diag_embed(builder: PlanBuilder, offset: int, dim1: int, dim2: int) -> Plan:
+    values = _input(builder, least_dims=1)
     batch, rank = iter(values.shape[:-1]), len(values.shape) + 1
     _matrices_last(replace(values, shape=(0,) * rank, strides=(0,) * rank), dim1, dim2)
     side = values.shape[-1] + abs(offset)
     require(side < 2**31)
     shape = [side if dim in (dim1 % rank, dim2 % rank) else next(batch) for dim in range(rank)]
-    out = _result(call, values.dtype, shape)
-    work = set_diagonal_work(call, _matrices_last(out, dim1, dim2), None, values, offset)
-    return call.plan(work, out)
+    out = _result(builder, values.dtype, shape)
+    work = set_diagonal_work(builder, _matrices_last(out, dim1, dim2), None, values, offset)
+    return builder.plan(work, out)
 
 
-def diag(call: Call, offset: int) -> Plan:
-    rank = len(_input(call).shape)
+def diag(builder: PlanBuilder, offset: int) -> Plan:
+    rank = len(_input(builder).shape)
     require(rank in (1, 2))
-    return (diag_embed if rank == 1 else diagonal_copy)(call, offset, 0, 1)
+    return (diag_embed if rank == 1 else diagonal_copy)(builder, offset, 0, 1)
 
 
-def embed_in(call: Call, shape: tuple[int, ...], offset: int) -> Plan:
+def embed_in(builder: PlanBuilder, shape: tuple[int, ...], offset: int) -> Plan:
     """Zeros of `shape`, with the call's value along a diagonal."""
-    values = _input(call)
-    out = _result(call, values.dtype, shape)
+    values = _input(builder)
+    out = _result(builder, values.dtype, shape)
     values = values.expand(diagonal_of(out, offset).shape)
-    return call.plan(set_diagonal_work(call, out, None, values, offset), out)
+    return builder.plan(set_diagonal_work(builder, out, None, values, offset), out)
 
 
-def diagonal_scatter(call: Call, offset: int, dim1: int, dim2: int) -> Plan:
-    x, values = _input(call), _input(call, 1)
+def diagonal_scatter(builder: PlanBuilder, offset: int, dim1: int, dim2: int) -> Plan:
+    x, values = _input(builder), _input(builder, 1)
     source = _matrices_last(x, dim1, dim2)
     require(values.shape == diagonal_of(source, offset).shape)
     is_kept = not has_self_overlap(x.shape, x.strides)  # gaps and all, as in PyTorch
-    out = call.allocate(x.dtype, x.shape, x.strides) if is_kept else _like_clone(call, x)
-    work = set_diagonal_work(call, _matrices_last(out, dim1, dim2), source, values, offset)
-    return call.plan(work, out)
+    out = builder.allocate(x.dtype, x.shape, x.strides) if is_kept else _like_clone(builder, x)
+    work = set_diagonal_work(builder, _matrices_last(out, dim1, dim2), source, values, offset)
+    return builder.plan(work, out)
 
 
-def eye(call: Call) -> Plan:
-    out = call.destination(0, "out")
-    return call.plan(set_diagonal_work(call, out, None, call.constant(1), 0), out)
+def eye(builder: PlanBuilder) -> Plan:
+    out = builder.destination(0, "out")
+    return builder.plan(set_diagonal_work(builder, out, None, builder.constant(1), 0), out)
 
 
-def fill_diagonal_(call: Call, wrap: Any) -> Plan:
-    shape, value = _input(call, least_dims=2).shape, call.values[1]
+def fill_diagonal_(builder: PlanBuilder, wrap: Any) -> Plan:
+    shape, value = _input(builder, least_dims=2).shape, builder.values[1]
     is_scalar = value.ndim == 0 if isinstance(value, torch.Tensor) else as_number(value) is not None
     require(is_scalar and type(wrap) is bool and (len(shape) == 2 or len(set(shape)) == 1))
-    x, limit = call.destination(0, "input"), None
+    x, limit = builder.destination(0, "input"), None
     diagonal = replace(x, shape=(min(shape),), strides=(sum(x.strides),))
     if wrap and len(shape) == 2 and shape[0] > shape[1] + 1:
         (m, n), (down, across) = shape, x.strides  # it starts anew after each n + 1 rows
         diagonal = replace(x, shape=(-(-m // (n + 1)), n), strides=((n + 1) * down, down + across))
         limit = Stream((n + 1, 1)), m
-    return call.plan(copy_work(call, diagonal, _values(call, diagonal), limit), x)
+    return builder.plan(copy_work(builder, diagonal, _values(builder, diagonal), limit), x)
 
 
-def band_part(call: Call, num_lower: int, num_upper: int) -> Plan:
-    checks.matrices(call.name, call.values[0])
-    x = call.tensor(0, "x")
-    out = _result(call, x.dtype, x.shape)
+def band_part(builder: PlanBuilder, num_lower: int, num_upper: int) -> Plan:
+    checks.matrices(builder.name, builder.values[0])
+    x = builder.tensor(0, "x")
+    out = _result(builder, x.dtype, x.shape)
     lowest, highest = (FAR if count < 0 else count for count in (num_lower, num_upper))
-    return call.plan(band_work(call, out, x, -lowest, highest), out)
+    return builder.plan(band_work(builder, out, x, -lowest, highest), out)
 
 
-def triangle(call: Call, diagonal: int, is_upper: bool, in_place: bool) -> Plan:
-    x = _input(call, least_dims=2)
-    out = call.destination(0, "input") if in_place else _result(call, x.dtype, x.shape)
+def triangle(builder: PlanBuilder, diagonal: int, is_upper: bool, in_place: bool) -> Plan:
+    x = _input(builder, least_dims=2)
+    out = builder.destination(0, "input") if in_place else _result(builder, x.dtype, x.shape)
     edges = (diagonal, FAR) if is_upper else (-FAR, diagonal)
-    return call.plan(band_work(call, out, None if in_place else x, *edges), out)
+    return builder.plan(band_work(builder, out, None if in_place else x, *edges), out)
 
 
-def trace(call: Call) -> Plan:
-    checks.matrices(call.name, call.values[0])
-    x = call.tensor(0, "input")
-    out = _result(call, x.dtype if category(x.dtype) >= 2 else torch.int64, x.shape[:-2])
-    return call.plan(sum_work(out, diagonal_of(x, 0)), out)
+def trace(builder: PlanBuilder) -> Plan:
+    checks.matrices(builder.name, builder.values[0])
+    x = builder.tensor(0, "input")
+    out = _result(builder, x.dtype if category(x.dtype) >= 2 else torch.int64, x.shape[:-2])
+    return builder.plan(sum_work(out, diagonal_of(x, 0)), out)

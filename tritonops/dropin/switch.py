@@ -5,14 +5,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch._ops import OpOverload
 
 from .. import registry
-from ..launcher import twins
-from ..launcher.context import is_composite, overloads_of
+from ..dispatch.aten import binders, covered
+from ..dispatch.override import Override
+from ..runtime import router
 from ..runtime.device import device_type
-from .override import take_over
 from .report import Report
 
 # These meet broadcast, transposed or mixed operands, or skip work. The others mostly tie.
@@ -60,9 +59,8 @@ class _Scope:
 
 
 _lock = threading.RLock()
-_scopes: list[_Scope] = []  # the last decides what is taken over, and all of them count calls
-_reports: list[Report] = []
-_libraries: dict[tuple[OpOverload, str], torch.library.Library] = {}
+_scopes: list[_Scope] = []  # the last decides what is taken over
+_overrides: dict[tuple[OpOverload, str], Override] = {}
 
 
 def enable(*, include: Iterable[str] | None = None, exclude: Iterable[str] = ()) -> None:
@@ -95,6 +93,7 @@ def enabled(
     finally:
         with _lock:
             _switch_to([other for other in _scopes if other is not scope])
+            report._close()
 
 
 def _ops_named(label: str, names: Iterable[str]) -> set[str]:
@@ -106,8 +105,8 @@ def _ops_named(label: str, names: Iterable[str]) -> set[str]:
             ops.add(name)
             continue
         registry.get(name)
-        op = twins.covered[name].op if name in twins.covered else name.rstrip("_")
-        if op not in REACHED_THROUGH and name not in twins.covered:
+        op = covered[name].op if name in covered else name.rstrip("_")
+        if op not in REACHED_THROUGH and name not in covered:
             raise ValueError(f"{label}: PyTorch has no op that {name!r} stands in for")
         ops.update(REACHED_THROUGH.get(op, [op]))
     return ops
@@ -115,28 +114,19 @@ def _ops_named(label: str, names: Iterable[str]) -> set[str]:
 
 def _selection(include: Iterable[str] | None, exclude: Iterable[str]) -> frozenset[str]:
     if include == "all":
-        ops = {cover.op for cover in twins.covered.values()} - REACHED_THROUGH.keys()
+        ops = {cover.op for cover in covered.values()} - REACHED_THROUGH.keys()
     else:
         ops = set(DEFAULT) if include is None else _ops_named("include", include)
     return frozenset(ops - _ops_named("exclude", exclude))
 
 
-def overloads(ops: frozenset[str]) -> dict[OpOverload, twins.Finder]:
-    """What may be overridden. A composite op may not: its gradient would vanish."""
-    found = (
-        o for name, cover in twins.covered.items() if cover.op in ops for o in overloads_of(name)
-    )
-    return {o: find for o in found if not is_composite(o) and (find := twins.finder_of(o))}
-
-
 def _switch_to(scopes: list[_Scope]) -> None:
     _scopes[:] = scopes
-    _reports[:] = [scope.report for scope in scopes if scope.report]
     device = device_type() if scopes else None
-    wanted = (
-        {(o, device.upper()): f for o, f in overloads(scopes[-1].ops).items()} if device else {}
-    )
-    for entry in _libraries.keys() - wanted.keys():
-        _libraries.pop(entry)._destroy()
-    for overload, key in wanted.keys() - _libraries.keys():
-        _libraries[overload, key] = take_over(overload, wanted[overload, key], key, _reports)
+    wanted = {(o, device.upper()): b for o, b in binders(scopes[-1].ops).items()} if device else {}
+    for entry in _overrides.keys() - wanted.keys():
+        _overrides.pop(entry).remove()
+    for overload, key in wanted.keys() - _overrides.keys():
+        override = _overrides[overload, key] = Override(overload, wanted[overload, key], key)
+        if router.native(waits=True):
+            override.make_native()

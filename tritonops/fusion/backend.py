@@ -8,8 +8,8 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from .lowering import decompositions
-from .regions import fuse_regions
+from .compiler.lowering import decompositions
+from .graphs.regions import fuse_regions
 
 
 def compile_graph(

@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
-from ..launcher.cache import Refusal
-from ..launcher.foreach import by_output, length_of, member_of
-from ..launcher.outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
-from ..launcher.plan import Values
-from .compiled import cut
-from .function import Found, FusedFunction
-from .gradients import Recomputed
-from .tape import call
+from ..dispatch.builtin import call
+from ..dispatch.foreach import by_output, members_of
+from ..dispatch.op import no_door
+from ..dispatch.outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
+from ..runtime import router
+from ..runtime.plan import Values
+from .capture.sealed import MISSING
+from .finder import TapeCall, TapeFinder
+from .tape_op import cut
 
 
 def fuse(function: Callable[..., Any]) -> "FusedOp":
@@ -37,7 +39,8 @@ class FusedOp:
     ) -> None:
         self._recipe = function, pieces, joined
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._fused = FusedFunction(function, self._name, pieces, joined)
+        self._finder = TapeFinder(function, self._name, pieces, joined)
+        self._door: Any = no_door  # the native router's, for a sealed function
         functools.update_wrapper(self, function, updated=())
 
     @property
@@ -49,77 +52,67 @@ class FusedOp:
 
     def __call__(self, /, *args: Any, out: Out = None, **kwargs: Any) -> Any:
         outs = () if out is None else as_outs(self._name, out)
-        values, keywords = (*args, *kwargs.values()), (*kwargs,)
-        found = None if torch.compiler.is_compiling() else self._fused.find(values, keywords)
-        return self._run(found, values, keywords, outs)
-
-    def _run(self, found: Found | None, values: Values, keywords: Values, outs: Values) -> Any:
-        if found is None:
+        values, keywords = ((*args, *kwargs.values()), (*kwargs,)) if kwargs else (args, ())
+        if is_dynamo_compiling():
             return self._eagerly(values, keywords, outs)
-        compiled, inputs, structure = found
-        plan = compiled.forward.find(inputs + outs, compiled.options(inputs), bool(outs))
-        results: Any
-        if isinstance(plan, Refusal):
-            require_no_gradient(self._name, inputs, outs)
-            results = compiled.play(inputs)
-            results = copy_out(self._name, results, outs) if outs else results
-        elif compiled.is_differentiable and not outs:
-            count = sum(isinstance(value, torch.Tensor) for value in inputs)
-            with torch.enable_grad():  # which the function may have done for itself
-                results = Recomputed.apply((compiled, plan, inputs[count:]), *inputs[:count])
-        else:
-            results = plan(inputs + outs)
+        if (
+            results := self._door(None, values + outs, (keywords, len(outs)))
+        ) is not NotImplemented:
+            return results
+        if (found := self._finder.find(values, keywords)) is None:
+            return self._eagerly(values, keywords, outs)
+        op, inputs, structure, sources = found
+        # The function may turn gradients on for itself.
+        with torch.set_grad_enabled(op.is_differentiable or torch.is_grad_enabled()):
+            results = op(inputs + outs, op.options(inputs))
+        if sources is not None and (native := router.native()):
+            self._door = native.door(True) if self._door is no_door else self._door
+            route = functools.partial(self._route, found, len(values), outs)
+            native.teach(self._door, values + outs, (keywords, len(outs)), route)
         return self._arranged(results, structure)
+
+    def _route(self, found: TapeCall, count: int, outs: Values) -> router.Route | None:
+        op, inputs, structure, sources = found
+        results = (*range(len(op.tape.results)),)
+        is_as_planned = self._arranged(results, structure) in (0, *[results] * (len(results) > 1))
+        is_plain = type(self._arranged(results, structure)) in (int, tuple)
+        if not is_as_planned or not is_plain or op.is_differentiable > torch.is_grad_enabled():
+            return None
+        bindings = [
+            (holder, name, None if value is MISSING else (value,))
+            for holder, name, value in self._finder.bindings or ()
+        ]
+        own = {"op": op, "options": op.options(inputs), "bindings": bindings}
+        own["sources"] = [*(sources or ()), *range(count, count + len(outs))]
+        return (route := op.route(inputs + outs, op.options(inputs))) and route | own
 
     def _arranged(self, results: Any, structure: pytree.TreeSpec | None) -> Any:
         leaves = [results] if isinstance(results, torch.Tensor) else results
-        return (
-            leaves[0] if structure is None or self._recipe[2] > 1 else structure.unflatten(leaves)
-        )
+        is_single = structure is None or self._recipe[2] > 1
+        return leaves[0] if is_single else structure.unflatten(leaves)  # type: ignore[union-attr]
 
     def foreach(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
         columns, keywords = (*args, *kwargs.values()), (*kwargs,)
         is_several = bool(out) and isinstance(out[0], (list, tuple))
         outs = () if out is None else as_out_lists(self._name, out, len(out) if is_several else 1)
-        members = [member_of(columns, n) for n in range(length_of(self._name, (*columns, *outs)))]
-        is_traced = torch.compiler.is_compiling()
-        found = [None if is_traced else self._fused.find(member, keywords) for member in members]
-        groups: dict[tuple[Any, Any] | None, list[int]] = {}
-        for n, each in enumerate(found):
-            groups.setdefault(each and (each.compiled, each.structure), []).append(n)
+        members, count = members_of(self._name, (*columns, *outs)), len(columns)
         results: list[Any] = [None] * len(members)
-        for shared, group in groups.items():
-            own_outs = tuple([column[n] for n in group] for column in outs)
-            if shared is None:
-                made = [self._eagerly(members[n], keywords, member_of(outs, n)) for n in group]
+        groups: dict[tuple[Any, ...], dict[int, Values]] = {}
+        for n, member in enumerate(members):
+            found = None if is_dynamo_compiling() else self._finder.find(member[:count], keywords)
+            if found is None:
+                results[n] = self._eagerly(member[:count], keywords, member[count:])
             else:
-                made = self._each(*shared, [found[n].values for n in group], own_outs)  # type: ignore[union-attr]
+                shared = found.op, found.op.options(found.values), found.structure
+                groups.setdefault(shared, {})[n] = found.values + member[count:]
+        for (op, _, structure), group in groups.items():
+            options = op.options(next(iter(group.values())))
+            made = op.foreach((*zip(*group.values(), strict=True),), options)
             for n, result in zip(group, made, strict=True):
-                results[n] = result
+                results[n] = self._arranged(result, structure)
         is_several = bool(results) and isinstance(results[0], (list, tuple))
         return by_output(results, len(results[0])) if is_several else results
-
-    def _each(self, compiled: Any, structure: Any, inputs: list[Values], outs: Values) -> list[Any]:
-        count = len(inputs[0])
-
-        def single(member: Values) -> Any:
-            found = Found(compiled, member[:count], structure)
-            return pytree.tree_leaves(self._run(found, (), (), member[count:]))
-
-        # Members that agree in what counts by value share a plan.
-        batches: dict[Values, list[int]] = {}
-        for n, values in enumerate(inputs):
-            batches.setdefault(compiled.options(values), []).append(n)
-        results: list[Any] = [None] * len(inputs)
-        for options, batch in batches.items():
-            written = tuple([column[n] for n in batch] for column in outs)
-            columns = (*zip(*(inputs[n] for n in batch), strict=True), *written)
-            for n, made in zip(
-                batch, compiled.lists(columns, options, single, written), strict=True
-            ):
-                results[n] = self._arranged(made, structure)
-        return results
 
     def __repr__(self) -> str:
         return f"<tritonops.fuse {self._name}>"
@@ -141,7 +134,7 @@ class FusedOp:
         if not outs:
             return results
         leaves, structure = pytree.tree_flatten(results)
-        return pytree.tree_unflatten(copy_out(self._name, leaves, outs), structure)
+        return pytree.tree_unflatten(copy_out(self._name, (*leaves,), outs), structure)
 
 
 class _Method:

@@ -1,1 +1,1 @@
-"""From a scalar function and a call's arguments to one launch of the generic kernel."""
+"""Kept for the pickles that name it."""

@@ -6,17 +6,11 @@ import triton.language as tl
 from torch.nn import functional
 from triton.language.extra import libdevice
 
-from ..launcher import twins
-from ..launcher.cache import Refusal
-from ..launcher.scalars import (
-    divide,
-    larger,
-    like,
-    rounded,
-    smaller,
-)
-from .definition import finder, pointwise, with_out
-from .form import FIRST, INT_TO_FLOAT
+from ..dispatch.aten import Cover, covered
+from ..dispatch.override import Bound
+from ..kernels.scalars import divide, larger, like, rounded, smaller
+from .formula import FIRST, INT_TO_FLOAT
+from .publish import op_of, pointwise, with_out
 
 
 @triton.jit
@@ -128,15 +122,14 @@ def _log_sigmoid_forward(overload):
     """What `log_sigmoid` calls. Its second result is for the backward pass, on the CPU only."""
     if overload._overloadname != "default":
         return None
-    find = finder(torch.ops.aten.log_sigmoid.default)
+    op = op_of(torch.ops.aten.log_sigmoid.default)
 
-    def find_with_buffer(x):
-        plan, values = find(x)
-        if isinstance(plan, Refusal):
-            return plan, values
-        return lambda v: (plan(v), x.abs().neg().exp() if x.is_cpu else x.new_empty(0)), values
+    def bind(x):
+        return Bound(
+            op, (x,), (), lambda y: (y, x.abs().neg().exp() if x.is_cpu else x.new_empty(0))
+        )
 
-    return find_with_buffer
+    return bind
 
 
-twins.cover("log_sigmoid_forward", "log_sigmoid", _log_sigmoid_forward)
+covered["log_sigmoid_forward"] = Cover("log_sigmoid", _log_sigmoid_forward)

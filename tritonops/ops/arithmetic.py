@@ -4,17 +4,10 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.casts import negate
-from ..launcher.scalars import (
-    magnitude,
-    minus,
-    negative,
-    over,
-    plus,
-    times,
-)
-from .definition import pointwise, with_out
-from .form import INT_TO_FLOAT, TENSORS, WITH_INTEGER
+from ..kernels.casts import negate
+from ..kernels.scalars import magnitude, minus, negative, over, plus, times
+from .formula import INT_TO_FLOAT, TENSORS, WITH_INTEGER
+from .publish import pointwise, with_out
 
 
 @pointwise(torch.add, takes_complex=True)

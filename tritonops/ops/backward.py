@@ -4,13 +4,10 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.scalars import (
-    divide,
-    rounded,
-)
+from ..kernels.scalars import divide, rounded
 from .activations import gelu_tanh_argument, sigmoid
-from .definition import pointwise
-from .form import TENSORS
+from .formula import TENSORS
+from .publish import pointwise
 
 aten = torch.ops.aten
 

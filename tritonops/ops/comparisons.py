@@ -3,14 +3,9 @@
 import torch
 import triton.language as tl
 
-from ..launcher.scalars import (
-    is_nonzero,
-    larger,
-    select,
-    smaller,
-)
-from .definition import pointwise, with_out
-from .form import BOOL, CONTIGUOUS, FIRST
+from ..kernels.scalars import is_nonzero, larger, select, smaller
+from .formula import BOOL, CONTIGUOUS, FIRST
+from .publish import pointwise, with_out
 
 
 @pointwise(torch.eq, promotion=BOOL, takes_complex=True)

@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launcher.call import Call, require
-from ..launcher.context import unobserved
-from ..launcher.operands import View, as_number
-from ..launcher.plan import Plan, Values
-from ..launcher.pointwise import copy_work, require_fits
-from ..launcher.routes import Route, builtin
+from ..dispatch.builtin import BuiltinOp, builtin
+from ..planning.builder import PlanBuilder
+from ..planning.operands import View
+from ..planning.pointwise import copy_work, require_fits
+from ..planning.refusals import require
+from ..runtime.numbers import as_number
+from ..runtime.plan import Plan, Values
+from ..runtime.torch_state import unobserved
 from ..strides import has_self_overlap
 
 
 @builtin
 def copy_(dst: Tensor, src: Tensor | complex, non_blocking: bool = False) -> Tensor:
     """As `Tensor.copy_`: broadcast `src` into `dst`, with a cast. Returns `dst`."""
-    return _COPY((dst, src), non_blocking)
+    return _COPY((dst, src), (non_blocking,))
 
 
 @builtin
@@ -30,7 +32,7 @@ def fill_(input: Tensor, value: Tensor | complex) -> Tensor:
 @builtin
 def clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
     """As `torch.clone`."""
-    return _CLONE((input,), None, memory_format)
+    return _CLONE((input,), (None, memory_format))
 
 
 @builtin
@@ -56,7 +58,7 @@ def to(
         raise TypeError(f"to: dtype must be a torch.dtype, got {dtype!r}")
     if input.dtype == dtype and not copy:
         return input.to(dtype, memory_format=memory_format)
-    return _TO((input,), dtype, memory_format)
+    return _TO((input,), (dtype, memory_format))
 
 
 @builtin
@@ -65,64 +67,68 @@ def positive(input: Tensor) -> Tensor:
     return torch.positive(input)
 
 
-def _plan_new(call: Call, dtype: torch.dtype | None, memory_format: torch.memory_format) -> Plan:
-    require(isinstance(call.values[0], Tensor))
-    source = call.tensor(0, "input")
+def _plan_new(
+    builder: PlanBuilder, dtype: torch.dtype | None, memory_format: torch.memory_format
+) -> Plan:
+    require(isinstance(builder.values[0], Tensor))
+    source = builder.tensor(0, "input")
     with unobserved():
         like = torch.empty_strided(source.shape, source.strides, device="meta")
         strides = torch.empty_like(like, memory_format=memory_format).stride()
-    out = call.allocate(dtype or source.dtype, source.shape, strides)
-    return call.plan(copy_work(call, out, source), out)
+    out = builder.allocate(dtype or source.dtype, source.shape, strides)
+    return builder.plan(copy_work(builder, out, source), out)
 
 
 def _split_new(input: Tensor, **options: Any) -> tuple[Values, Values]:
-    require(options.get("device", input.device) == input.device and not options.get("pin_memory"))
+    require(options.get("device") in (None, input.device) and not options.get("pin_memory"))
     return (input,), (options.get("dtype"), options.get("memory_format") or torch.preserve_format)
 
 
-def _split_copy(dst: Tensor, src: Any, non_blocking: bool = False) -> tuple[Values, Values]:
+def _split_copy(dst: Tensor, src: Any, non_blocking: bool) -> tuple[Values, Values]:
     require(getattr(src, "is_cpu", dst.is_cpu) == dst.is_cpu, "tensors on several devices")
     return (dst, src), ()
 
 
-def _plan_copy(call: Call, non_blocking: bool = False) -> Plan:
-    dst, src = call.destination(0, "dst"), call.operand(1, "src")
+def _plan_copy(builder: PlanBuilder, non_blocking: bool = False) -> Plan:
+    dst, src = builder.destination(0, "dst"), builder.operand(1, "src")
     if isinstance(src, View):
         try:
             src = src.expand(dst.shape)
         except ValueError as error:
-            raise RuntimeError(f"{call.name}: src: {error}") from None
-    return call.plan(copy_work(call, dst, src), dst)
+            raise RuntimeError(f"{builder.name}: src: {error}") from None
+    return builder.plan(copy_work(builder, dst, src), dst)
 
 
-def _plan_fill(call: Call) -> Plan:
-    input, value = call.values
+def _plan_fill(builder: PlanBuilder) -> Plan:
+    input, value = builder.values
     is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_number(value) is not None
     require(is_scalar and isinstance(input, Tensor))
     require(not has_self_overlap(input.shape, input.stride()), "expanded tensor")  # a legal call
     # PyTorch reads a CPU tensor beside a GPU's as a number, and checks its range.
     if isinstance(value, Tensor) and value.device != input.device:
         require(value.dtype == input.dtype, "0-dim tensor that may be out of range")
-    require_fits(call.name, value, input.dtype)
-    return _plan_copy(call)
+    require_fits(builder.name, value, input.dtype)
+    return _plan_copy(builder)
 
 
 def _copy_each(dst: Sequence[Tensor], src: Any) -> list[Tensor]:
-    return _COPY.each((dst, src), False)
+    return _COPY.foreach((dst, src), (False,))
 
 
 def _fill_each(input: Sequence[Tensor], value: Any) -> list[Tensor]:
-    return _FILL.each((input, value))
+    return _FILL.foreach((input, value))
 
 
 def _clone_each(
     input: Sequence[Tensor], *, memory_format: torch.memory_format = torch.preserve_format
 ) -> list[Tensor]:
-    return _CLONE.each((input,), None, memory_format)
+    return _CLONE.foreach((input,), (None, memory_format))
 
 
 def _to_each(input: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    cast = iter(_TO.each(([x for x in input if x.dtype != dtype],), dtype, torch.preserve_format))
+    cast = iter(
+        _TO.foreach(([x for x in input if x.dtype != dtype],), (dtype, torch.preserve_format))
+    )
     return [x if x.dtype == dtype else next(cast) for x in input]
 
 
@@ -134,11 +140,13 @@ def _torch_copy(dst: Tensor, src: Any, non_blocking: bool) -> Tensor:
     return dst.copy_(src, non_blocking)
 
 
-_CLONE = Route("clone", _plan_new, lambda x, _, layout: x.clone(memory_format=layout))
+_CLONE = BuiltinOp("clone", _plan_new, lambda x, _, layout: x.clone(memory_format=layout))
 _CLONE.covers("clone", _split_new)
-_TO = Route("to", _plan_new, lambda x, dtype, layout: x.to(dtype, copy=True, memory_format=layout))
+_TO = BuiltinOp(
+    "to", _plan_new, lambda x, dtype, layout: x.to(dtype, copy=True, memory_format=layout)
+)
 _TO.covers("_to_copy", _split_new)
-_COPY = Route("copy_", _plan_copy, _torch_copy)
+_COPY = BuiltinOp("copy_", _plan_copy, _torch_copy)
 _COPY.covers("copy_", _split_copy)
-_FILL = Route("fill_", _plan_fill, lambda input, value: input.fill_(value))
+_FILL = BuiltinOp("fill_", _plan_fill, lambda input, value: input.fill_(value))
 _FILL.covers("fill_", lambda input, value: ((input, value), ()), ["Scalar", "Tensor"])

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.promotion import ROUNDED
-from ..launcher.scalars import divide, like, over
-from .definition import pointwise
-from .form import DEFAULT, INT_TO_FLOAT
+from ..kernels.scalars import divide, like, over
+from ..planning.promotion import ROUNDED
+from .formula import DEFAULT, INT_TO_FLOAT
+from .publish import pointwise
 
 
 @triton.jit

@@ -5,13 +5,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.scalars import (
-    divide,
-    is_infinite,
-    like,
-)
-from .definition import pointwise, with_out
-from .form import BOOL, FIRST, INT_TO_FLOAT
+from ..kernels.scalars import divide, is_infinite, like
+from .formula import BOOL, FIRST, INT_TO_FLOAT
+from .publish import pointwise, with_out
 
 
 @pointwise(torch.floor, jumps=True)

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from ..launcher import twins
-from ..launcher.cache import Refusal
-from .definition import definitions, foreaches
+from ..dispatch.aten import Cover, covered
+from ..dispatch.override import Binder, Bound
+from ..planning.refusals import require
+from .publish import foreaches, formulas
 
 _SAME = [
     "add",
@@ -25,29 +26,20 @@ _SAME = [
 OPS = {name: name for name in _SAME} | {"maximum": "clamp_min"}  # which has an in-place form
 
 
-def _finder(name: str, in_place: bool, overload: OpOverload) -> twins.Finder | None:
-    schema = overload._schema.arguments
-    if any(argument.is_out for argument in schema):
+def _binder(name: str, in_place: bool, overload: OpOverload) -> Binder | None:
+    if any(argument.is_out for argument in overload._schema.arguments):
         return None
-    names, foreach = list(definitions[name].parameters), foreaches[name + "_" * in_place]
+    names, foreach = list(formulas[name].parameters), foreaches[name + "_" * in_place]
 
-    def find(*args: Any, **kwargs: Any) -> Any:
+    def bind(*args: Any, **kwargs: Any) -> Bound:
         # By keyword, since `value` is positional here and keyword-only in the op itself.
         named = {**dict(zip(names, args, strict=False)), **kwargs}
-        columns = (*named.values(),)
-        if not foreach.length(columns):
-            raise ValueError("PyTorch refuses empty lists")
-        found = foreach.find(columns, (*named,)[min(len(args), 2) :])
-        if isinstance(found, Refusal):
-            return found, ()
-        plan, values, left = found
-        if left:
-            return next(iter(left.values())), ()
-        return (lambda values: plan(values) and None) if in_place else plan, values
+        require(all(column != [] for column in args if isinstance(column, list)), "empty list")
+        return Bound(foreach, (*named.values(),), (*named,)[min(len(args), 2) :])
 
-    return find
+    return bind
 
 
 for _name, _op in OPS.items():
-    twins.cover(f"_foreach_{_name}", "foreach", functools.partial(_finder, _op, False))
-    twins.cover(f"_foreach_{_name}_", "foreach", functools.partial(_finder, _op, True))
+    covered[f"_foreach_{_name}"] = Cover("foreach", functools.partial(_binder, _op, False))
+    covered[f"_foreach_{_name}_"] = Cover("foreach", functools.partial(_binder, _op, True))

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launcher.call import Call, require
-from ..launcher.lists import ListPlan, plan_copies
-from ..launcher.operands import View
-from ..launcher.plan import Plan
-from ..launcher.pointwise import copy_work
-from ..launcher.promotion import category, promote_pair
-from ..launcher.routes import Route, builtin
+from ..dispatch.builtin import BuiltinOp, builtin
+from ..planning.builder import PlanBuilder
+from ..planning.lists import plan_copies
+from ..planning.operands import View
+from ..planning.pointwise import copy_work
+from ..planning.promotion import category, promote_pair
+from ..planning.refusals import require
+from ..runtime.plan import Plan
 from ..strides import channels_last_strides, contiguous_strides
 
 FEW = 4  # inputs, for which a launch each is cheaper than a table
@@ -24,13 +25,13 @@ FEW = 4  # inputs, for which a launch each is cheaper than a table
 @builtin
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """As `torch.cat`."""
-    return _CAT(_values(tensors, out), dim, out is not None)
+    return _CAT(_values(tensors, out), (dim, out is not None))
 
 
 @builtin
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """As `torch.stack`."""
-    return _STACK(_values(tensors, out), dim, out is not None)
+    return _STACK(_values(tensors, out), (dim, out is not None))
 
 
 def _values(tensors: Sequence[Tensor], out: Tensor | None) -> tuple[Tensor, ...]:
@@ -52,10 +53,12 @@ def _suggests_channels_last(view: View) -> bool:
     return True
 
 
-def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan | ListPlan:
-    count = len(call.values) - has_out
-    require(count and type(dim) is int and all(isinstance(value, Tensor) for value in call.values))
-    views = [call.tensor(n, "tensors") for n in range(count)]
+def _plan(builder: PlanBuilder, dim: int, has_out: bool, adds_dim: bool) -> Plan:
+    count = len(builder.values) - has_out
+    require(
+        count and type(dim) is int and all(isinstance(value, Tensor) for value in builder.values)
+    )
+    views = [builder.tensor(n, "tensors") for n in range(count)]
     rank = max(len(view.shape) for view in views) + adds_dim
     require(-rank <= dim < rank)
     dim %= rank
@@ -71,26 +74,26 @@ def _plan(call: Call, dim: int, has_out: bool, adds_dim: bool) -> Plan | ListPla
     shape = (*views[0].shape[:dim], sum(v.shape[dim] for v in views), *views[0].shape[dim + 1 :])
     strides = (channels_last_strides if is_channels_last else contiguous_strides)(shape)
     if has_out:
-        require(category(dtype) <= category(call.values[-1].dtype))
-    out = call.out(count, shape, strides) if has_out else call.allocate(dtype, shape, strides)
+        require(category(dtype) <= category(builder.values[-1].dtype))
+    out = builder.out(count, shape, strides) if has_out else builder.allocate(dtype, shape, strides)
     sizes = (view.shape[dim] * out.strides[dim] for view in views)
     starts = itertools.accumulate(sizes, initial=0)
     pairs = [(replace(out, shape=v.shape, start=s), v) for v, s in zip(views, starts, strict=False)]
     for view in views:
-        call.keep_apart(out, view)
+        builder.keep_apart(out, view)
     if len(pairs) > FEW and not has_out:
-        return plan_copies(call, pairs, out)
-    return call.plan([work for pair in pairs for work in copy_work(call, *pair)], out)
+        return plan_copies(builder, pairs, out)
+    return builder.plan([work for pair in pairs for work in copy_work(builder, *pair)], out)
 
 
-def _route(name: str, twin: Callable[..., Tensor]) -> Route:
-    def definition(*arguments: Any) -> Tensor:
+def _op(name: str, function: Callable[..., Tensor]) -> BuiltinOp:
+    def reference(*arguments: Any) -> Tensor:
         *tensors, dim, has_out = arguments
-        return twin(tensors[:-1], dim, out=tensors[-1]) if has_out else twin(tensors, dim)
+        return function(tensors[:-1], dim, out=tensors[-1]) if has_out else function(tensors, dim)
 
-    route = Route(name, functools.partial(_plan, adds_dim=name == "stack"), definition)
-    route.covers(name, lambda tensors, dim=0: ((*tensors,), (dim, False)))
-    return route
+    op = BuiltinOp(name, functools.partial(_plan, adds_dim=name == "stack"), reference)
+    op.covers(name, lambda tensors, dim: ((*tensors,), (dim, False)))
+    return op
 
 
-_CAT, _STACK = _route("cat", torch.cat), _route("stack", torch.stack)
+_CAT, _STACK = _op("cat", torch.cat), _op("stack", torch.stack)

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .definition import pointwise
-from .form import BOOL
+from .formula import BOOL
+from .publish import pointwise
 
 
 @pointwise(torch.logical_and, promotion=BOOL)

@@ -5,16 +5,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.promotion import ROUNDED
-from ..launcher.scalars import (
-    divide,
-    hypotenuse,
-    larger,
-    like,
-    root,
-)
-from .definition import pointwise
-from .form import DOUBLE, INT_TO_FLOAT
+from ..kernels.scalars import divide, hypotenuse, larger, like, root
+from ..planning.promotion import ROUNDED
+from .formula import DOUBLE, INT_TO_FLOAT
+from .publish import pointwise
 
 
 @triton.jit

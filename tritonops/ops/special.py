@@ -6,12 +6,9 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..launcher.scalars import (
-    divide,
-    is_infinite,
-)
-from .definition import pointwise
-from .form import CONTIGUOUS, INT_TO_FLOAT
+from ..kernels.scalars import divide, is_infinite
+from .formula import CONTIGUOUS, INT_TO_FLOAT
+from .publish import pointwise
 
 
 @triton.jit

@@ -4,11 +4,9 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..launcher.scalars import (
-    divide,
-)
-from .definition import pointwise
-from .form import INT_TO_FLOAT
+from ..kernels.scalars import divide
+from .formula import INT_TO_FLOAT
+from .publish import pointwise
 
 
 @pointwise(torch.sin, promotion=INT_TO_FLOAT)

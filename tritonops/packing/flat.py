@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launcher.call import Call, common_device
-from ..launcher.context import eager_state, in_forward_mode, requires_grad
-from ..launcher.lists import ListPlan, plan_copies
-from ..launcher.operands import View
-from ..launcher.plan import Values
-from ..launcher.promotion import promote_pair
-from ..launcher.routes import Route, builtin
-from .layouts import Layout, Order, flattened, keeps_strides, members, packed_strides, views
+from ..dispatch.builtin import BuiltinOp, builtin
+from ..planning.builder import PlanBuilder, common_device
+from ..planning.lists import plan_copies
+from ..planning.operands import View
+from ..planning.promotion import promote_pair
+from ..runtime.plan import Plan, Values
+from ..runtime.torch_state import eager_state, in_forward_mode, requires_grad
+from .layouts import Layout, Order, as_vector, keeps_strides, members, packed_strides, views
 
 
 @builtin
@@ -62,11 +62,11 @@ def pack(
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"pack: dtype must be a torch.dtype, got {dtype!r}")
     if out is None:
-        return _PACK(tensors, dtype, order) if tensors else torch.empty(0, dtype=dtype)
+        return _PACK(tensors, (dtype, order)) if tensors else torch.empty(0, dtype=dtype)
     members("pack", [out])
     if dtype not in (None, out.dtype):
         raise RuntimeError(f"pack: dtype is {dtype}, but out is {out.dtype}")
-    return _PACK_INTO((out, *tensors), order)
+    return _PACK_INTO((out, *tensors), (order,))
 
 
 @builtin
@@ -80,7 +80,9 @@ def unpack(flat: Tensor, like: Iterable[Tensor], *, order: Order = "logical") ->
 @builtin
 def unpack_into(flat: Tensor, tensors: Iterable[Tensor], *, order: Order = "logical") -> None:
     """Copy `flat` back into the tensors, with casts."""
-    _UNPACK_INTO((*members("unpack_into", [flat]), *members("unpack_into", tensors, order)), order)
+    _UNPACK_INTO(
+        (*members("unpack_into", [flat]), *members("unpack_into", tensors, order)), (order,)
+    )
 
 
 @builtin
@@ -137,32 +139,32 @@ def _slots(flat: View, tensors: Sequence[View], order: str) -> Iterator[View]:
         start += math.prod(tensor.shape)
 
 
-def _plan_pack(call: Call, dtype: torch.dtype | None, order: str) -> ListPlan:
-    tensors = [call.tensor(n, "tensors") for n in range(len(call.values))]
+def _plan_pack(builder: PlanBuilder, dtype: torch.dtype | None, order: str) -> Plan:
+    tensors = [builder.tensor(n, "tensors") for n in range(len(builder.values))]
     count = sum(math.prod(tensor.shape) for tensor in tensors)
-    flat = call.allocate(dtype or _common_dtype(tensors), [count], [1])
-    return plan_copies(call, list(zip(_slots(flat, tensors, order), tensors, strict=True)), flat)
+    flat = builder.allocate(dtype or _common_dtype(tensors), [count], [1])
+    return plan_copies(builder, list(zip(_slots(flat, tensors, order), tensors, strict=True)), flat)
 
 
-def _plan_pack_into(call: Call, order: str) -> ListPlan:
-    _check_flat("pack", "out", call.values[0], call.values[1:])
-    flat = call.destination(0, "out")
-    tensors = [call.tensor(n, "tensors") for n in range(1, len(call.values))]
-    return plan_copies(call, list(zip(_slots(flat, tensors, order), tensors, strict=True)), flat)
+def _plan_pack_into(builder: PlanBuilder, order: str) -> Plan:
+    _check_flat("pack", "out", builder.values[0], builder.values[1:])
+    flat = builder.destination(0, "out")
+    tensors = [builder.tensor(n, "tensors") for n in range(1, len(builder.values))]
+    return plan_copies(builder, list(zip(_slots(flat, tensors, order), tensors, strict=True)), flat)
 
 
-def _plan_unpack_into(call: Call, order: str) -> ListPlan:
-    _check_flat("unpack_into", "flat", call.values[0], call.values[1:])
-    tensors = [call.destination(n, f"member {n - 1}") for n in range(1, len(call.values))]
-    flat = call.tensor(0, "flat")
-    return plan_copies(call, list(zip(tensors, _slots(flat, tensors, order), strict=True)), flat)
+def _plan_unpack_into(builder: PlanBuilder, order: str) -> Plan:
+    _check_flat("unpack_into", "flat", builder.values[0], builder.values[1:])
+    tensors = [builder.destination(n, f"member {n - 1}") for n in range(1, len(builder.values))]
+    flat = builder.tensor(0, "flat")
+    return plan_copies(builder, list(zip(tensors, _slots(flat, tensors, order), strict=True)), flat)
 
 
 def _torch_pack(*arguments: Any) -> Tensor:
     *tensors, dtype, order = arguments
     common_device("pack", tensors)
     dtype = dtype or _common_dtype(tensors)
-    return torch.cat([flattened(tensor, order).to(dtype) for tensor in tensors])
+    return torch.cat([as_vector(tensor, order).to(dtype) for tensor in tensors])
 
 
 def _torch_pack_into(out: Tensor, *arguments: Any) -> Tensor:
@@ -191,10 +193,12 @@ def _pack_adjoint(
 ) -> Values:
     return tuple(
         view if need else None
-        for view, need in zip(views(grad, layouts, order), needs, strict=True)
+        for view, need in zip(
+            views(grad, [layout[:2] for layout in layouts], order), needs, strict=True
+        )
     )
 
 
-_PACK = Route("pack", _plan_pack, _torch_pack, _pack_adjoint)
-_PACK_INTO = Route("pack", _plan_pack_into, _torch_pack_into)
-_UNPACK_INTO = Route("unpack_into", _plan_unpack_into, _torch_unpack_into)
+_PACK = BuiltinOp("pack", _plan_pack, _torch_pack, _pack_adjoint)
+_PACK_INTO = BuiltinOp("pack", _plan_pack_into, _torch_pack_into)
+_UNPACK_INTO = BuiltinOp("unpack_into", _plan_unpack_into, _torch_unpack_into)

@@ -38,7 +38,7 @@ def packed_strides(shape: Sequence[int], strides: Sequence[int], order: str) -> 
     return tuple(strides) if is_kept else contiguous_strides(shape)
 
 
-def flattened(tensor: Tensor, order: str) -> Tensor:
+def as_vector(tensor: Tensor, order: str) -> Tensor:
     if order == "memory" and is_dense(tensor.shape, tensor.stride()):
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     return tensor.reshape(-1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..launcher.routes import builtin
+from ..dispatch.builtin import builtin
 from ..strides import TensorMeta, has_self_overlap, is_dense, overlaps, span
 from .flat import as_flat, is_packed, pack, unpack
 

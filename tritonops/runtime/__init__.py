@@ -1,1 +1,1 @@
-"""The only code that touches Triton's driver and compiler."""
+"""All that touches the insides of Triton and PyTorch: compiling, and replaying plans."""

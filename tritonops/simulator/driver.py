@@ -1,7 +1,9 @@
 """A Triton driver that compiles for sm_90 and launches on the simulator, over CPU tensors."""
 
 import contextlib
+import ctypes
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +17,7 @@ from triton.runtime.cache import get_cache_manager
 
 from .arguments import check_grid, encode, flatten
 from .figures import Launch
-from .machine import Program, extents, freeze_heap, map_live_tensors, require_compilers
+from .machine import Program, extents, freeze_heap, machine, map_live_tensors, require_compilers
 
 DEVICE = -1  # what Tensor.get_device() gives for a CPU tensor
 PROPERTIES = {
@@ -26,7 +28,9 @@ PROPERTIES = {
 }
 
 recorders: dict[int, list[Launch]] = {}
-state = SimpleNamespace(dry=False, launches=0)
+state = SimpleNamespace(
+    dry=False, launches=0, is_dry=ctypes.c_int(), dry_launches=ctypes.c_uint64()
+)
 
 
 class Launcher:
@@ -56,7 +60,7 @@ class Launcher:
         self, grid: tuple[int, int, int], stream: int, function: int, packed: Any,
         description: Any, on_enter: Any, on_exit: Any, *values: Any,
     ) -> None:  # fmt: skip
-        meta, listening = self.metadata, list(recorders.values())
+        meta = self.metadata
         if not isinstance(stream, int) or not isinstance(function, int):
             raise TypeError(f"{meta.name}: the stream and the function must be integer handles")
         if tuple(packed) != (meta.num_warps, meta.num_ctas, meta.shared):
@@ -67,14 +71,41 @@ class Launcher:
         arguments = b"".join(encode(*pair) for pair in pairs) + bytes(16)  # two scratch pointers
         if on_enter is not None:
             on_enter(description)
-        done = self.program.run(
-            grid, arguments, extents(tensors), map_live_tensors, bool(listening)
-        )
+        self.run(grid, arguments, extents(tensors), map_live_tensors)
         if on_exit is not None:
             on_exit(description)
+
+    def run(self, grid: tuple[int, int, int], arguments: bytes, *memory: Any) -> None:
+        listening = list(recorders.values())
+        done = self.program.run(grid, arguments, *memory, measure=bool(listening))
         for recorder in listening:
             figures = (done.loads, done.stores, done.instructions, done.divisions)
-            recorder.append(Launch(meta.name, grid, done.threads, *figures, self.file(".cubin")))
+            name, cubin = self.metadata.name, self.file(".cubin")
+            recorder.append(Launch(name, grid, done.threads, *figures, cubin))
+
+    @property
+    def native_handle(self) -> int:
+        _by_handle[id(self)] = self
+        return id(self)
+
+
+_by_handle: dict[int, Launcher] = {}
+_Words = ctypes.POINTER(ctypes.c_uint64)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint32, _Words, _Words)
+def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any) -> int:
+    """On a fault the router lets Triton's launcher take the call, which raises it."""
+    launcher = _by_handle[handle]
+    count = sum(1 for _ in flatten(launcher.types, launcher.types)) + 2
+    arguments = b"".join(ctypes.string_at(parameters[n], 8) for n in range(count))
+    words = itertools.takewhile(bool, map(memory.__getitem__, itertools.count()))
+    try:
+        launcher.run((blocks, 1, 1), arguments, [*zip(words, words, strict=True)])
+    except Exception:
+        return 1
+    state.launches += 1
+    return 0
 
 
 class SimulatorDriver(DriverBase):  # type: ignore[misc]
@@ -111,6 +142,15 @@ class SimulatorDriver(DriverBase):  # type: ignore[misc]
             synchronize=lambda *_: None,
         )
 
+    def native_launch(self) -> int | None:
+        """The address of a C function like `cuLaunchKernel`."""
+        state.is_dry = ctypes.c_int.in_dll(machine(), "is_dry")
+        state.dry_launches = ctypes.c_uint64.in_dll(machine(), "dry_launches")
+        state.is_dry.value = state.dry
+        entry = ctypes.cast(_launch_from_router, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(machine(), "launch_from_python").value = entry
+        return ctypes.cast(machine().launch_kernel, ctypes.c_void_p).value
+
     def map_python_to_cpp_type(self, ty: str) -> str:
         raise NotImplementedError
 
@@ -143,13 +183,13 @@ def record() -> Iterator[list[Launch]]:
 @contextlib.contextmanager
 def dry() -> Iterator[None]:
     """Compile and count launches but run none, to time the host side alone."""
-    before, state.dry = state.dry, True
+    before, state.dry, state.is_dry.value = state.dry, True, True
     try:
         yield
     finally:
-        state.dry = before
+        state.dry = state.is_dry.value = before
 
 
 def launch_count() -> int:
     """How many kernels this process has launched on the simulator, dry ones included."""
-    return int(state.launches)
+    return int(state.launches + state.dry_launches.value)

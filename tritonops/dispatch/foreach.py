@@ -1,0 +1,151 @@
+"""`.foreach`: an op's own planner applied to each member of lists, and the launches merged."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..planning.builder import MemberBuilder
+from ..planning.lists import ListMember, list_plan
+from ..planning.refusals import REFUSED, Refusal, Unsupported, require
+from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
+from ..runtime.replay import Replay
+from ..runtime.torch_state import eager_state, requires_grad
+from .cache import Bounded
+from .facts import describe
+from .op import Found, Op
+
+
+def _is_list(column: object) -> bool:
+    return isinstance(column, (list, tuple))
+
+
+def members_of(name: str, columns: Values) -> list[Values]:
+    if any(isinstance(column, torch.Tensor) and column.ndim for column in columns):
+        raise TypeError(
+            f"{name}.foreach: takes lists of tensors. Only a 0-dim tensor may stand for all"
+        )
+    lengths = [len(column) for column in columns if _is_list(column)]
+    if not lengths:
+        raise TypeError(f"{name}.foreach: at least one argument must be a list")
+    if min(lengths) != max(lengths):
+        raise RuntimeError(f"{name}.foreach: the lists must be equally long, got {lengths}")
+    return [*zip(*(c if _is_list(c) else [c] * lengths[0] for c in columns), strict=True)]
+
+
+def by_output(results: list[Any], outputs: int) -> Any:
+    """A list for each output, from a result for each member."""
+    if outputs == 1:
+        return results
+    return tuple([member[n] for member in results] for n in range(outputs))
+
+
+class _ListReplay(Replay):
+    def __call__(self, columns: Values) -> Any:
+        return super().__call__(flattened(columns))
+
+
+@dataclass(frozen=True)
+class _Partial(Refusal):
+    """A plan for all members but those that are `left`."""
+
+    replay: Replay
+    left: dict[int, Refusal]
+
+
+class Foreach(Op):
+    """Its values are *columns*: each a list, or one value for all members. It returns a list."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__(op.name, op.planner, self._one_by_one)
+        self.op = op
+        self.members: Bounded[tuple[MemberBuilder, Plan] | Refusal] = Bounded()
+
+    if TYPE_CHECKING:
+
+        def __call__(self, values: Values, options: Values = ()) -> list[Any]: ...
+
+    def facts(self, values: Values) -> Any:
+        # In-place calls give a list twice.
+        known = {id(column): column for column in values if _is_list(column)}
+        facts = {identity: (*map(describe, column),) for identity, column in known.items()}
+        lengths = (*[len(column) if id(column) in known else None for column in values],)
+        every = (facts[id(c)] if id(c) in facts else [describe(c)] for c in values)
+        return lengths, *itertools.chain.from_iterable(every)
+
+    def route(self, values: Values, options: Values) -> Any:
+        return (
+            super().route(values, options)
+            if isinstance(self.find(values, options), Replay)
+            else None
+        )
+
+    def _one_by_one(self, columns: Values, options: Values) -> list[Any]:
+        return [self.op(member, options) for member in members_of(self.name, columns)]
+
+    def refused(self, refusal: Refusal, values: Values, options: Values) -> Any:
+        if not isinstance(refusal, _Partial):
+            return self._one_by_one(values, options)
+        members = members_of(self.name, values)
+        # What is about to raise goes first, so that nothing is written.
+        early = {
+            n: self.op(members[n], options)
+            for n, own in refusal.left.items()
+            if own.reason == REFUSED or self._writes_a_leaf(members[n], options)
+        }
+        results = refusal.replay(values)
+        for n in refusal.left:
+            results[n] = early[n] if n in early else self.op(members[n], options)
+        return results
+
+    def _writes_a_leaf(self, member: Values, options: Values) -> bool:
+        with torch.no_grad():
+            found = self._member(eager_state(), member, options)
+        written = () if isinstance(found, Refusal) else found[1].written
+        return requires_grad(member[n] for n in written if member[n].is_leaf)
+
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Found, bool]:
+        state, lengths = eager_state(), [len(c) if _is_list(c) else 1 for c in values]
+        starts, count = [*itertools.accumulate(lengths, initial=0)], sum(lengths)
+        members, extras, written = list[ListMember](), list[Extra](), set[int]()
+        results, left, is_repeatable = list[Result](), {}, True
+        for n, member in enumerate(members_of(self.name, values)):
+            if isinstance(found := self._member(state, member, options), Refusal):
+                left[n] = found
+                results.append(None)
+                continue
+            builder, plan = found
+            where = [start + n * _is_list(c) for start, c in zip(starts, values, strict=False)]
+            where += range(count + len(extras), count + len(extras) + len(plan.extras))
+            extras += renumbered([*plan.extras], where)
+            for work in builder.works:
+                members.append(
+                    ListMember(work, builder.device, [where[n] for n, _ in work.operands])
+                )
+            written.update(where[n] for n in plan.written)
+            results.append(renumbered(plan.result, where))
+            is_repeatable &= builder.is_repeatable
+        parts = (*extras,), (*sorted(written),), members, results
+        replay = _ListReplay(list_plan(self.name, count, *parts, is_loop=True))
+        if not left:
+            return replay, is_repeatable
+        first = next(iter(left.values()))
+        return _Partial(first.kind, first.reason, replay, left), is_repeatable
+
+    def _member(
+        self, state: Hashable, values: Sequence[Any], options: Values
+    ) -> tuple[MemberBuilder, Plan] | Refusal:
+        if known := self.members.get(key := (state, options, *map(describe, values))):
+            return known
+        try:
+            builder = MemberBuilder(self.name, (*values,), True)
+            plan = self.op.build(builder, options)
+            types = (parameter.type for work in builder.works for _, parameter in work.operands)
+            require(all(isinstance(type_, str) for type_ in types), "complex number")
+        except Unsupported as refusal:
+            return self.members.keep(key, Refusal(type(refusal), str(refusal)), len(values))
+        builder.values = ()  # a cache must keep no tensor alive
+        found = builder, plan
+        return self.members.keep(key, found, len(values)) if builder.is_repeatable else found

@@ -1,0 +1,81 @@
+"""The autograd node of every op that has a derivative of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.plan import Values
+
+
+class Layout(NamedTuple):
+    """What is kept of an input that is not saved."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_complex: bool
+
+
+class Derivative:
+    saves_inputs = True  # or else `backward` is given a `Layout` for each tensor
+    fills_grads = True  # with zeros, for results that have none
+    differentiable: tuple[bool, ...] = ()  # for each result, unless all are
+
+    def require(self, values: Values) -> None:
+        """Raise if there is none for this call."""
+
+    def backward(
+        self, values: Values, options: Values, grads: Values, wanted: tuple[int, ...]
+    ) -> Sequence[Tensor | None]:
+        """For the `wanted` values. Autograd sums what was broadcast, and casts."""
+        raise NotImplementedError
+
+    def jvp(self, op: Any, values: Values, options: Values, tangents: Values) -> Any:
+        raise NotImplementedError(f"{op.name}: this op has no forward-mode derivative")
+
+
+def save(ctx: Any, op: Any, options: Values, values: Values, results: Any) -> None:
+    ctx.op, ctx.options, derivative = op, options, op.derivative
+    ctx.is_inexact = (
+        not isinstance(results, Tensor) or results.is_floating_point() or results.is_complex()
+    )
+    ctx.set_materialize_grads(derivative.fills_grads)
+    if derivative.saves_inputs:
+        ctx.kept = [... if isinstance(value, Tensor) else value for value in values]
+        ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
+    else:
+        ctx.kept = [
+            Layout(tuple(x.shape), x.stride(), x.is_complex()) if isinstance(x, Tensor) else x
+            for x in values
+        ]
+    if not all(derivative.differentiable):
+        pairs = zip(
+            [results] if isinstance(results, Tensor) else results,
+            derivative.differentiable,
+            strict=True,
+        )
+        ctx.mark_non_differentiable(*[result for result, is_kept in pairs if not is_kept])
+
+
+def gradients_of(ctx: Any, grads: Values, needs: Sequence[bool]) -> list[Any]:
+    saved = iter(ctx.saved_tensors)
+    values = (*[next(saved) if kept is ... else kept for kept in ctx.kept],)
+    return ctx.op.backward(values, ctx.options, grads, needs)  # type: ignore[no-any-return]
+
+
+class Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, options: Values, *values: Any) -> Any:
+        results = op.untracked(values, options)
+        save(ctx, op, options, values, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Values:
+        return None, None, *gradients_of(ctx, grads, ctx.needs_input_grad[2:])
+
+    @staticmethod
+    def jvp(ctx: Any, _op: None, _options: None, *tangents: Any) -> Any:
+        found = ctx.op.derivative.jvp(ctx.op, ctx.kept, ctx.options, tangents)
+        return found if ctx.is_inexact else None

@@ -1,0 +1,161 @@
+"""One ATen overload taken over on a dispatch key below autograd, autocast and vmap."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from ..planning.refusals import NeedsTracing, Refusal, Unsupported
+from ..runtime import router
+from ..runtime.overlap import OverlapError
+from ..runtime.plan import Values, flattened
+from ..runtime.replay import Replay
+from ..runtime.torch_state import SUBSTITUTE, SUBSTITUTE_NAME, is_asking
+from . import counts
+
+
+class Bound(NamedTuple):
+    """An ATen call as one of ours. Its values are some of the call's arguments, in order."""
+
+    op: Any
+    values: Values
+    options: Values = ()
+    finish: Callable[[Any], Any] | None = None  # from the op's result to the overload's
+
+
+Binder = Callable[..., Bound]  # takes all of an overload's arguments, or raises `Unsupported`
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_pending = threading.local()
+# Another thread may still be inside a kernel that is being removed, so the latest few stay alive.
+_kept_alive: dict[tuple[OpOverload, str], list[object]] = {}
+
+
+class Override:
+    """A Python kernel and, if there is one, the native router in front of it, until `remove`."""
+
+    def __init__(self, overload: OpOverload, binder: Binder, key: str) -> None:
+        self.overload, self.binder, self.key = overload, binder, key
+        self.name = overload._schema.name.removeprefix("aten::")
+        self.is_switch, self.parsed_key = key != SUBSTITUTE_NAME, torch._C._dispatch_key_parse(key)
+        self.atens = torch.library.get_kernel(overload, key) if self.is_switch else None
+        arguments = overload._schema.arguments
+        self.defaults = [a.default_value for a in arguments if not a.kwarg_only]
+        self.keywords = {a.name: a.default_value for a in arguments if a.kwarg_only}
+        self.tensors = [
+            n for n, a in enumerate(arguments[: len(self.defaults)]) if str(a.type) == "Tensor"
+        ]
+        self.has_results = bool(overload._schema.returns)
+        self.library, self.front = torch.library.Library("aten", "IMPL"), None
+        # After a graph break, Dynamo would trace the switch's kernel.
+        kernel = torch.compiler.disable(self._run) if self.is_switch else self._run
+        with warnings.catch_warnings(action="ignore"):  # torch 2.11 warns of any override
+            self.library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+        kept = _kept_alive.setdefault((overload, key), [])
+        kept[:] = [*kept[-7:], torch.library.get_kernel(overload, self.parsed_key)]
+
+    def could_be_native(self) -> bool:
+        return self.front is None and router.native() is not None
+
+    def make_native(self) -> None:
+        kinds = (str(argument.type) for argument in self.overload._schema.arguments)
+        is_exact = ["Tensor" not in kind and "number" not in kind for kind in kinds]
+        names = self.overload._schema.name, self.overload._schema.overload_name
+        self.front = router.native().take_over(*names, self.parsed_key, self.atens, is_exact)
+
+    def remove(self) -> None:
+        if self.front:
+            self.front.destroy()
+        self.library._destroy()
+
+    def _run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_asking():
+            return self._fall_back(keys, args, kwargs)
+        # PyTorch leaves out what equals its default, and a plan must hold for other values too.
+        every, named = (*args, *self.defaults[len(args) :]), self.keywords | kwargs
+        bound, is_teachable = None, True
+        try:
+            bound = self.binder(*every, **named)
+            found = bound.op.find(bound.values, bound.options, False)
+            if isinstance(found, Replay):
+                is_teachable = found.has_run and not bound.finish
+        except Unsupported as error:
+            found = Refusal(type(error), str(error))
+        except Exception as error:  # PyTorch may well take the call, or has its own error for it
+            found, is_teachable = _refusal_of(error), False
+        if bound and isinstance(found, Replay):
+            try:
+                result = found(bound.values)
+                result = bound.finish(result) if bound.finish else result
+            except OverlapError as error:
+                found, is_teachable = _refusal_of(error), False
+        outcome = self.name, found.reason if isinstance(found, Refusal) else None
+        if self.is_switch:
+            counts.count(outcome)
+        if isinstance(found, Refusal):
+            result = self._fall_back(keys, args, kwargs)
+        if self.front and is_teachable and getattr(found, "kind", None) is not NeedsTracing:
+            arguments = *every, *named.values()
+            router.native().teach_override(lambda: self._route(found, outcome, bound, arguments))
+        return result if self.has_results else None
+
+    def _route(self, found: Any, outcome: Any, bound: Any, arguments: Values) -> Any:
+        counter = {"counter": counts.counter_address(outcome) if self.is_switch else 0}
+        if isinstance(found, Refusal):
+            return counter
+        given = enumerate(every := flattened(arguments))
+        sources = [next(n for n, x in given if x is value) for value in flattened(bound.values)]
+        own = counter | {"sources": sources if len(sources) < len(every) else ()}
+        return (route := router.route_of(found.plan)) and route | own
+
+    def _fall_back(self, keys: Any, args: Values, kwargs: dict[str, Any]) -> Any:
+        if self.key == "CUDA" and self.name == "copy_" and _is_transfer(*args[:2]):
+            # A transfer may wait for the device, and `call_boxed` would hold the GIL meanwhile.
+            # One kernel serves every backend, so it is also to be had under the CPU's key.
+            return self.overload.redispatch(_CPU, *args, **kwargs)
+
+        def call() -> Any:
+            if self.atens:
+                return self.atens.call_boxed(keys, *args, **kwargs)
+            with torch._C._SetExcludeDispatchKeyGuard(SUBSTITUTE, True):
+                return self.overload.redispatch(keys.remove(SUBSTITUTE), *args, **kwargs)
+
+        has_number = not all(isinstance(args[n], torch.Tensor) for n in self.tensors)
+        return _with_numbers_as_tensors(call) if has_number else call()
+
+
+def _is_transfer(target: torch.Tensor, source: object) -> bool:
+    return isinstance(source, torch.Tensor) and source.device != target.device
+
+
+def _refusal_of(error: Exception) -> Refusal:
+    is_overlap = isinstance(error, OverlapError)
+    return Refusal(Unsupported, "overlapping operands" if is_overlap else type(error).__name__)
+
+
+@functools.cache
+def _carrier() -> tuple[torch.library.Library, OpOverload]:
+    library = torch.library.Library("prims", "FRAGMENT")
+    library.define("tritonops_call() -> ()")
+    library.impl("tritonops_call", lambda: _pending.call(), "CompositeImplicitAutograd")
+    return library, torch.ops.prims.tritonops_call.default
+
+
+def _with_numbers_as_tensors(call: Callable[[], Any]) -> Any:
+    """`x + 1` reaches an override with the Python number, which the original kernel then refuses.
+
+    A 0-dim tensor would promote differently. PyTorch wraps numbers as it first did for as long as
+    an op of the `prims` namespace runs, so `call` runs inside one.
+    """
+    results = []
+    _pending.call = lambda: results.append(call())
+    try:
+        with torch._C.DisableTorchFunction():
+            _carrier()[1]()
+    finally:
+        _pending.call = None
+    return results.pop()

@@ -1,0 +1,1 @@
+"""From a user's function to a tape of its PyTorch calls."""

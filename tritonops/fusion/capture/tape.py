@@ -1,0 +1,91 @@
+"""A tape: the PyTorch calls that a function made, free of data and sizes, to be played again.
+
+An argument on a tape is an index among the tensors so far, the `Kind` of an input that is first met
+there, `int` or `float` for a number, `(None, constant)`, or a sequence's type and then its items.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ...dispatch.builtin import call
+from ...runtime.device import device_type
+from ...runtime.plan import Values
+
+
+class Kind(NamedTuple):
+    """All of a tensor that the dtypes and gradients of later results can depend on."""
+
+    dtype: torch.dtype
+    device: torch.device
+    is_scalar: bool
+    requires_grad: bool
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One call. The tapes of a function share their beginnings, and so form a tree."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: tuple[str, ...]  # of the last arguments
+    is_grad_enabled: bool
+    autocast: torch.dtype | None
+    literals: tuple[float | None, ...]  # for each number: its value, or None if it is an input
+    structure: pytree.TreeSpec | None = None  # of its result, unless that is one tensor
+    following: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    """Its *values* are its input tensors, of which `given` are met before any call, and numbers."""
+
+    entries: tuple[Entry, ...]
+    given: int
+    kinds: tuple[Kind, ...]
+    results: tuple[int, ...]
+    differentiable: tuple[bool, ...]
+
+    def play(self, values: Values) -> list[Tensor]:
+        count = len(self.kinds)
+        player = Player(iter(values[:count]), self.given, iter(values[count:]))
+        for entry in self.entries:
+            player.play(entry)
+        return [player.tensors[n] for n in self.results]
+
+
+class Player:
+    """Makes a tape's calls, on real tensors or fake ones."""
+
+    def __init__(self, inputs: Iterator[Tensor], given: int, numbers: Iterator[float]) -> None:
+        self.inputs, self.numbers, self.device = inputs, numbers, device_type() or "cpu"
+        self.tensors = [next(inputs) for _ in range(given)]
+
+    def play(self, entry: Entry) -> Any:
+        literals = (next(self.numbers) if known is None else known for known in entry.literals)
+        args = [self._decode(argument, literals) for argument in entry.arguments]
+        with (
+            torch.set_grad_enabled(entry.is_grad_enabled),
+            torch.autocast(self.device, entry.autocast, enabled=entry.autocast is not None),
+        ):
+            result = call(entry.function, args, entry.keywords)
+        self.tensors += [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+        return result
+
+    def _decode(self, argument: Any, numbers: Iterator[float]) -> Any:
+        if type(argument) is int:
+            return self.tensors[argument]
+        if type(argument) is Kind:
+            self.tensors.append(next(self.inputs))
+            return self.tensors[-1]
+        if type(argument) is not tuple:
+            return next(numbers)
+        kind, *items = argument
+        if kind is None:
+            return items[0]
+        items = [self._decode(item, numbers) for item in items]
+        return slice(*items) if kind is slice else kind(items)

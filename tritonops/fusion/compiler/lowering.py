@@ -1,0 +1,264 @@
+"""From ATen nodes to a program's steps."""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from ...ops.publish import op_of
+from ...planning.formats import FORMATS
+from ...planning.operands import Constant, Number, View
+from ...planning.pointwise import IDENTITY, Arithmetic, Input
+from ...planning.promotion import is_narrow
+from ...planning.refusals import Unsupported
+from ...runtime.device import device_type
+from ...runtime.numbers import NUMBER_DTYPES
+from ...user_ops import custom_op
+from .program import Apply, Extent, Literal, Load, Step, Sum
+from .sums import summed
+
+aten = torch.ops.aten
+ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
+_COPIES = {aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default}
+# What each fills with, or None for its last argument. Derivatives make constants by empty and fill.
+_FILLS = {"zero": 0, "zeros": 0, "ones": 1, "full": None, "fill": None, "scalar_tensor": None}
+_FILLS |= {"empty": 0}
+_SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+@functools.cache
+def decompositions() -> Any:
+    """For the pointwise ops that no formula matches as they stand."""
+    from torch._decomp import get_decompositions
+
+    return get_decompositions([aten.log_sigmoid_forward])
+
+
+class NotPointwise(Exception):
+    """The text is the op that no kernel could hold."""
+
+
+class WritesArgument(NotPointwise):
+    pass
+
+
+@dataclass
+class _Memory:
+    """What a tensor and its aliases hold now. An error in it counts only if it is read."""
+
+    content: Any
+    is_argument: bool = False
+
+
+class _Expanded(NamedTuple):
+    source: fx.Node  # which may be written before this is read
+    example: torch.Tensor
+
+
+def operand_of(position: int, example: Any) -> View | Number:
+    if not isinstance(example, torch.Tensor):
+        dtype = NUMBER_DTYPES.get(type(example)) or _SYMBOLS.get(type(example))
+        if dtype is None:
+            raise NotPointwise(f"an operand of type {type(example).__name__}")
+        found: View | Number = Number(position, dtype)
+    elif example.layout != torch.strided or example.is_nested:
+        raise Unsupported(f"{example.layout} tensor")
+    else:
+        found = View(position, example.dtype, (1,) * example.ndim, (1,) * example.ndim)
+    if found.dtype.is_complex or found.dtype not in FORMATS:
+        raise Unsupported(f"{found.dtype} operand")
+    return found
+
+
+class Lowering:
+    """Steps for the nodes that it is shown. `variables` are numbers that stand for arguments.
+
+    With `takes_sizes`, the steps may hold for the nodes' present sizes only.
+    """
+
+    def __init__(self, variables: Mapping[float, int] = {}, takes_sizes: bool = False) -> None:
+        self.variables, self.takes_sizes = variables, takes_sizes
+        self.steps: dict[Step, int] = {}
+        self.memories: dict[fx.Node, _Memory] = {}
+        self.on_host: set[int] = set()  # the steps that are 0-dim CPU tensors beside a GPU
+        self.exact: set[int] = set()  # those with no more precision than their dtype
+
+    def argument(self, node: fx.Node, argument: int) -> None:
+        self.memories[node] = _Memory(self._add(Load(argument), node.meta.get("val")), True)
+
+    def lower(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node.target in ALIASES:
+                self.memories[node] = self.memories[node.all_input_nodes[0]]
+                continue
+            try:
+                content = self._content(node)
+            except (NotPointwise, Unsupported) as error:
+                content = error
+            if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+                self._write(node, content)
+            else:
+                self.memories[node] = _Memory(content)
+
+    def read(self, value: Any) -> Any:
+        if not isinstance(value, fx.Node):
+            if type(value) in (int, float) and value in self.variables:
+                return self._add(Load(self.variables[value]), value)
+            if type(value) is int and not -(2**63) <= value < 2**63:
+                raise Unsupported("integer beyond int64")
+            return self._add(Literal(value, repr(value), len(self.steps)), value)
+        if isinstance(content := self.memories[value].content, Exception):
+            raise content
+        if isinstance(content, _Expanded):
+            extent = self._add(Extent((*content.example.shape,)), content.example)
+            return self._cast(self.read(content.source), content.example, like=(extent,))
+        return content
+
+    def _write(self, node: fx.Node, content: Any) -> None:
+        if isinstance(content, Exception):  # it may have written to a view, of who knows what
+            raise content
+        memory = self.memories[node] = self.memories[node.all_input_nodes[0]]
+        if memory.is_argument:
+            raise WritesArgument(f"{node.target} on an argument")
+        if isinstance(memory.content, _Expanded):
+            raise NotPointwise(f"{node.target} on a view")
+        memory.content = content
+
+    def _add(self, step: Step, example: Any) -> View | Number:
+        operand_of(0, example)
+        position = self.steps.setdefault(step, len(self.steps))
+        if isinstance(example, torch.Tensor) and device_type() not in (None, example.device.type):
+            self.on_host.add(position)
+        if isinstance(step, Load | Sum) or getattr(step, "is_rounded", False):
+            self.exact.add(position)
+        return operand_of(position, example)
+
+    def _content(self, node: fx.Node) -> Any:
+        target = node.target
+        if node.op == "get_attr":
+            return self._constant(node)
+        if target is operator.getitem:
+            return self.read(node.args[0])[node.args[1]]
+        if target is torch.ops.tritonops.elementwise.default:
+            return self._apply_users(*node.args, examples=node.meta["val"])
+        if target is summed:
+            source, dims, rank = node.args
+            total = Sum(self.read(source), dims, rank, node.meta["val"].device)  # type: ignore[arg-type]
+            return self._add(total, node.meta["val"])
+        if not isinstance(target, OpOverload) or target.namespace != "aten":
+            raise NotPointwise(str(target))
+        name = target._schema.name.removeprefix("aten::")
+        if target in (aten.expand.default, aten.view.default) and self.takes_sizes:
+            source, example = node.all_input_nodes[0], node.meta["val"]
+            if target is aten.expand.default or source.meta["val"].shape == example.shape:
+                return _Expanded(source, example)
+        if target in _COPIES:
+            return self._copy(node)
+        if name in ("copy", "copy_"):
+            return self._cast(
+                self.read(node.args[1]), node.meta["val"], like=(self.read(node.args[0]),)
+            )
+        if name.removeprefix("new_").removesuffix("_like").removesuffix("_") in _FILLS:
+            return self._fill(node, name)
+        return self._apply(node, target)
+
+    def _constant(self, node: fx.Node) -> View | Number:
+        tensor = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        if not isinstance(tensor, torch.Tensor) or tensor.ndim:
+            raise NotPointwise("a constant tensor with dimensions")
+        return self._cast(self.read(tensor.item()), tensor)
+
+    def _copy(self, node: fx.Node) -> View | Number:
+        (source,), example = node.all_input_nodes, node.meta["val"]
+        value, before = self.read(source), source.meta.get("val", example)
+        if before.device != example.device and before.ndim:
+            raise NotPointwise(f"{node.target} to another device")
+        if value.dtype != example.dtype and not node.meta.get("is_backward"):
+            value = self._rounded(value)
+        layout = node.kwargs.get("memory_format") or torch.preserve_format
+        return self._cast(value, example, memory_format=layout)
+
+    def _cast(self, value: View | Number, example: torch.Tensor, **layout: Any) -> View | Number:
+        arithmetic, is_rounded = Arithmetic(value.dtype, "nothing"), value.dtype != example.dtype
+        step = Apply(IDENTITY, (value,), arithmetic, example.dtype, 0, is_rounded, **layout)
+        return self._add(step, example)
+
+    def _fill(self, node: fx.Node, name: str) -> View | Number:
+        kind, example = (
+            name.removeprefix("new_").removesuffix("_like").rstrip("_"),
+            node.meta["val"],
+        )
+        is_like = name.endswith("_like") or kind in ("zero", "fill")
+        if example.ndim and not is_like:
+            raise NotPointwise(f"{node.target} with dimensions")
+        value = self.read(node.args[-1] if _FILLS[kind] is None else _FILLS[kind])
+        return self._cast(value, example, like=(self.read(node.args[0]),) if is_like else ())
+
+    def _apply(self, node: fx.Node, overload: OpOverload) -> Any:
+        op = op_of(overload)
+        if op is None or "out" in op.signature.parameters:
+            raise NotPointwise(str(overload))
+        formula, given = (
+            op.formula,
+            op.signature.bind(*node.args, **node.kwargs).arguments,
+        )
+        named: dict[str, Input] = {}
+        for name in formula.parameters:
+            value = given[name] if name in given else op.default(name)
+            named[name] = formula.constant(name, value) or self.read(value)
+            if isinstance(named[name], Constant) and isinstance(value, fx.Node) and name[0] != "_":
+                raise NotPointwise(f"{overload} with a variable {name}")
+        common, promotion = formula.common_dtype(named)
+        is_single = isinstance(node.meta["val"], torch.Tensor)
+        examples = [node.meta["val"]] if is_single else node.meta["val"]
+        if examples[0].is_floating_point() and not op.in_place:
+            common = examples[0].dtype
+        has_steps = Constant("floor") in named.values() or Constant("trunc") in named.values()
+        if promotion == "bool" or formula.jumps or has_steps:  # it must fall as in PyTorch
+            named = {name: self._rounded(x) for name, x in named.items()}
+        named = {name: self._by_value(x) for name, x in named.items()}
+        inputs, arithmetic = (
+            formula.inputs(named, common),
+            Arithmetic.of(common, promotion, True),
+        )
+        results = [
+            self._add(Apply(formula.function, (*inputs,), arithmetic, example.dtype, n), example)
+            for n, example in enumerate(examples)
+        ]
+        return results[0] if is_single else results
+
+    def _apply_users(self, *args: Any, examples: list[torch.Tensor]) -> list[View | Number]:
+        key, wanted, *lists = args
+        user, values = custom_op.function_of(key, wanted), custom_op.arguments(*lists)
+        if any(isinstance(values[n], fx.Node) for n in user.constants):
+            raise NotPointwise(f"{user.name} with a variable constexpr")
+        inputs = [
+            Constant(v) if n in user.constants else self.read(v) for n, v in enumerate(values)
+        ]
+        arithmetic, kept = user.arithmetic(inputs), wanted or range(len(examples))
+        inputs = [*map(self._by_value, inputs)]
+        return [
+            self._add(Apply(user.function, (*inputs,), arithmetic, example.dtype, n), example)
+            for n, example in zip(kept, examples, strict=True)
+        ]
+
+    def _by_value(self, value: Input) -> Input:
+        is_on_host = (
+            isinstance(value, View) and value.value_index in self.on_host and not value.shape
+        )
+        return Number(value.value_index, value.dtype, True) if is_on_host else value  # type: ignore[union-attr]
+
+    def _rounded(self, value: Any) -> Any:
+        if (
+            not isinstance(value, View)
+            or not is_narrow(value.dtype)
+            or value.value_index in self.exact
+        ):
+            return value
+        step = Apply(IDENTITY, (value,), Arithmetic(value.dtype), value.dtype, is_rounded=True)
+        return replace(value, value_index=self.steps.setdefault(step, len(self.steps)))

@@ -1,0 +1,151 @@
+"""From a call of a user's function to the op of the tape that gives its results."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ..dispatch.cache import Bounded
+from ..dispatch.facts import exactly
+from ..planning.builder import PLAIN_TENSORS
+from ..runtime.device import INTERPRETED, device_type
+from ..runtime.plan import Values
+from ..runtime.torch_state import autocast_dtype, eager_state, in_forward_mode
+from .capture import sealed
+from .capture.recording import CONSTANTS, Recording, Tapes, Unrecordable
+from .tape_op import TapeOp, cut
+
+TRACE_WARNING = 32  # traces of one function
+
+
+class TapeCall(NamedTuple):
+    op: TapeOp
+    values: Values
+    structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
+    sources: Values | None = (
+        None  # of a repeated call's values: an argument's index, or (constant,)
+    )
+
+
+class _Repeat(NamedTuple):
+    """What a sealed function would record again."""
+
+    op: TapeOp
+    tensors: Sequence[int]  # among the arguments
+    numbers: Values
+    structure: pytree.TreeSpec | None
+
+
+class TapeFinder:
+    def __init__(
+        self, function: Callable[..., Any], name: str, pieces: Sequence[int], joined: int
+    ) -> None:
+        self.function, self.name, self.pieces, self.joined = function, name, pieces, joined
+        self.tapes = Tapes(name)
+        self.ops: Bounded[TapeOp] = Bounded()
+        self.bindings: tuple[sealed.Binding, ...] | None = None
+        self.is_open = False  # known not to be sealed
+        self.repeats: Bounded[_Repeat | bool] = Bounded()  # True where layouts count too
+        self.unrecordable: Bounded[bool] = Bounded()
+        self.traces, self.calls = 0, list[dict[str, Any]]()
+
+    def find(self, values: Values, keywords: tuple[str, ...]) -> TapeCall | None:
+        """None if the function must run as it is. The last values go by keyword."""
+        if (state := eager_state()) is None or in_forward_mode():
+            return None
+        facts = [*map(_kind, values)]
+        key = state, autocast_dtype(), keywords, *facts, *_twice(values)
+        if self.bindings is not None and not sealed.hold(self.bindings):
+            self.bindings = None
+            self.repeats.clear()
+        if (repeat := self.repeats.get(key)) is True:
+            repeat = self.repeats.get((key, _layouts(values)))
+        if isinstance(repeat, _Repeat):
+            self._remember(values, keywords)
+            op, tensors, numbers, structure = repeat
+            inputs = *map(values.__getitem__, tensors), *numbers
+            return TapeCall(op, inputs, structure, (*tensors, *zip(numbers)))
+        if self.bindings is None and not self.is_open:
+            self.bindings = sealed.bindings_of(self.function)
+            self.is_open = self.bindings is None
+        if (recording := self._record(values, keywords, state)) is None:
+            return None
+        tape, given = recording.tape, len(self.pieces)
+        op = self.ops.get(tape) or self.ops.keep(
+            tape, TapeOp(tape, self.name, self._count_trace, self.pieces, self.joined), 1
+        )
+        inputs = values[:given] + recording.values[sum(self.pieces) :]
+        if not self.is_open and recording.is_repeatable and None not in facts:
+            places = [n for n, value in enumerate(values) if isinstance(value, Tensor)]
+            if recording.reads_layout:
+                self.repeats.keep(key, True, 1)
+                key = key, _layouts(values)
+            repeat = _Repeat(op, places, inputs[len(places) :], recording.structure)
+            self.repeats.keep(key, repeat, 1)
+        self._remember(values, keywords)
+        return TapeCall(op, inputs, recording.structure)
+
+    def _record(self, values: Values, keywords: Values, state: Any) -> Recording | None:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        key = state, *map(_kind, tensors)
+        if INTERPRETED or (device := device_type()) is None or key in self.unrecordable:
+            return None
+        for tensor in tensors:
+            is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
+            is_near = tensor.device.type == device or (tensor.is_cpu and not tensor.ndim)
+            if not is_plain or not is_near or tensor.is_nested or tensor.is_complex():
+                return None
+        try:
+            recording = self.tapes.record(self.function, cut(values, self.pieces), keywords)
+        except Unrecordable as error:
+            if error.reason:
+                self.unrecordable.keep(key, True, 1)
+                warnings.warn(f"{self.name} runs unfused: {error.reason}", stacklevel=4)
+            return None
+        kinds = recording.tape.kinds
+        return recording if any(kind.device.type == device for kind in kinds) else None
+
+    def _remember(self, values: Values, keywords: Values) -> None:
+        if TRACE_WARNING - 4 <= self.traces < TRACE_WARNING:
+            self.calls = [*self.calls[-7:], _summary(self.function, values, keywords)]
+
+    def _count_trace(self) -> None:
+        self.traces += 1
+        if self.traces == TRACE_WARNING:
+            last = self.calls[-1] if self.calls else {}
+            changing = [name for name in last if any(c.get(name) != last[name] for c in self.calls)]
+            cause = f"argument {' and '.join(changing)}" if changing else "state that it reads"
+            message = f"{self.name} was traced {self.traces} times, as its {cause} keeps changing"
+            warnings.warn(
+                f"{message}: see 'What makes it trace again' in docs/fusion.md", stacklevel=2
+            )
+
+
+def _kind(value: Any) -> Any:
+    """What a sealed function can tell of an argument, layouts aside. None if it may be more."""
+    kind = type(value)
+    if kind in PLAIN_TENSORS:
+        return kind, value.dtype, value.device, not value.ndim, value.requires_grad
+    return exactly(value) if kind is float or kind is int or kind in CONSTANTS else None
+
+
+def _twice(values: Values) -> Values:
+    """Which arguments are the same object, if any are."""
+    ids = [id(value) for value in values if type(value) in PLAIN_TENSORS]
+    return () if len({*ids}) == len(ids) else (*map(ids.index, ids),)
+
+
+def _layouts(values: Values) -> Hashable:
+    return (*[(x.shape, x.stride()) for x in values if isinstance(x, Tensor)],)
+
+
+def _summary(function: Callable[..., Any], values: Values, keywords: Values) -> dict[str, Any]:
+    names = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
+    count = len(values) - len(keywords)
+    labels = [*map(repr, names[:count]), *map(str, range(len(names), count)), *map(repr, keywords)]
+    facts = (_layouts((x,)) if isinstance(x, Tensor) else _kind(x) for x in values)
+    return dict(zip(labels, facts, strict=True))

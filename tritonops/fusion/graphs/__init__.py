@@ -1,0 +1,1 @@
+"""Whole models' graphs, with their pointwise regions fused."""

@@ -1,0 +1,1 @@
+"""Tiles and vector widths, as pure functions of integers."""

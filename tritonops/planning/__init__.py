@@ -1,0 +1,1 @@
+"""From a call's facts to a plan."""

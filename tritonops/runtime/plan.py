@@ -1,0 +1,121 @@
+"""A plan: all that is left to do on each call, as data that Python and C++ both replay.
+
+Everything in it is named by its index among the call's *values*: its arguments, then its extras.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..strides import TensorMeta
+from .loading import Kernel
+
+Values = tuple[Any, ...]
+Result = int | None | tuple["Result", ...] | list["Result"]  # indices, arranged as it is returned
+
+
+class Allocation(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: torch.device
+
+
+class Fixed(NamedTuple):
+    number: complex
+
+
+class NumberOf(NamedTuple):
+    """The Python number in another value, such as a 0-dim CPU tensor, or its two parts."""
+
+    value: int
+    as_parts: bool = False
+
+
+Extra = Allocation | Fixed | NumberOf
+
+
+class Access(NamedTuple):
+    """Bytes of one of the caller's tensors that a launch touches."""
+
+    value: int
+    elements: TensorMeta  # in bytes, from the tensor's address
+    begin: int
+    end: int
+    is_written: bool
+    member: int = 0  # of a list
+
+
+class Hazard(NamedTuple):
+    """Two accesses that must not overlap."""
+
+    written: Access
+    other: Access
+    may_coincide: bool  # at one address, each element is read by the program that writes it
+
+
+class Member(NamedTuple):
+    """What one tensor, or one member of a list, gives a kernel."""
+
+    operands: tuple[int, ...]
+    programs: int
+    geometry: tuple[int, ...]
+    shifts: tuple[int, ...] = ()  # bytes to add to the addresses of its first operands
+    turn: int = 0  # where members must run one after another
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    member: Member
+
+
+class ListLaunch(NamedTuple):
+    """Its kernel reads the members from a table. See `tables`."""
+
+    kernel: Kernel
+    members: tuple[Member, ...]
+    types: tuple[str, ...]  # of a member's operands
+    tiles: int  # for each program
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    count: int  # of the call's own values
+    extras: tuple[Extra, ...]
+    written: tuple[int, ...]  # the caller's tensors whose versions advance
+    launches: tuple[Launch | ListLaunch, ...]
+    result: Result
+    hazards: tuple[Hazard, ...] = ()
+    accesses: tuple[Access, ...] = ()  # of a list's members, if any writes
+    is_loop: bool = False  # then a member may read what another writes, in its turn
+
+    def __str__(self) -> str:
+        lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]
+        lines += [f"check v{a.value} against v{b.value}" for a, b, _ in self.hazards]
+        lines += [f"check {len(self.accesses)} accesses against one another"] * bool(self.accesses)
+        for launch in self.launches:
+            for member in [launch.member] if isinstance(launch, Launch) else launch.members:
+                operands = ", ".join(f"v{n}" for n in member.operands)
+                lines.append(f"{launch.kernel}[{member.programs}]({operands}; {member.geometry})")
+        lines += [f"advance the version of v{n}" for n in self.written]
+        return "\n  ".join(
+            [f"{self.name} of {self.count} values:", *lines, f"return {self.result}"]
+        )
+
+
+def renumbered(item: Any, indices: Values | list[int]) -> Any:
+    """A result or an extra, for a call in which value n is at `indices[n]`."""
+    if type(item) in (tuple, list):
+        return type(item)(renumbered(each, indices) for each in item)
+    if isinstance(item, NumberOf):
+        return item._replace(value=indices[item.value])
+    return indices[item] if type(item) is int else item
+
+
+def flattened(values: Values) -> Values:
+    """With each list's members in its place."""
+    return tuple(
+        x for value in values for x in (value if isinstance(value, (list, tuple)) else [value])
+    )

@@ -1,0 +1,209 @@
+"""The native router, as Python sees it: building it, loading it, and plans in its terms.
+
+It is built once, in the background, while the Python path serves. `TRITONOPS_ROUTER=python` leaves
+it out, and `TRITONOPS_ROUTER=native` waits for it.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.runtime.cache import get_cache_manager
+
+from .device import INTERPRETED, drivers
+from .loading import Kernel, launch_hooks
+from .numbers import NUMBER_CLASSES
+from .overlap import walk_of
+from .plan import Allocation, Fixed, Launch, ListLaunch, Member, Plan
+from .tables import fixed_part
+
+HERE = Path(__file__).parent
+Route = dict[str, Any]  # see `route_from` in router.cpp
+_KINDS = {"fp32": "f", "fp64": "d", "i64": "q"}
+
+
+class _Loader:
+    def __init__(self) -> None:
+        self.module: Any = None
+        self.reason = ""  # why there will be none
+        self.build: subprocess.Popen[bytes] | None = None
+        self.lock = threading.Lock()
+
+    @functools.cached_property
+    def library(self) -> Path:
+        versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
+        text = (HERE / "router.cpp").read_text() + repr(versions)
+        folder = get_cache_manager(hashlib.sha256(text.encode()).hexdigest()).cache_dir
+        return Path(folder, "tritonops_router.so")
+
+    def advance(self, waits: bool) -> None:
+        choice, compiler = os.environ.get("TRITONOPS_ROUTER", ""), os.environ.get("CXX", "c++")
+        if choice not in ("", "python", "native"):
+            raise ValueError(f"TRITONOPS_ROUTER must be 'python' or 'native', got {choice!r}")
+        if choice == "python":
+            self.reason = "TRITONOPS_ROUTER=python"
+        elif self.library.exists():
+            self._load()
+        elif self.build is None and not shutil.which(compiler):
+            self.reason = f"no C++ compiler: {compiler} was not found"
+        else:
+            self.build = self.build or self._start()
+            if (self.build.wait() if waits or choice else self.build.poll()) is None:
+                return
+            if self.library.exists():
+                return self._load()
+            self.reason = f"it did not build: see {self.library.with_suffix('.log')}"
+        if choice == "native" and self.reason:
+            reason, self.reason = self.reason, ""
+            raise RuntimeError(f"TRITONOPS_ROUTER=native, but {reason}")
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [
+            sys.executable,
+            "-P",
+            HERE / "build_router.py",
+            HERE / "router.cpp",
+            self.library,
+        ]
+        with self.library.with_suffix(".log").open("a") as log:
+            streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return subprocess.Popen([*map(str, command)], **streams, start_new_session=True)
+
+    def _load(self) -> None:
+        spec: Any = importlib.util.spec_from_file_location(self.library.stem, self.library)
+        try:
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        except ImportError as error:
+            self.reason = f"it did not load: {error}"
+            return
+        module.set_number_classes(NUMBER_CLASSES)
+        module.set_hooks(launch_hooks())
+        # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
+        _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
+        _on_assignment(drivers, module.forget)
+        self.module = module
+
+
+def _on_assignment(owner: object, notify: Any) -> None:
+    def notifying(change: Any) -> Any:
+        return lambda *args: (change(*args), notify())[0]
+
+    for name in ("__setattr__", "__delattr__"):
+        setattr(type(owner), name, notifying(getattr(type(owner), name)))
+
+
+_loader = _Loader()
+os.register_at_fork(after_in_child=lambda: setattr(_loader, "lock", threading.Lock()))
+
+
+def native(waits: bool = False) -> Any:
+    """The router's module, or None. The first call starts its build."""
+    if not _loader.module and not _loader.reason and _loader.lock.acquire(blocking=waits):
+        try:
+            if not _loader.module:
+                _loader.advance(waits)
+        finally:
+            _loader.lock.release()
+    return _loader.module
+
+
+def launch_count() -> int:
+    return int(_loader.module.launch_count()) if _loader.module else 0
+
+
+def description() -> str:
+    return f"native, {_loader.library}" if native(waits=True) else f"Python ({_loader.reason})"
+
+
+@functools.cache
+def _entries(driver: Any) -> Route | None:
+    """The C functions of a driver, or None if we know of none."""
+    if hasattr(driver, "native_launch"):  # a simulator's
+        return {"launch_kernel": driver.native_launch(), "shows_memory": True}
+    if not type(driver).__module__.startswith("triton.backends."):
+        return None
+    if torch.version.hip:
+        path = sys.modules[type(driver).__module__]._get_path_to_hip_runtime_dylib()
+        names = "hipModuleLaunchKernel", "hipStreamIsCapturing"
+    else:
+        path, names = "libcuda.so.1", ("cuLaunchKernel", "cuStreamIsCapturing")
+    found = (ctypes.cast(ctypes.CDLL(path)[name], ctypes.c_void_p).value for name in names)
+    return dict(zip(["launch_kernel", "is_capturing"], found, strict=True))
+
+
+def route_of(plan: Plan) -> Route | None:
+    """None for a plan that only Python can replay."""
+    devices = {launch.kernel.device for launch in plan.launches}
+    devices |= {extra.device for extra in plan.extras if isinstance(extra, Allocation)}
+    if INTERPRETED or len(devices) != 1 or (entries := _entries(drivers.active)) is None:
+        return None
+    if any(launch.kernel.compiled.metadata.profile_scratch_size for launch in plan.launches):
+        return None
+    walks: dict[Any, int] = {}
+    has_table = any(isinstance(launch, ListLaunch) for launch in plan.launches)
+    return entries | {
+        "is_capturing": entries.get("is_capturing", 0) if has_table else 0,
+        "device": devices.pop(),
+        "extras": [
+            ("a" if isinstance(e, Allocation) else "f" if isinstance(e, Fixed) else "n", *e)
+            for e in plan.extras
+        ],
+        "written": plan.written,
+        "hazards": [(a.value, b.value, -b.end, a.end, may) for a, b, may in plan.hazards],
+        "accesses": [
+            (
+                a.value,
+                a.begin,
+                a.end,
+                a.is_written,
+                a.member,
+                walks.setdefault(walk_of(a), len(walks)),
+            )
+            for a in plan.accesses
+        ],
+        "launches": [*map(_launch, plan.launches)],
+        "result": plan.result,
+    }
+
+
+def _launch(launch: Launch | ListLaunch) -> tuple[Any, ...]:
+    if isinstance(launch, Launch):
+        types = [operand.type for operand in launch.kernel.variant.operands]
+        operands, cells, fixed = [*_parameters(launch.member, types)], [], b""
+        _, programs, geometry, *_ = launch.member
+    else:
+        wide = ["fp64" if type_ == "fp32" else type_ for type_ in launch.types]
+        cells = [cell for member in launch.members for cell in _parameters(member, wide)]
+        (fixed, programs), operands, geometry = fixed_part(launch), [], (len(launch.members),)
+    constants = *geometry, 0, 0  # Triton adds two pointers to scratch memory
+    function, threads, shared = _handle(launch.kernel)
+    return function, programs, threads, shared, operands, cells, constants, fixed
+
+
+def _handle(kernel: Kernel) -> tuple[int, int, int]:
+    compiled, metadata = kernel.compiled, kernel.compiled.metadata
+    function = getattr(compiled.run, "native_handle", compiled.function)
+    return function, metadata.num_warps * metadata.target.warp_size, metadata.shared
+
+
+def _parameters(member: Member, types: Sequence[Any]) -> Iterator[tuple[str, int, int]]:
+    for n, (value, type_) in enumerate(zip(member.operands, types, strict=True)):
+        if isinstance(type_, tuple):
+            yield from ((_KINDS[part], value, is_imag) for is_imag, part in enumerate(type_))
+        elif type_[0] == "*":
+            yield "p", value, member.shifts[n] if n < len(member.shifts) else 0
+        else:
+            yield _KINDS[type_], value, 0

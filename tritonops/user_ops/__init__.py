@@ -1,0 +1,1 @@
+"""`elementwise`: a user's Triton function as an op."""
