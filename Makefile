@@ -18,7 +18,9 @@ test: $(ENVIRONMENT)
 	$(PYTEST) -n auto --dist worksteal -m "not slow"
 
 test-full: $(ENVIRONMENT)
-	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/test-full.journal
+	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/sm_90.journal
+	TRITONOPS_SIMULATOR_TARGET=gfx942 $(PYTEST) -n auto --dist worksteal -p tools.journal \
+		--journal=$(OUT)/gfx942.journal
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check

@@ -95,7 +95,7 @@ CORE = [
     Case("column broadcast 1000 bf16", "broadcast", *ADD, lambda n: (rand(bf16, n, 1000), rand(bf16, n, 1)), 100_000, 300),
     Case("channel broadcast NCHW bf16", "broadcast", *MUL, lambda n: (rand(bf16, n, 256, 56, 56), rand(bf16, 256, 1, 1)), 128, 1),
     Case("lstm bias 33278 f32", "unaligned", *ADD, lambda n: (rand(f32, n, 35, 33278), rand(f32, 33278)), 20, 1),
-    Case("bias 1001 bf16", "unaligned", *ADD, lambda n: (rand(bf16, n, 1001), rand(bf16, 1001)), 100_000, 300),
+    Case("bias 1001 bf16", "awkward", *ADD, lambda n: (rand(bf16, n, 1001), rand(bf16, 1001)), 100_000, 300),
     Case("slices of odd rows f32", "unaligned", *ADD, lambda n: (rand(f32, n, 1001)[:, 1:], rand(f32, n, 1001)[:, :-1]), 40_000, 200),
     Case("halves of rows bf16", "sliced", *MUL, lambda n: rand(bf16, n, 8192).chunk(2, -1), 16384, 64),
     Case("llama rope sum bf16", "permuted", *ADD, lambda n: (bshd(n), rand(bf16, 8, 9, n, 64)), 2048, 64),
@@ -107,8 +107,8 @@ CORE = [
     Case("transposed copy odd f32", "unaligned", *CONTIGUOUS, lambda n: (rand(f32, n, n + 2).T,), 8191, 511),
     Case("NCHW to NHWC bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 256, 56, 56).permute(0, 2, 3, 1),), 128, 1),
     Case("rank-4 permutation, 24 innermost bf16", "transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 24, 40, 64).permute(2, 0, 3, 1),), 2048, 16),
-    Case("transposed 7x7 matrices f32", "unaligned", *CONTIGUOUS, lambda n: (rand(f32, n, 7, 7).mT,), 1 << 20, 1 << 12),
-    Case("transposed 9x9 matrices bf16", "small transposed", *CONTIGUOUS, lambda n: (rand(bf16, n, 9, 9).mT,), 1 << 20, 1 << 12),
+    Case("transposed 7x7 matrices f32", "awkward", *CONTIGUOUS, lambda n: (rand(f32, n, 7, 7).mT,), 1 << 20, 1 << 12),
+    Case("transposed 9x9 matrices bf16", "awkward", *CONTIGUOUS, lambda n: (rand(bf16, n, 9, 9).mT,), 1 << 20, 1 << 12),
     Case("NHWC to NCHW, 3 channels f32", "unaligned", *CONTIGUOUS, lambda n: (nhwc(f32, n, 3, 224, 224),), 256, 2),
     Case("gp column- by row-major f64", "transposed", *MUL, lambda n: (rand(f64, n, n).T, rand(f64, n, n)), 8192, 256),
     Case("cholesky A + B.mT f32", "transposed", *ADD, lambda n: (rand(f32, 32, n, n), rand(f32, 32, n, n).mT), 1024, 128),
@@ -158,6 +158,7 @@ FUSED = [
     Case("bias_gelu bf16", "fused", fused.bias_gelu, lambda x, bias: F.gelu(x + bias), lambda n: (rand(bf16, 8, n, 4096), rand(bf16, 4096)), 2048, 8),
     Case("llama rope bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64)), 8192, 64),
     Case("llama rope, with backward bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64), bshd(n)), 8192, 64, times(4.06), has_backward=True),
+    Case("x * w, with backward bf16", "summed", ops.fuse(torch.mul), torch.mul, lambda n: (rand(bf16, n, 2048), rand(bf16, 2048), rand(bf16, n, 2048)), 16384, 256, times(5), has_backward=True),
     Case("lstm_cell f32", "fused", fused.lstm_cell, lstm_cell, lambda n: (rand(f32, n, 4096), rand(f32, n, 1024)), 16384, 64),
 ]
 # fmt: on

@@ -13,8 +13,12 @@ def shares(results):
             case: {name: row["bytes"] / s / ceiling for name, s in row["seconds"].items()}
             for case, row in rows
         }
-    return "Share of the ideal, in the simulator's counts. Not GPU speed", {
-        case: {"coalescing": row["coalescing"], "bytes per request": row["request"] / 512}
+    return "Bytes a request over the ideal, in the simulator's counts. Not GPU speed", {
+        case: {
+            name: row[who]["request"] / 512
+            for name, who in [("tritonops", "sm_90"), ("torch.compile", "torch.compile")]
+            if "request" in row.get(who, ())
+        }
         for case, row in results["counts"].items()
     }
 

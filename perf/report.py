@@ -36,14 +36,59 @@ def kernels(results):
     )
 
 
-def counts(results):
-    formats = {"launches": "d", "traffic": ".3f", "coalescing": ".2f", "request": ".0f"}
-    formats |= {"instructions": ".2f", "registers": "d"}
+FIGURES = {  # each one's heading and format, and whether more is better
+    "launches": ("launches", "d", False),
+    "traffic": ("DRAM", ".2f", False),
+    "requested": ("requested", ".2f", False),
+    "coalescing": ("coalescing", ".2f", True),
+    "request": ("B/request", ".0f", True),
+    "instructions": ("instr./B", ".2f", False),
+    "registers": ("registers", "d", False),
+}
+
+
+def shown(figures, key):
+    return format(figures[key], FIGURES[key][1]) if key in (figures or ()) else "-"
+
+
+def beside(peer):
+    def table(results):
+        rows = {n: row for n, row in results["counts"].items() if peer != "Liger" or peer in row}
+        return (
+            f"The simulator's counts for sm_90, as ours / {peer}'s. These are not GPU times.",
+            ["case", *(heading for heading, _, _ in FIGURES.values())],
+            [
+                [name, *(f"{shown(row['sm_90'], k)} / {shown(row.get(peer), k)}" for k in FIGURES)]
+                for name, row in rows.items()
+            ],
+        )
+
+    return table
+
+
+def contest(results):
+    rows = []
+    for key, (heading, _, more_is_better) in FIGURES.items():
+        margin = 1.01 if key in ("launches", "traffic") else 1.25
+        ratios = {
+            name: (row["sm_90"][key] / row["torch.compile"][key]) ** (1 if more_is_better else -1)
+            for name, row in results["counts"].items()
+            if key in row.get("torch.compile", ())
+        }
+        ahead, behind = (sum(r**sign > margin for r in ratios.values()) for sign in (1, -1))
+        rows.append([heading, ahead, len(ratios) - ahead - behind, behind])
+    caption = (
+        "Cases in which either leads: by 1% in launches and DRAM bytes, and by 25% in the rest."
+    )
+    return caption, ["count", "tritonops", "neither", "torch.compile"], rows
+
+
+def amd(results):
     return (
-        "The simulator's counts at reduced sizes. These are not GPU times.",
-        ["case", "launches", "DRAM/least", "coalescing", "B/request", "instr./B", "registers"],
+        "Our counts for gfx942, where a request is at most 1,024 bytes.",
+        ["case", *(heading for heading, _, _ in FIGURES.values())],
         [
-            [name, *(format(row[key], spec) for key, spec in formats.items())]
+            [name, *(shown(row.get("gfx942"), k) for k in FIGURES)]
             for name, row in results["counts"].items()
         ],
     )
@@ -76,19 +121,19 @@ def training(results):
     )
 
 
-TABLES = {
-    "kernels": kernels,
-    "counts": counts,
-    "host": host,
-    "first call": first_call,
-    "training": training,
-}
+TABLES = [
+    ("kernels", kernels),
+    ("host", host),
+    ("first call", first_call),
+    ("training", training),
+    *(("counts", make) for make in (contest, beside("torch.compile"), beside("Liger"), amd)),
+]
 
 
 def text(results):
     parts = [f"{results['gpu'] or 'No GPU'}, {results['software']}, {results['date']}."]
-    for caption, header, rows in (make(results) for key, make in TABLES.items() if key in results):
-        parts += [caption, table(header, rows)]
+    for caption, header, rows in (make(results) for key, make in TABLES if key in results):
+        parts += [caption, table(header, rows)] if rows else []
     return "\n\n".join(parts)
 
 

@@ -1,10 +1,13 @@
 """Device time on a GPU, and the simulator's counts without one."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
-from tritonops import simulator
-
 from .cases import CASES
+from .counts import PEERS
 from .peers import implementations
 from .timing import Replay, argument_sets
 
@@ -29,19 +32,9 @@ def test_device_time(case, benchmark, save):
 
 
 @pytest.mark.simulator
-@each_case
-def test_counts(case, save):
-    args = case.make(case.small)
-    with simulator.record() as recorded:
-        result = case.calling(case.ours)(*args)
-    moved = sum(launch.dram_bytes for launch in recorded)
-    save(
-        "counts",
-        case.name,
-        launches=len(recorded),
-        traffic=moved / case.bytes_moved(args, result),
-        coalescing=min(launch.coalescing for launch in recorded),
-        request=min(launch.bytes_per_request for launch in recorded),
-        instructions=sum(launch.instructions for launch in recorded) / moved,
-        registers=max(launch.resources["REG"] for launch in recorded),
-    )
+@pytest.mark.slow
+@pytest.mark.parametrize("who", ["sm_90", "gfx942", *PEERS])
+def test_counts(who, save):
+    lines = subprocess.check_output([sys.executable, "-m", "perf.counts", who], text=True)
+    for case, figures in map(json.loads, lines.splitlines()):
+        save("counts", case, **{who: figures})

@@ -1,20 +1,21 @@
 import gc
-import os
 from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
+import triton
 from hypothesis import HealthCheck, settings
 
 from tritonops import simulator
 from tritonops.fusion import tape_op
+from tritonops.runtime import router
 from tritonops.simulator.machine import freeze_heap
 
-os.environ.setdefault("TRITONOPS_ROUTER", "native")  # so that no run depends on a build's pace
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
+router.native()  # with cold caches, the first tests take the Python path while this is being built
 torch.set_num_threads(1)  # the tests run in several processes
 
 settings.register_profile(
@@ -54,4 +55,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("simulator") and HAS_GPU:
         pytest.skip("needs the simulator, which runs where there is no GPU")
+    if (
+        item.get_closest_marker("nvidia")
+        and triton.runtime.driver.active.get_current_target().backend != "cuda"
+    ):
+        pytest.skip("holds for NVIDIA's code only")
     torch.manual_seed(0)

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tritonops
 from tests.support import DEVICE, launches, rand
-from tritonops import simulator
 
 
 def bucket(rank):
@@ -53,9 +52,7 @@ def sharded(rank):
 if __name__ == "__main__":
     store, rank = sys.argv[1], int(sys.argv[2])
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if DEVICE == "cpu":
-        simulator.install()
-    else:
+    if DEVICE == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"  # NCCL needs a GPU for each
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)

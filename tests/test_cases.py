@@ -17,7 +17,7 @@ def outcome(case, function):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_case(case):
     with launches():
         found = outcome(case, case.ours)

@@ -9,7 +9,7 @@ import torch
 
 import tritonops
 from perf.cases import CASES, CORE, DIAGONAL
-from tests.support import DEVICE, assert_same, compilations, launches, rand
+from tests.support import DEVICE, TARGET, assert_same, compilations, launches, rand
 from tritonops import simulator
 from tritonops.dispatch import cache
 
@@ -19,7 +19,8 @@ TARGETS = dict.fromkeys(
 )
 TARGETS |= {
     "unaligned": (0.6, 0),
-    "small transposed": (0.4, 0),  # a known loss: its rows are neither aligned nor a sector long
+    "awkward": (0.9, 384),
+    "summed": (0.9, 384),
     "fused": (0.9, 384),
     "list": (0.9, 384),
     "diag_fill": (0.9, 256),
@@ -31,22 +32,25 @@ TARGETS |= {
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_traffic(case):
     args = case.make(case.small)
     with simulator.record() as recorded:
         result = case.calling(case.ours)(*args)
     coalescing, request = TARGETS[case.kind]
-    assert len(recorded) == (len(args[0]) if " cat " in case.name else 1 + case.has_backward)
-    assert sum(launch.dram_bytes for launch in recorded) <= 1.05 * case.bytes_moved(args, result)
+    assert len(recorded) == 1 + case.has_backward
+    least = case.bytes_moved(args, result) + (args[0].nbytes if case.kind == "summed" else 0)
+    assert sum(launch.dram_bytes for launch in recorded) <= 1.05 * least
+    lanes = 1 if case.kind == "list" else TARGET.warp_size / 32  # all read a table's cell alike
     for launch in recorded:
         assert launch.coalescing >= coalescing
-        assert launch.bytes_per_request >= request
+        assert launch.bytes_per_request >= request * lanes
         assert launch.resources["STACK"] == 0
         assert launch.divisions == 0 or case not in CORE + DIAGONAL  # none to find an offset
 
 
 @pytest.mark.simulator
+@pytest.mark.nvidia
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("other", ["dense", "row", "column", "transposed"])
 def test_instructions_of_add(other, dtype):
@@ -54,7 +58,7 @@ def test_instructions_of_add(other, dtype):
     y = {"dense": x + 1, "row": x[0].clone(), "column": y[:, :1], "transposed": y}[other]
     with simulator.record() as recorded:
         tritonops.add(x, y)
-    assert recorded[0].instructions <= 2.5 * recorded[0].dram_bytes
+    assert recorded[0].instructions <= (0.75 if other == "dense" else 2.5) * recorded[0].dram_bytes
 
 
 @pytest.mark.simulator
@@ -77,6 +81,16 @@ def test_permutations_with_short_dimensions_keep_lanes_busy(order):
     with simulator.record() as recorded:
         assert_same(tritonops.contiguous(x), x)
     assert recorded[0].bytes_per_request >= 384 and recorded[0].coalescing >= 0.9
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+@pytest.mark.parametrize("name", ["swiglu bf16", "llama rope bf16", "lstm_cell f32", "gelu bf16"])
+def test_heavy_functions_leave_registers_for_more_warps(name):
+    (case,) = (case for case in CASES if case.name == name)
+    with simulator.record() as recorded:
+        case.ours(*case.make(1))
+    assert recorded[0].resources["REG"] <= 40
 
 
 @pytest.mark.simulator

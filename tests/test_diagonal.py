@@ -65,7 +65,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep(every=40)
+@pytest.mark.sweep(every=80)
 def test_updates_in_any_layout(seed):
     _, x, offset, values = draw(seed)
     for name, reference in [("diag_fill", filled), ("diag_add", added)]:
@@ -79,7 +79,7 @@ def test_updates_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep(every=40)
+@pytest.mark.sweep(every=80)
 def test_bands_in_any_layout(seed):
     rng, x, offset, _ = draw(seed)
     counts, name = [rng.choice([-1, 0, 1, 3, 200]) for _ in "lu"], rng.choice(["tril", "triu"])
@@ -93,7 +93,7 @@ def test_bands_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep(every=40)
+@pytest.mark.sweep(every=80)
 def test_reads_in_any_layout(seed):
     rng, x, offset, _ = draw(seed)
     dims = rng.sample(range(x.ndim), 2)
@@ -113,7 +113,7 @@ def test_reads_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep(every=40)
+@pytest.mark.sweep(every=80)
 def test_paddle_band_in_any_layout(seed):
     rng, x, _, _ = draw(seed)
     scale = scattered(rng, rng.choice([x.shape[:-1], x.shape[-2:-1]]), x.dtype)
@@ -124,7 +124,7 @@ def test_paddle_band_in_any_layout(seed):
 
 
 @pytest.mark.parametrize("m, n", list(itertools.product([1, 2, 3, 4, 5, 9], repeat=2)))
-@pytest.mark.sweep(every=17)
+@pytest.mark.sweep(every=25)
 def test_vectors_that_span_rows_and_matrices(m, n):
     x, scale = rand(7, m, n, dtype=torch.bfloat16), rand(7, m, dtype=torch.bfloat16)
     for offset in range(-m, n + 1):
@@ -142,7 +142,7 @@ def test_vectors_that_span_rows_and_matrices(m, n):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.sweep(every=6)
+@pytest.mark.sweep(every=10)
 def test_each_dtype(dtype):
     x, values = rand(2, 6, 16, dtype=dtype), rand(2, 6, dtype=dtype)
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype

@@ -60,6 +60,7 @@ def test_every_other_op_that_the_switch_lists_is_reached():
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.mish])
+@pytest.mark.sweep(every=2)
 def test_backward_ops_that_are_also_composite_keep_their_derivatives(activation):
     x = rand(4, dtype=torch.float64, requires_grad=True)
     with tritonops.enabled(include="all") as report:
@@ -181,6 +182,7 @@ def loss(x):
     ],
     ids=["plain", "checkpoint", "autocast", "compile"],
 )
+@pytest.mark.sweep(every=3)
 def test_gradients(wrapped):
     x = rand(4, 4, requires_grad=True)
     expected = torch.autograd.grad(wrapped(x), x)

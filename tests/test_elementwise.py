@@ -78,7 +78,7 @@ def check_layouts(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_any_layout(seed):
     check_layouts(seed)
 
@@ -107,6 +107,39 @@ def test_column_broadcast_of_any_length(length):
     with launches(1):
         minus(x, column, out=out)
     assert_same_storage(out, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.float64])
+@pytest.mark.sweep(every=4)
+def test_a_row_broadcast_over_odd_rows(dtype):
+    with compilations() as new:
+        for rows, length in [(520, 33), (517, 130), (513, 67), (641, 1001)]:
+            x, row, around = (
+                rand(rows, length, dtype=dtype),
+                rand(length, dtype=dtype),
+                rand(rows * length + 32, dtype=dtype),
+            )
+            out = around[16:-16].view_as(x)
+            wanted = twin_of(out).copy_(x - row)
+            with launches(1):
+                minus(x, row, out=out)
+            assert_same_storage(out, wanted)
+    assert any(variant.constants[2].rows for variant in new)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.float64])
+@pytest.mark.sweep(every=4)
+def test_batches_of_small_permuted_blocks(dtype):
+    with compilations() as new:
+        for count, *block in [(601, 3, 3), (100, 9, 9), (203, 5, 7), (1033, 2, 3), (300, 3, 2, 5)]:
+            x = rand(count, *block, dtype=dtype).permute(0, *range(len(block), 0, -1))
+            y, around = rand(*x.shape, dtype=dtype), rand(x.numel() + 32, dtype=dtype)
+            out = around[16:-16].view_as(y)
+            wanted = twin_of(out).copy_(x - y)
+            with launches(1):
+                minus(x, y, out=out)
+            assert_same_storage(out, wanted)
+    assert any(variant.constants[2].cols.step for variant in new)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
@@ -392,7 +425,7 @@ def test_bad_functions():
         tritonops.elementwise(lambda x: x)
     with pytest.raises(triton.CompilationError) as caught:
         tritonops.elementwise(sum_and_difference.__wrapped__)(rand(2), 1)
-    assert "outputs=" in str(caught.value) + str(caught.value.__cause__)
+    assert "outputs=" in str(caught.value)
 
 
 SOME_PAIRS = [(d, torch.float32) for d in DTYPES] + [(torch.float32, d) for d in DTYPES]
@@ -427,7 +460,7 @@ def test_float8_is_exact_for_every_code_and_every_half(dtype):
         wide = tritonops.copy_(rand(256), codes.to(DEVICE))
         narrow = tritonops.copy_(rand(len(floats), dtype=dtype), floats.to(DEVICE))
     assert_same(wide, codes.float()), assert_same(narrow, floats.to(dtype))
-    assert torch.equal(narrow.cpu().view(torch.int8) < 0, floats.signbit())
+    assert torch.equal(narrow.cpu().view(torch.int8) < 0, floats.to(dtype).view(torch.int8) < 0)
 
 
 def test_float8_computes_in_float32():

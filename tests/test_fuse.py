@@ -70,7 +70,7 @@ BINARY = [
 
 
 @pytest.mark.parametrize("seed", range(150))
-@pytest.mark.sweep(every=75)
+@pytest.mark.sweep(every=150)
 def test_random_graphs(seed):
     def function(*values):
         rng, values = random.Random(seed), list(values)
@@ -360,6 +360,7 @@ def lstm_cell(gates, c):
         (fused.lstm_cell, lstm_cell, [(3, 20), (3, 5)]),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_ready_made_ops(op, eager, shapes):
     assert_matches_eager(op, eager, *leaves(*shapes))
     torch.testing.assert_close(

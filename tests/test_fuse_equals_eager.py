@@ -142,6 +142,12 @@ def test_methods():
         assert_same(module.eval()(x), x + 1)
 
 
+def test_an_op_that_a_class_holds_is_no_method():
+    holder, x = type("Holder", (), {"negated": fuse(lambda x: -x)})(), rand(8)
+    with launches(1):
+        assert_same(holder.negated(x), -x)
+
+
 def test_lists_tuples_and_captured_tensors():
     x, y, weight = leaves((8,), (8,), (8,))
     function = lambda pair, terms: pair[0] * pair[1] + terms["y"][0] * weight  # noqa: E731

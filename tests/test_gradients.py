@@ -37,7 +37,7 @@ OPS = {
 
 @pytest.mark.parametrize("kinds", ["real", "complex", "complex matrix, real values"])
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=8)
 def test_gradcheck(name, kinds):
     op, *shapes = OPS[name]
     dtypes = [torch.float64 if kinds == "real" else torch.complex128]

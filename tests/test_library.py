@@ -31,6 +31,7 @@ def test_out_in_place_and_gradient(name):
         out = torch.zeros_like(expected)
         assert op(*args, out=out) is out
     assert_same(out, expected)
+    assert_same(expected, getattr(torch.ops.aten, name)(*args), exact=False)
     if (in_place := getattr(tritonops, f"{name}_", None)) and expected.dtype == args[0].dtype:
         first = args[0].clone()
         with launches(1):

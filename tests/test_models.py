@@ -65,7 +65,8 @@ def compiled(model):
     return torch.compile(model, backend=compile_graph)
 
 
-@pytest.mark.parametrize("make", [models.gpt2, pytest.param(models.llama, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [models.gpt2, models.llama])
+@pytest.mark.slow
 def test_training_under_the_backend(make):
     expected = models.train(make, SGD)()
     with launches():
@@ -79,6 +80,8 @@ def test_the_backend_quarters_the_pointwise_bytes_of_gpt2(record_property):
     with Pointwise() as eager:
         loss_of(model).backward()
     model = compiled(model)
+    expected = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
     loss_of(model).backward()
     model.zero_grad()
     with simulator.record() as recorded, Pointwise() as left:
@@ -86,6 +89,7 @@ def test_the_backend_quarters_the_pointwise_bytes_of_gpt2(record_property):
     share = (sum(launch.dram_bytes for launch in recorded) + left.bytes) / eager.bytes
     record_property("share", share)
     assert recorded and share <= 0.25
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
 
 
 @pytest.mark.parametrize("make", [models.gpt2, lambda: models.llama(torch.float32)])

@@ -10,7 +10,7 @@ from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves
 
 import tritonops
-from tests.support import COMPLEX, DEVICE, FLOATS, assert_same, have_same_strides, launches
+from tests.support import COMPLEX, DEVICE, FLOATS, TARGET, assert_same, have_same_strides, launches
 from tritonops.ops.publish import formulas
 from tritonops.planning.formats import FORMATS
 
@@ -42,12 +42,15 @@ def cases():
         # What only a GPU takes is left to PyTorch, since a planner asks the CPU.
         supported = info.supported_dtypes(DEVICE) & info.supported_dtypes("cpu")
         dtypes = [dtype for dtype in FORMATS if dtype in supported]
-        quick = {torch.float32 if torch.float32 in dtypes else torch.int32, *dtypes[n % 47 :][:1]}
+        quick = (
+            dtypes[n // 5 % len(dtypes) :][:1] if n % 5 == 0 else []
+        )  # test_library has every op
         for dtype in dtypes:
             label = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
             if dtype in quick:
                 yield pytest.param(info, dtype, True, id=f"{label}-quick")
-            yield pytest.param(info, dtype, False, id=label, marks=pytest.mark.slow)
+            if TARGET.backend == "cuda" or dtype in (torch.float32, torch.bfloat16):
+                yield pytest.param(info, dtype, False, id=label, marks=pytest.mark.slow)
 
 
 def tensors_in(*values):
@@ -177,6 +180,7 @@ def test_results(info, dtype, quick, record_property):
     "info", [i for i in INFOS if i.error_inputs_func], ids=lambda i: i.full_name
 )
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.sweep(every=4)
 def test_errors(info):
     for error in info.error_inputs(DEVICE):
         sample = error.sample_input

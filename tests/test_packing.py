@@ -30,6 +30,7 @@ def channels_last(*shape):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep(every=4)
 def test_pack_and_unpack_into_any_layouts(seed):
     rng = random.Random(seed)
     dtypes = [torch.float32, torch.float32, torch.bfloat16]

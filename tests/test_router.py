@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import pickle
 import random
 import resource
@@ -23,8 +24,14 @@ from tritonops.ops.publish import op_of
 from tritonops.runtime import router
 from tritonops.runtime.plan import Allocation, Launch, Plan
 
-pytestmark = pytest.mark.skipif(not router.native(waits=True), reason="there is no native router")
 SCALE = 2.0
+
+
+@pytest.fixture(autouse=True)
+def built():
+    if os.environ.get("TRITONOPS_ROUTER") == "python":
+        pytest.skip("the native router is turned off")
+    assert router.native(waits=True), router.description()
 
 
 @contextlib.contextmanager
@@ -60,7 +67,7 @@ CALLS = {
     "diagonal": (lambda x, y: tritonops.diag_fill(x, y[1:], -1), 1),
     "fused": (lambda x, y: scaled(x, y, s=0.5), 1),
     "fused, out": (lambda x, y: scaled(x, x, out=(x.clone(), x.clone())), 1),
-    "cat": (lambda x, y: tritonops.cat([x, x]), 2),
+    "cat": (lambda x, y: tritonops.cat([x, x]), 1),
     "pack": (lambda x, y: tritonops.pack([x, y, x]), 1),
     "foreach": (lambda x, y: tritonops.mul_.foreach([x.clone(), y.clone()], [2, 0.5]), 1),
 }
@@ -91,7 +98,7 @@ def test_both_paths_agree_under_the_switch_and_count_alike():
         with tritonops.enabled(include=ops) as first:
             program()
         program(), program()
-        with tritonops.enabled(include=ops) as last, natively(9):
+        with tritonops.enabled(include=ops) as last, natively(8):
             found = program(3)
     torch.testing.assert_close(found, expected)
     assert (last.kernel_calls, last.fallbacks) == (first.kernel_calls, first.fallbacks)

@@ -15,12 +15,15 @@ import triton.language as tl
 from triton.backends.nvidia import driver as nvidia
 from triton.language.extra import libdevice
 
+from tests.support import TARGET
 from tritonops import simulator
 
 pytestmark = pytest.mark.simulator
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+PTX_FLOAT8 = [
+    pytest.param(d, marks=pytest.mark.nvidia) for d in (torch.float8_e4m3fn, torch.float8_e5m2)
+]
 
 
 def sample(dtype, *shape):
@@ -51,7 +54,14 @@ def test_libdevice(name, dtype):
     x[:5] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan])
     y, out = sample(dtype, 1024).flip(0) / 10, torch.empty_like(x)
     inputs = (x.double(), y.double())[: 1 + (name in BINARY)]
-    call_libdevice[(8,)](x, y, out, name, len(inputs), enable_reflect_ftz=False)
+    call_libdevice[(8,)](
+        x,
+        y,
+        out,
+        name,
+        len(inputs),
+        **{"enable_reflect_ftz": False} if TARGET.backend == "cuda" else {},
+    )
     expected = x.nextafter(y) if name == "nextafter" else getattr(torch, name)(*inputs).to(dtype)
     eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
     atol = 8 * eps if name == "lgamma" else tiny
@@ -74,7 +84,7 @@ def test_casts(source, to):
     assert torch.equal(out, x.to(to))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16] + FLOAT8)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, *PTX_FLOAT8])
 def test_narrow_floats_round_like_torch(dtype):
     x = sample(torch.float32, 8192) * torch.logspace(-12, 0, 8192)
     narrow, wide = torch.empty(8192, dtype=dtype), torch.empty(8192)
@@ -189,7 +199,8 @@ def test_traffic_figures():
         naive_transpose[(64,)](x, out, 256)
     flat, tiled, naive = launches
     assert flat.dram_bytes == tiled.dram_bytes == naive.dram_bytes == 2 * x.nbytes
-    assert flat.bytes_per_request == tiled.bytes_per_request == 512
+    assert flat.bytes_per_request == tiled.bytes_per_request == 16 * TARGET.warp_size
+    assert flat.requested_bytes == flat.dram_bytes < naive.requested_bytes / 4
     assert flat.coalescing == tiled.coalescing == 1
     assert naive.loads.request_sectors == x.numel()
     assert naive.coalescing < 0.25
@@ -263,11 +274,13 @@ INSTRUCTIONS = {
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)
+@pytest.mark.nvidia
 def test_instruction(name):
     code, places, inputs, expected = INSTRUCTIONS[name]
     assert execute(code, places, *inputs) == expected
 
 
+@pytest.mark.nvidia
 def test_generic_addresses_are_checked():
     x = torch.tensor([5], dtype=torch.int32)
     assert execute("ld.u32 $0, [$1];", "rl", x.data_ptr()) == 5
@@ -275,6 +288,7 @@ def test_generic_addresses_are_checked():
         execute("ld.u32 $0, [$1];", "rl", x.data_ptr() + 4)
 
 
+@pytest.mark.nvidia
 def test_float_atomics_flush_subnormals():
     x = torch.zeros(1)
     execute("atom.global.add.f32 $0, [$1], 0f00000001;", "rl", x.data_ptr())
@@ -288,6 +302,7 @@ def divide(x, y, quick, exact):
     tl.store(exact + i, tl.div_rn(tl.load(x + i), tl.load(y + i)))
 
 
+@pytest.mark.nvidia
 def test_only_div_rn_divides_exactly():
     x, y, quick, exact = sample(torch.float32, 4, 1024)
     divide[(1,)](x, y, quick, exact)
@@ -376,6 +391,7 @@ def test_recordings_may_overlap_and_dry_runs_nest():
     assert not out.any()
 
 
+@pytest.mark.nvidia
 def test_launcher_accepts_and_refuses_like_tritons():
     x = torch.ones(16)
     compiled = copy[(1,)](x, x, 16, 128)

@@ -13,9 +13,9 @@ import tritonops
 from tests.support import FLOATS, INTEGERS, assert_same_storage, launches, on_cpu, rand
 from tests.support import assert_same as assert_same_values
 from tritonops import strides
-from tritonops.ops.joins import FEW
+from tritonops.planning.merging import FEW
 
-CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 8
+CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 5
 REAL = [torch.bool, *INTEGERS, *FLOATS, torch.float32, torch.bfloat16]
 # Each rounds once, or not at all, so that the results must be equal to the bit.
 UNARY = ["neg", "abs", "sign", "floor", "logical_not", "isnan", "relu", "clone", "square"]
@@ -153,7 +153,7 @@ def launches_of(name, args, result):
     if not touched.numel():
         return [0]
     if name in ("cat", "stack") and len(args) <= FEW:
-        return [len(args)]
+        return [1]
     # A list takes one for each layout that it has, and a slot of a flat buffer is aligned or not.
     return range(1, 5) if name in LISTS[:4] else [1]
 

@@ -64,6 +64,7 @@ def with_gradients(function, args):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("function", [family, own])
+@pytest.mark.sweep(every=3)
 def test_compile_with_dynamic_shapes(function, backend):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)

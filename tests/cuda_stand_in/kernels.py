@@ -48,10 +48,10 @@ def _on_load(module, function, name, files, hash):
 
 
 @functools.cache
-def _program(*description):
-    from tritonops.simulator.machine import Program
+def _program(name, ptx, threads, shared):
+    from tritonops.simulator import machine, translate
 
-    return Program(*description)
+    return machine.Program(name, translate.code_of(ptx), threads, shared)
 
 
 @ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_uint), c_void_p, c_int, c_void_p)

@@ -26,18 +26,17 @@ class TapeCall(NamedTuple):
     op: TapeOp
     values: Values
     structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
-    sources: Values | None = (
-        None  # of a repeated call's values: an argument's index, or (constant,)
-    )
+    repeat: "Repeat | None" = None  # if the function did not have to run
 
 
-class _Repeat(NamedTuple):
-    """What a sealed function would record again."""
+class Repeat(NamedTuple):
+    """What a sealed function would record again, while its bindings hold."""
 
     op: TapeOp
     tensors: Sequence[int]  # among the arguments
     numbers: Values
     structure: pytree.TreeSpec | None
+    bindings: tuple[sealed.Binding, ...]
 
 
 class TapeFinder:
@@ -49,7 +48,7 @@ class TapeFinder:
         self.ops: Bounded[TapeOp] = Bounded()
         self.bindings: tuple[sealed.Binding, ...] | None = None
         self.is_open = False  # known not to be sealed
-        self.repeats: Bounded[_Repeat | bool] = Bounded()  # True where layouts count too
+        self.repeats: Bounded[Repeat | bool] = Bounded()  # True where layouts count too
         self.unrecordable: Bounded[bool] = Bounded()
         self.traces, self.calls = 0, list[dict[str, Any]]()
 
@@ -59,19 +58,16 @@ class TapeFinder:
             return None
         facts = [*map(_kind, values)]
         key = state, autocast_dtype(), keywords, *facts, *_twice(values)
-        if self.bindings is not None and not sealed.hold(self.bindings):
-            self.bindings = None
-            self.repeats.clear()
         if (repeat := self.repeats.get(key)) is True:
             repeat = self.repeats.get((key, _layouts(values)))
-        if isinstance(repeat, _Repeat):
-            self._remember(values, keywords)
-            op, tensors, numbers, structure = repeat
-            inputs = *map(values.__getitem__, tensors), *numbers
-            return TapeCall(op, inputs, structure, (*tensors, *zip(numbers)))
-        if self.bindings is None and not self.is_open:
-            self.bindings = sealed.bindings_of(self.function)
-            self.is_open = self.bindings is None
+        self._remember(values, keywords)
+        if isinstance(repeat, Repeat) and sealed.hold(repeat.bindings):
+            inputs = *map(values.__getitem__, repeat.tensors), *repeat.numbers
+            return TapeCall(repeat.op, inputs, repeat.structure, repeat)
+        bindings = self.bindings
+        if not self.is_open and (bindings is None or not sealed.hold(bindings)):
+            bindings = self.bindings = sealed.bindings_of(self.function)
+            self.is_open = bindings is None
         if (recording := self._record(values, keywords, state)) is None:
             return None
         tape, given = recording.tape, len(self.pieces)
@@ -79,14 +75,13 @@ class TapeFinder:
             tape, TapeOp(tape, self.name, self._count_trace, self.pieces, self.joined), 1
         )
         inputs = values[:given] + recording.values[sum(self.pieces) :]
-        if not self.is_open and recording.is_repeatable and None not in facts:
+        if bindings is not None and recording.is_repeatable and None not in facts:
             places = [n for n, value in enumerate(values) if isinstance(value, Tensor)]
             if recording.reads_layout:
                 self.repeats.keep(key, True, 1)
                 key = key, _layouts(values)
-            repeat = _Repeat(op, places, inputs[len(places) :], recording.structure)
+            repeat = Repeat(op, places, inputs[len(places) :], recording.structure, bindings)
             self.repeats.keep(key, repeat, 1)
-        self._remember(values, keywords)
         return TapeCall(op, inputs, recording.structure)
 
     def _record(self, values: Values, keywords: Values, state: Any) -> Recording | None:

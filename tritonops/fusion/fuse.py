@@ -1,6 +1,7 @@
 """`fuse`: a plain PyTorch function as one kernel forward and one backward."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from ..dispatch.outs import Out, as_out_lists, as_outs, copy_out, require_no_gra
 from ..runtime import router
 from ..runtime.plan import Values
 from .capture.sealed import MISSING
-from .finder import TapeCall, TapeFinder
+from .finder import Repeat, TapeFinder
 from .tape_op import cut
 
 
@@ -41,6 +42,9 @@ class FusedOp:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._finder = TapeFinder(function, self._name, pieces, joined)
         self._door: Any = no_door  # the native router's, for a sealed function
+        # Any other op that a class holds is called as it is, with no object.
+        names = [*inspect.signature(function).parameters] if inspect.isfunction(function) else []
+        self._is_method = names[:1] == ["self"]
         functools.update_wrapper(self, function, updated=())
 
     @property
@@ -48,43 +52,43 @@ class FusedOp:
         return self._recipe[0]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return _Method(self, instance) if self._is_method and instance is not None else self
 
     def __call__(self, /, *args: Any, out: Out = None, **kwargs: Any) -> Any:
         outs = () if out is None else as_outs(self._name, out)
         values, keywords = ((*args, *kwargs.values()), (*kwargs,)) if kwargs else (args, ())
         if is_dynamo_compiling():
             return self._eagerly(values, keywords, outs)
-        if (
-            results := self._door(None, values + outs, (keywords, len(outs)))
-        ) is not NotImplemented:
+        given, form = values + outs, (keywords, len(outs))
+        if (results := self._door(None, given, form)) is not NotImplemented:
             return results
         if (found := self._finder.find(values, keywords)) is None:
             return self._eagerly(values, keywords, outs)
-        op, inputs, structure, sources = found
+        op, inputs, structure, repeat = found
         # The function may turn gradients on for itself.
         with torch.set_grad_enabled(op.is_differentiable or torch.is_grad_enabled()):
             results = op(inputs + outs, op.options(inputs))
-        if sources is not None and (native := router.native()):
+        if repeat and (native := router.native()):
             self._door = native.door(True) if self._door is no_door else self._door
-            route = functools.partial(self._route, found, len(values), outs)
-            native.teach(self._door, values + outs, (keywords, len(outs)), route)
+            route = functools.partial(self._route, repeat, inputs + outs, len(values))
+            native.teach(self._door, given, form, route)
         return self._arranged(results, structure)
 
-    def _route(self, found: TapeCall, count: int, outs: Values) -> router.Route | None:
-        op, inputs, structure, sources = found
-        results = (*range(len(op.tape.results)),)
-        is_as_planned = self._arranged(results, structure) in (0, *[results] * (len(results) > 1))
-        is_plain = type(self._arranged(results, structure)) in (int, tuple)
-        if not is_as_planned or not is_plain or op.is_differentiable > torch.is_grad_enabled():
+    def _route(self, repeat: Repeat, inputs: Values, count: int) -> router.Route | None:
+        """The tape's route, for the function's own `count` arguments and then `out=`."""
+        op, tensors, numbers, structure, bindings = repeat
+        arranged = self._arranged((*range(len(op.tape.results)),), structure)
+        is_flat_tuple = type(arranged) is tuple and arranged == (*range(max(len(arranged), 2)),)
+        if not (arranged == 0 or is_flat_tuple) or op.is_differentiable > torch.is_grad_enabled():
             return None
-        bindings = [
-            (holder, name, None if value is MISSING else (value,))
-            for holder, name, value in self._finder.bindings or ()
-        ]
-        own = {"op": op, "options": op.options(inputs), "bindings": bindings}
-        own["sources"] = [*(sources or ()), *range(count, count + len(outs))]
-        return (route := op.route(inputs + outs, op.options(inputs))) and route | own
+        outs = range(count, count + len(inputs) - len(tensors) - len(numbers))
+        own = {
+            "op": op,
+            "options": op.options(inputs),
+            "sources": [*tensors, *zip(numbers), *outs],
+            "bindings": [(h, name, None if v is MISSING else (v,)) for h, name, v in bindings],
+        }
+        return (route := op.route(inputs, op.options(inputs))) and route | own
 
     def _arranged(self, results: Any, structure: pytree.TreeSpec | None) -> Any:
         leaves = [results] if isinstance(results, torch.Tensor) else results

@@ -39,7 +39,9 @@ def segments(tile, JOB: tl.constexpr, TILING: tl.constexpr, WALK: tl.constexpr):
     rows, cols, inside = vectors(tile, TILING, WALK, True)
     distance = offset_at(rows, cols, geometry, TILING, DISTANCE)
     if JOB.is_ragged and WALK.flat and LAST > 0:
-        split = tl.maximum(LAST - divide(cols + LAST, geometry, TILING.cols.divisors[0])[1], 0)
+        split = tl.maximum(
+            LAST - divide(cols + LAST, geometry, TILING.cols.divisors[0], True)[1], 0
+        )
         beyond = offset_at(rows, cols + LAST, geometry, TILING, DISTANCE) - LAST * step
         pieces = (rows, cols, distance, 0, split - 1), (rows, cols + LAST, beyond, split, LAST)
     else:

@@ -14,6 +14,8 @@ def decode_float8(codes, TYPE: tl.constexpr):
         (magnitude == TYPE.largest + 1) & (magnitude != 0x7F), 0x7F800000, 0x7FC00000
     )
     bits = tl.where(magnitude > TYPE.largest, special, bits)
+    if not TYPE.has_negative_zero:
+        bits = tl.where(codes == 0x80, 0x7FC00000, bits)
     return (bits | (codes.to(tl.int32) >> 7 << 31)).to(tl.float32, bitcast=True)
 
 
@@ -29,8 +31,9 @@ def encode_float8(values, TYPE: tl.constexpr):
     anchored = (tl.abs(values) + 2.0**ANCHOR).to(tl.int32, bitcast=True)
     code = tl.where(magnitude < (128 - TYPE.bias) << 23, anchored - ((127 + ANCHOR) << 23), normal)
     code = tl.where(code > TYPE.largest, TYPE.overflow, code)
-    code = tl.where(magnitude > 0x7F800000, 0x7F, code)
-    return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+    code = tl.where(magnitude > 0x7F800000, 0x7F if TYPE.has_negative_zero else 0x80, code)
+    signed = code | ((bits >> 24) & 0x80)
+    return (signed if TYPE.has_negative_zero else tl.where(code == 0, 0, signed)).to(tl.uint8)
 
 
 @triton.jit

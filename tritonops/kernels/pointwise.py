@@ -55,12 +55,42 @@ def apply(operands, tile, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.conste
 
 
 @triton.jit
+def apply_as(
+    program, operands, geometry, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr
+):
+    apply(operands, tile_of(program, geometry, TILING), FN, JOB, TILING)
+    if TILING.tail is not None:  # noqa: SIM102 - decided at compile time, the next at run time
+        if program == 0:
+            apply(operands, tail_of(geometry, TILING), FN, JOB, TILING.tail)
+
+
+@triton.jit
 def pointwise(operands, geometry, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr):
     """Each program applies FN to one tile, and the first also to a ragged tail."""
-    apply(operands, tile_of(tl.program_id(0), geometry, TILING), FN, JOB, TILING)
-    if TILING.tail is not None:  # noqa: SIM102 - decided at compile time, the next at run time
-        if tl.program_id(0) == 0:
-            apply(operands, tail_of(geometry, TILING), FN, JOB, TILING.tail)
+    apply_as(tl.program_id(0), operands, geometry, FN, JOB, TILING)
+
+
+@triton.jit
+def between(values, RANGE: tl.constexpr):
+    kept = ()
+    for n in tl.static_range(RANGE[0], RANGE[1]):
+        kept = kept + (values[n],)
+    return kept
+
+
+@triton.jit
+def apply_part(program, operands, geometry, FN: tl.constexpr, PART: tl.constexpr):
+    own = between(operands, PART.operands)
+    apply_as(program, own, between(geometry, PART.geometry), FN, PART.job, PART.tiling)
+
+
+@triton.jit
+def pointwise_parts(operands, geometry, FN: tl.constexpr, PARTS: tl.constexpr):
+    """Each program does what `pointwise` would for the part that it falls in."""
+    program = tl.program_id(0)
+    for n in tl.static_range(len(PARTS.each)):
+        if (geometry[n] <= program) & (program < geometry[n + 1]):
+            apply_part(program - geometry[n], operands, geometry, FN, PARTS.each[n])
 
 
 @triton.jit

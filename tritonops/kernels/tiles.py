@@ -12,12 +12,12 @@ NO_POLICY = tl.constexpr("")
 
 
 @triton.jit
-def divide(index, geometry, SLOT: tl.constexpr):
+def divide(index, geometry, SLOT: tl.constexpr, IS_SIZE: tl.constexpr = False):
     """Quotient and remainder by a multiplication, since a GPU has no integer divider."""
     UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     n = index.to(UNSIGNED)
     high = tl.umulhi(n, geometry[SLOT + 1].to(UNSIGNED))
-    quotient = ((high + n) >> geometry[SLOT + 2].to(UNSIGNED)).to(index.dtype)
+    quotient = ((high if IS_SIZE else high + n) >> geometry[SLOT + 2].to(UNSIGNED)).to(index.dtype)
     return quotient, index - quotient * geometry[SLOT]
 
 
@@ -25,7 +25,7 @@ def divide(index, geometry, SLOT: tl.constexpr):
 def offset_along(index, geometry, AXIS: tl.constexpr, STRIDES: tl.constexpr):
     offset = 0
     for dim in tl.static_range(len(AXIS.divisors)):
-        index, coordinate = divide(index, geometry, AXIS.divisors[dim])
+        index, coordinate = divide(index, geometry, AXIS.divisors[dim], True)
         offset += coordinate * geometry[STRIDES + dim]
     return offset + index * geometry[STRIDES + len(AXIS.divisors)]
 
@@ -46,7 +46,8 @@ def offset_at(rows, cols, geometry, TILING: tl.constexpr, WALK: tl.constexpr):
 def tile_of(program, geometry, TILING: tl.constexpr):
     program = program.to(geometry[0].dtype)
     if TILING.rows is None:
-        return program * 0, program * TILING.cols.block, geometry
+        step = TILING.cols.block if TILING.cols.step is None else geometry[TILING.cols.step]
+        return program * 0, program * step, geometry
     else:
         down, across = divide(program, geometry, TILING.across)
         return down * TILING.rows.block, across * TILING.cols.block, geometry
@@ -54,7 +55,7 @@ def tile_of(program, geometry, TILING: tl.constexpr):
 
 @triton.jit
 def tail_of(geometry, TILING: tl.constexpr):
-    return geometry[0] * 0, geometry[TILING.cols.count], geometry
+    return geometry[0] * 0, geometry[TILING.tail_start], geometry
 
 
 @triton.jit
@@ -70,6 +71,8 @@ def vectors(tile, TILING: tl.constexpr, WALK: tl.constexpr, WHOLE: tl.constexpr)
     rows = first_row + (along if WALK.transposed else line)
     cols = first_col + (line if WALK.transposed else along)
     inside = cols < geometry[TILING.cols.count]
+    if TILING.cols.step is not None:
+        inside &= along < geometry[TILING.cols.step]
     if TILING.rows is not None:
         inside &= rows < geometry[TILING.rows.count]
     if TILING.limit is not None:
@@ -136,6 +139,19 @@ def to_tile_order(values, WALK: tl.constexpr):
 
 
 @triton.jit
+def gathered(values, geometry, AXIS: tl.constexpr, TERMS: tl.constexpr):
+    """See `_gather_terms` in layout/awkward.py."""
+    n = tl.arange(0, AXIS.block).to(tl.uint32)
+    places = n * geometry[TERMS].to(tl.uint32)
+    for dim in tl.static_range(len(AXIS.divisors)):
+        quotient = tl.umulhi(n, geometry[TERMS + 2 * dim + 1].to(tl.uint32))
+        places += quotient * geometry[TERMS + 2 * dim + 2].to(tl.uint32)
+    return tl.gather(
+        values, (places & (AXIS.block - 1)).to(tl.int32), 0
+    )  # idle lanes may overshoot
+
+
+@triton.jit
 def load_tile(
     pointer, tile, TILING: tl.constexpr, WALK: tl.constexpr, PARTS: tl.constexpr, wanted=None
 ):
@@ -150,6 +166,8 @@ def load_tile(
     parts = ()
     for n in tl.static_range(PARTS):
         values = repeat(loaded[n], WALK.width) if WALK.repeats else loaded[n]
+        if WALK.gather is not None:
+            values = gathered(values, tile[2], TILING.cols, WALK.gather)
         parts = parts + (to_tile_order(values, WALK),)
     return parts
 

@@ -27,6 +27,8 @@ class Rules:
 
     warps: int = 4
     vectors: int = 2  # for each thread, of the widest operand
+    heavy_elements: int = 8  # for each thread, of a function that calls the math library
+    light_operands: int = 4  # with more, a thread takes one vector of each
     pieces: int = 2  # into which a row is cut, so that they share the loads of a column broadcast
     list_accesses: int = 8  # tiles times tensors for each program, to make up for reading a table
     own_widths: bool = True
@@ -62,6 +64,7 @@ class Axis:
     block: int  # elements in a tile
     count: int  # slot of the axis's length
     divisors: tuple[int, ...]  # slots of the sizes of its dimensions, fastest first, but the last
+    step: int | None = None  # slot of the elements that a tile takes, if fewer than `block`
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Walk:
     start: int | None  # slots, and None for what is always 0
     row_strides: int | None
     col_strides: int | None
+    gather: int | None = None  # slots of the terms by which a tile, loaded flat, is put in order
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class Tiling:
     tail: "Tiling | None" = None  # for the elements past the last whole vector
     load_policy: str = ""
     store_policy: str = ""
+    tail_start: int | None = None  # slot of the tail's first element
 
 
 class Grid(NamedTuple):
@@ -131,16 +136,18 @@ def arrange(shape: Sequence[int], streams: Sequence[Stream], limit: int | None =
     return Space(sizes[::-1], tuple(s._replace(strides=new[::-1]) for s, new in pairs), limit)
 
 
-def lay_out(space: Space, warp_size: int, widest: int | None = None) -> tuple[Tiling, Grid]:
+def lay_out(
+    space: Space, warp_size: int, widest: int | None = None, is_heavy: bool = False
+) -> tuple[Tiling, Grid]:
     """Tile a space. A kernel that looks inside its vectors caps their width with `widest`."""
     most = widest or VECTOR_BYTES
     crossings = (_crossing(space.sizes, stream) for stream in space.streams if stream.itemsize)
     if crossing := next(filter(None, crossings), None):
-        return _assemble(space, _cut_squares(space, crossing, most))
-    cut = _cut_runs(space, warp_size, most)
+        return assemble(space, _cut_squares(space, crossing, most))
+    cut = _cut_runs(space, warp_size, most, is_heavy)
     if widest is None and space.limit is None:
         space, cut = _fold_rows(space, cut)
-    return _assemble(space, cut)
+    return assemble(space, cut)
 
 
 def _crossing(sizes: Sequence[int], stream: Stream) -> int | None:
@@ -161,11 +168,11 @@ def _crossing(sizes: Sequence[int], stream: Stream) -> int | None:
     return None
 
 
-def _full_width(stream: Stream) -> int:
+def full_width(stream: Stream) -> int:
     return VECTOR_BYTES // stream.itemsize
 
 
-def _is_flat(sizes: Sequence[int], stream: Stream) -> bool:
+def is_flat(sizes: Sequence[int], stream: Stream) -> bool:
     return stream.strides == dense_strides(sizes, range(len(sizes)))
 
 
@@ -177,25 +184,28 @@ def _aligned_width(sizes: Sequence[int], stream: Stream, dim: int) -> int:
     return math.gcd(stream.alignment // stream.itemsize, stream.start, sizes[dim], *others)
 
 
-def _cut_runs(space: Space, warp_size: int, most: int) -> Cut:
+def _cut_runs(space: Space, warp_size: int, most: int, is_heavy: bool) -> Cut:
     sizes, streams, limit, _ = space
     moving = [stream for stream in streams if stream.itemsize and stream.strides[0]]
-    fewest = min(map(_full_width, moving))
+    fewest = min(map(full_width, moving))
     # Narrow operands need more elements for a full access, at a cost in the wide ones' registers.
-    per_thread = max(RULES.vectors * fewest, min(max(map(_full_width, moving)), 4 * fewest))
+    per_thread = max(RULES.vectors * fewest, min(max(map(full_width, moving)), 4 * fewest))
+    if is_heavy:  # each element in flight holds registers, which limit the warps that hide latency
+        most_elements = RULES.heavy_elements if len(moving) <= RULES.light_operands else 1
+        per_thread = min(per_thread, max(most_elements, *map(full_width, moving)))
     if not RULES.own_widths:
         per_thread, most = RULES.vectors * fewest, min(most, fewest)
     most = min(most, per_thread)
-    flat = [stream for stream in moving if limit is None and _is_flat(sizes, stream)]
+    flat = [stream for stream in moving if limit is None and is_flat(sizes, stream)]
     runs = [stream for stream in moving if stream not in flat and stream.strides[0] == 1]
     # One width for all that fall short, or each combination of widths would be a compilation.
-    short = [w for s in runs if (w := _aligned_width(sizes, s, 0)) < _full_width(s)]
+    short = [w for s in runs if (w := _aligned_width(sizes, s, 0)) < full_width(s)]
 
     def width(stream: Stream) -> int:
         if stream in flat:
             return math.gcd(most, stream.alignment // stream.itemsize, stream.start)
         if stream in runs:
-            return min(most, _full_width(stream), *short)
+            return min(most, full_width(stream), *short)
         is_repeated = stream.itemsize and not stream.strides[0]
         return math.gcd(sizes[0], width(streams[0])) if is_repeated else 1
 
@@ -265,7 +275,7 @@ def _cut_squares(space: Space, crossing: int, most: int) -> Cut:
         if not stream.itemsize:
             return 1, False
         dim, block = (crossing, rows) if is_transposed(stream) else (0, cols)
-        full = min(most, block, _full_width(stream))
+        full = min(most, block, full_width(stream))
         return (full if _aligned_width(sizes, stream, dim) >= full else 1), is_transposed(stream)
 
     return Cut(col_dims, row_dims, cols, rows, warps, [vector(stream) for stream in streams])
@@ -288,8 +298,14 @@ class Slots:
         signed = magic - (magic >> (self.bits - 1) << self.bits)
         return self.add(divisor, signed, shift)
 
+    def add_size(self, size: int) -> int:
+        """The same for a divisor above 1, whose quotient then takes one addition less."""
+        shift = (size - 1).bit_length() - 1
+        magic = -(-(1 << (self.bits + shift)) // size)
+        return self.add(size, magic - (magic >> (self.bits - 1) << self.bits), shift)
+
     def add_axis(self, sizes: Sequence[int], block: int, count: int) -> Axis:
-        return Axis(block, self.add(count), tuple(map(self.add_divisor, sizes[:-1])))
+        return Axis(block, self.add(count), tuple(map(self.add_size, sizes[:-1])))
 
 
 def index_bits(space: Space, padding: int) -> int:
@@ -302,9 +318,9 @@ def index_bits(space: Space, padding: int) -> int:
     return 32 if max(reaches) <= INT32_MAX else 64
 
 
-def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
+def assemble(space: Space, cut: Cut, slots: Slots | None = None) -> tuple[Tiling, Grid]:
     sizes, streams, limit, _ = space
-    slots = Slots(index_bits(space, cut.rows * cut.cols))
+    slots = slots or Slots(index_bits(space, cut.rows * cut.cols))
 
     def add_strides(stream: Stream, dims: Sequence[int]) -> int | None:
         strides = [stream.strides[dim] for dim in dims]
@@ -312,7 +328,7 @@ def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
 
     def walk(stream: Stream, width: int, transposed: bool) -> Walk:
         start = slots.add(stream.start) if stream.start or not stream.itemsize else None
-        if not cut.row_dims and _is_flat(sizes, stream):
+        if not cut.row_dims and is_flat(sizes, stream):
             return Walk(width, False, 1, cut.cols, True, False, True, start, None, None)
         repeats = stream.strides[(cut.row_dims if transposed else cut.col_dims)[0]] == 0
         strides = add_strides(stream, cut.row_dims), add_strides(stream, cut.col_dims)
@@ -340,7 +356,8 @@ def _assemble(space: Space, cut: Cut) -> tuple[Tiling, Grid]:
     if (len(sizes) == 1 and widest > 1) or sizes[0] % widest:  # even if empty, to share the code
         tail_cols = replace(cols, block=widest, count=slots.add(count))
         scalar = tuple(replace(walk, width=1, length=widest) for walk in walks)
-        tiling = replace(tiling, tail=replace(tiling, cols=tail_cols, walks=scalar))
+        tail = replace(tiling, cols=tail_cols, walks=scalar)
+        tiling = replace(tiling, tail=tail, tail_start=cols.count)
     return tiling, Grid(tuple(slots.values), slots.bits, across * down, cut.warps)
 
 

@@ -1,6 +1,7 @@
 """Sums, products and signs."""
 
 import torch
+import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
@@ -10,14 +11,20 @@ from .formula import INT_TO_FLOAT, TENSORS, WITH_INTEGER
 from .publish import pointwise, with_out
 
 
+@triton.jit
+def _scaled(factor, x):
+    """A factor whose default is 1 arrives as None when it is."""
+    return x if factor is None else times(factor, x)
+
+
 @pointwise(torch.add, takes_complex=True)
 def add(input, other, alpha=1):
-    return plus(input, times(alpha, other))
+    return plus(input, _scaled(alpha, other))
 
 
 @pointwise(torch.sub, takes_complex=True, aliases=["subtract"])
 def sub(input, other, alpha=1):
-    return minus(input, times(alpha, other))
+    return minus(input, _scaled(alpha, other))
 
 
 @pointwise(with_out(torch.rsub), takes_complex=True, layout=["other", "input"])
@@ -39,7 +46,9 @@ def square(input):
 def addcmul(input, tensor1, tensor2, value=1):
     product = times(tensor1, tensor2)
     if isinstance(input, tl.tuple) or not input.dtype.is_floating():
-        return plus(input, times(value, product))
+        return plus(input, _scaled(value, product))
+    elif value is None:
+        return tl.fma(tensor1, tensor2, input)
     else:
         # As PyTorch does: with no value to apply, the product is not rounded and cannot overflow.
         is_plain = value == 1
@@ -49,7 +58,7 @@ def addcmul(input, tensor1, tensor2, value=1):
 
 @pointwise(torch.addcdiv, takes_complex=True)
 def addcdiv(input, tensor1, tensor2, value=1):
-    return plus(input, times(value, over(tensor1, tensor2)))
+    return plus(input, _scaled(value, over(tensor1, tensor2)))
 
 
 @pointwise(torch.lerp, promotion=TENSORS)

@@ -25,6 +25,7 @@ from ..planning.pointwise import Arithmetic, Input, Output, pointwise_work, resu
 from ..planning.promotion import common_dtype, promote_pair
 from ..planning.refusals import REFUSED, NeedsDispatcher, Unsupported
 from ..planning.scalar_function import ScalarFunction
+from ..runtime.numbers import as_number
 from ..runtime.plan import Plan, Values
 from ..runtime.torch_state import may_autocast, unobserved
 from ..strides import contiguous_strides
@@ -57,7 +58,9 @@ class Formula:
 
     def constant(self, name: str, value: object) -> Constant | None:
         """An argument as it is compiled in, unless it is an operand."""
-        if value is None or name.startswith("_"):
+        default = self.parameters[name].default
+        is_idle_factor = type(default) is int and default == 1 and as_number(value) == 1
+        if value is None or name.startswith("_") or is_idle_factor:
             return Constant(None)
         return Constant(value) if "constexpr" in str(self.parameters[name].annotation) else None
 

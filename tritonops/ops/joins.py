@@ -12,14 +12,13 @@ from torch import Tensor
 from ..dispatch.builtin import BuiltinOp, builtin
 from ..planning.builder import PlanBuilder
 from ..planning.lists import plan_copies
+from ..planning.merging import FEW, merged
 from ..planning.operands import View
 from ..planning.pointwise import copy_work
 from ..planning.promotion import category, promote_pair
 from ..planning.refusals import require
 from ..runtime.plan import Plan
 from ..strides import channels_last_strides, contiguous_strides
-
-FEW = 4  # inputs, for which a launch each is cheaper than a table
 
 
 @builtin
@@ -83,7 +82,7 @@ def _plan(builder: PlanBuilder, dim: int, has_out: bool, adds_dim: bool) -> Plan
         builder.keep_apart(out, view)
     if len(pairs) > FEW and not has_out:
         return plan_copies(builder, pairs, out)
-    return builder.plan([work for pair in pairs for work in copy_work(builder, *pair)], out)
+    return builder.plan(merged([work for pair in pairs for work in copy_work(builder, *pair)]), out)
 
 
 def _op(name: str, function: Callable[..., Tensor]) -> BuiltinOp:

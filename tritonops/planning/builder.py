@@ -75,6 +75,8 @@ def _require_memory(tensor: torch.Tensor) -> None:
 class PlanBuilder:
     """`is_direct` is false below PyTorch's dispatcher, which has seen to gradients and versions."""
 
+    is_list = False  # its works become members of a list
+
     def __init__(self, name: str, values: Values, is_direct: bool) -> None:
         self.name, self.values, self.is_direct = name, values, is_direct
         self.is_repeatable = True
@@ -207,6 +209,8 @@ class PlanBuilder:
 
 class MemberBuilder(PlanBuilder):
     """A call for one member of a list, which is planned but launched with the others."""
+
+    is_list = True
 
     def tensor(self, index: int, label: str) -> View:
         return super().tensor(index, label).coarse()

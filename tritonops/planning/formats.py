@@ -17,6 +17,7 @@ class Float8:
     bias: int
     largest: int  # the code of the largest finite value
     overflow: int  # the code that anything larger becomes
+    has_negative_zero: bool = True  # AMD's types use that code for their only NaN
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ FORMATS = {
     torch.int64: Format(tl.int64, tl.int64),
     torch.float8_e4m3fn: Format(tl.uint8, tl.float32, float8=Float8(3, 7, 0x7E, 0x7F)),
     torch.float8_e5m2: Format(tl.uint8, tl.float32, float8=Float8(2, 15, 0x7B, 0x7C)),
+    torch.float8_e4m3fnuz: Format(tl.uint8, tl.float32, float8=Float8(3, 8, 0x7F, 0x80, False)),
+    torch.float8_e5m2fnuz: Format(tl.uint8, tl.float32, float8=Float8(2, 16, 0x7F, 0x80, False)),
     torch.float16: Format(tl.float16, tl.float32),
     torch.bfloat16: Format(tl.bfloat16, tl.float32),
     torch.float32: Format(tl.float32, tl.float32),

@@ -107,6 +107,7 @@ def _accesses(members: Sequence[ListMember], count: int) -> tuple[Access, ...]:
 
 def plan_copies(builder: PlanBuilder, pairs: Sequence[tuple[View, View]], result: View) -> Plan:
     """Copy each (target, source)."""
+    builder.is_list = True
     works: dict[tuple[View, View], list[Work]] = {}
     members = []
     for target, source in pairs:

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from ..kernels.pointwise import pointwise
 from ..kernels.scalars import identity
+from ..layout import tiling as rules
+from ..layout.awkward import lay_out_awkward
 from ..layout.tiling import Stream, arrange, lay_out
 from ..runtime.device import warp_size
 from ..runtime.numbers import as_number
@@ -130,7 +132,11 @@ def pointwise_work(
     walked = [n for n, view in read.items() if _moves(view)]
     streams = [view.stream() for view in (*written, *(read[n] for n in walked))]
     space = arrange(shape, [*streams, limit[0]], limit[1]) if limit else arrange(shape, streams)
-    tiling, grid = lay_out(space, warp_size(builder.device), 1 if limit else None)
+    warp, is_alone = warp_size(builder.device), not builder.is_list
+    # A list's program has a table to read, and more kinds of tile would be more launches.
+    awkward = is_alone and not limit and lay_out_awkward(space, warp)
+    is_heavy = is_alone and (function.weight > 1 or len(streams) > rules.RULES.light_operands)
+    tiling, grid = awkward or lay_out(space, warp, 1 if limit else None, is_heavy)
 
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
     specs: list[Spec] = []

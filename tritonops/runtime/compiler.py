@@ -76,9 +76,10 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     try:
         return triton.compile(source, target=target, options=options)
     except triton.CompilationError as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, SourceError):  # each calling function has wrapped it
-            cause = cause.__cause__ or cause.__context__
-        if cause is None:
-            raise
-        raise cause from None
+        raise _innermost(error) from None
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """The error where it arose, as in a user's function. Each caller of that has wrapped it."""
+    cause = error.__cause__ or error.__context__
+    return _innermost(cause) if isinstance(cause, triton.CompilationError | SourceError) else error

@@ -26,11 +26,13 @@ def as_number(value: object) -> Any:
 
 def _number_classes() -> list[float]:
     """Bounds between which PyTorch accepts or refuses all numbers alike, for every dtype."""
-    floats = (torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.bfloat16, torch.float)
+    floats: Any = (torch.float8_e4m3fnuz, torch.float8_e4m3fn, torch.float8_e5m2)
+    floats += (torch.half, torch.bfloat16, torch.float)
     largest = [0, 255, *(2**bits - 1 for bits in (7, 15, 31, 63))]
     largest += [torch.finfo(dtype).max for dtype in (*floats, torch.double)]
     least = [-(2**bits) for bits in (7, 15, 31, 63)] + [-bound for bound in largest]
-    return sorted({*least, *(math.nextafter(bound, math.inf) for bound in largest), 2**63})
+    one = 1, math.nextafter(1, 2)  # which as a factor is left out of a kernel
+    return sorted({*least, *one, *(math.nextafter(bound, math.inf) for bound in largest), 2**63})
 
 
 NUMBER_CLASSES = _number_classes()

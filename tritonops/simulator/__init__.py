@@ -1,4 +1,4 @@
-"""Run Triton's compiled sm_90 kernels on the CPU, over CPU tensors. See docs/simulator.md."""
+"""Run Triton's compiled NVIDIA or AMD kernels on the CPU. See docs/simulator.md."""
 
 from .driver import dry, install, launch_count, record
 from .figures import Launch

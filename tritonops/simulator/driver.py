@@ -1,9 +1,10 @@
-"""A Triton driver that compiles for sm_90 and launches on the simulator, over CPU tensors."""
+"""A Triton driver that compiles for a GPU and launches on the simulator, over CPU tensors."""
 
 import contextlib
 import ctypes
 import functools
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,18 +16,29 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.runtime.cache import get_cache_manager
 
+from . import amd, translate
 from .arguments import check_grid, encode, flatten
 from .figures import Launch
-from .machine import Program, extents, freeze_heap, machine, map_live_tensors, require_compilers
+from .machine import (
+    Program,
+    extents,
+    freeze_heap,
+    machine,
+    map_live_tensors,
+    map_nothing,
+    require_compilers,
+)
 
 DEVICE = -1  # what Tensor.get_device() gives for a CPU tensor
-PROPERTIES = {
-    "max_shared_mem": 232448,
-    "max_num_regs": 65536,
-    "multiprocessor_count": 132,
-    "warpSize": 32,
+# Each target, its bytes of shared memory for a block, and its multiprocessors.
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), 232448, 132),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536, 304),
+    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 65536, 104),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 65536, 48),
 }
 
+SCRATCH = ("global", "profile")
 recorders: dict[int, list[Launch]] = {}
 state = SimpleNamespace(
     dry=False, launches=0, is_dry=ctypes.c_int(), dry_launches=ctypes.c_uint64()
@@ -44,11 +56,16 @@ class Launcher:
     @functools.cached_property
     def program(self) -> Program:
         meta = self.metadata
-        if meta.num_ctas != 1 or meta.global_scratch_size or meta.profile_scratch_size:
+        if meta.num_ctas != 1 or any(getattr(meta, f"{k}_scratch_size", 0) for k in SCRATCH):
             raise NotImplementedError(
                 "the simulator has no clusters of blocks and no scratch memory"
             )
-        return Program(meta.name, self.file(".ptx").read_text(), 32 * meta.num_warps, meta.shared)
+        if meta.target.backend == "hip":
+            code = amd.code_of(self.file(".llir").read_text(), meta.enable_fp_fusion)
+        else:
+            code = translate.code_of(self.file(".ptx").read_text())
+        warp = meta.target.warp_size
+        return Program(meta.name, code, warp * meta.num_warps, meta.shared, warp)
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
         state.launches += 1
@@ -75,13 +92,15 @@ class Launcher:
         if on_exit is not None:
             on_exit(description)
 
-    def run(self, grid: tuple[int, int, int], arguments: bytes, *memory: Any) -> None:
+    def run(
+        self, grid: tuple[int, int, int], arguments: bytes, memory: Any, find_more: Any
+    ) -> None:
         listening = list(recorders.values())
-        done = self.program.run(grid, arguments, *memory, measure=bool(listening))
+        done = self.program.run(grid, arguments, memory, find_more, bool(listening))
         for recorder in listening:
             figures = (done.loads, done.stores, done.instructions, done.divisions)
-            name, cubin = self.metadata.name, self.file(".cubin")
-            recorder.append(Launch(name, grid, done.threads, *figures, cubin))
+            binary = self.file(".hsaco" if self.metadata.target.backend == "hip" else ".cubin")
+            recorder.append(Launch(self.metadata.name, grid, done.threads, *figures, binary))
 
     @property
     def native_handle(self) -> int:
@@ -101,7 +120,7 @@ def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any) 
     arguments = b"".join(ctypes.string_at(parameters[n], 8) for n in range(count))
     words = itertools.takewhile(bool, map(memory.__getitem__, itertools.count()))
     try:
-        launcher.run((blocks, 1, 1), arguments, [*zip(words, words, strict=True)])
+        launcher.run((blocks, 1, 1), arguments, [*zip(words, words, strict=True)], map_nothing)
     except Exception:
         return 1
     state.launches += 1
@@ -110,18 +129,23 @@ def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any) 
 
 class SimulatorDriver(DriverBase):  # type: ignore[misc]
     launcher_cls = Launcher
-    utils = SimpleNamespace(
-        load_binary=lambda *_: (1, 1, 0, 0, 1024),
-        unload_module=lambda _: None,
-        get_device_properties=lambda _: PROPERTIES,
-    )
+
+    def __init__(self, name: str = "sm_90") -> None:
+        self.name, (self.target, shared, multiprocessors) = name, TARGETS[name]
+        properties = {"max_shared_mem": shared, "multiprocessor_count": multiprocessors}
+        properties |= {"max_num_regs": 65536, "warpSize": self.target.warp_size}
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: (1, 1, 0, 0, 1024),
+            unload_module=lambda _: None,
+            get_device_properties=lambda _: properties,
+        )
 
     @classmethod
     def is_active(cls) -> bool:
         return True
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 90, 32)
+        return self.target
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cpu")
@@ -159,14 +183,23 @@ class SimulatorDriver(DriverBase):  # type: ignore[misc]
         return lambda call, quantiles, **_: (call(), [1.0] * len(quantiles))[1]
 
 
-def install() -> None:
-    """Make the simulator Triton's active driver."""
+def install(*, target: str | None = None) -> None:
+    """Make the simulator Triton's active driver, unless it is.
+
+    `target` is "sm_90", "gfx942", "gfx90a" or "gfx1100". By default it is that of the environment's
+    `TRITONOPS_SIMULATOR_TARGET`, or else "sm_90".
+    """
     if triton.knobs.runtime.interpret:
         raise RuntimeError("the simulator runs compiled kernels: unset TRITON_INTERPRET")
+    name = target or os.environ.get("TRITONOPS_SIMULATOR_TARGET") or "sm_90"
+    if name not in TARGETS:
+        raise ValueError(f"the simulator's target must be one of {[*TARGETS]}, got {name!r}")
     require_compilers()
-    if not isinstance(getattr(triton.runtime.driver, "_active", None), SimulatorDriver):
-        triton.runtime.driver.set_active(SimulatorDriver())
+    if not isinstance(active := getattr(triton.runtime.driver, "_active", None), SimulatorDriver):
+        triton.runtime.driver.set_active(SimulatorDriver(name))
         freeze_heap()
+    elif target not in (None, active.name):  # Triton keeps each kernel that it has compiled
+        raise RuntimeError(f"this process simulates {active.name}: use another for {target}")
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ class Launch:
     stores: Traffic
     instructions: int
     divisions: int
-    cubin: Path
+    cubin: Path  # or for AMD, the code object
 
     @property
     def dram_bytes(self) -> int:
@@ -29,20 +29,34 @@ class Launch:
         return 32 * int(self.loads.launch_sectors + self.stores.launch_sectors)
 
     @property
+    def requested_bytes(self) -> int:
+        """Bytes of the sectors that each request touched, even if an earlier one did too."""
+        return 32 * int(self.loads.request_sectors + self.stores.request_sectors)
+
+    @property
     def coalescing(self) -> float:
         """Distinct bytes that warps asked for, over the bytes of the sectors they touched."""
-        moved = 32 * (self.loads.request_sectors + self.stores.request_sectors)
-        return float((self.loads.distinct_bytes + self.stores.distinct_bytes) / max(moved, 1))
+        wanted = self.loads.distinct_bytes + self.stores.distinct_bytes
+        return float(wanted / max(self.requested_bytes, 1))
 
     @property
     def bytes_per_request(self) -> float:
-        """Bytes per warp-wide load or store: 512 when each thread moves 16."""
+        """Bytes per warp-wide load or store: 16 a thread make 512, or 1,024 in a wave of 64."""
         requests = self.loads.requests + self.stores.requests
         return float((self.loads.bytes + self.stores.bytes) / max(requests, 1))
 
     @property
     def resources(self) -> dict[str, int]:
         """Registers (`REG`) and stack bytes (`STACK`, where spills go) of a thread."""
+        if self.cubin.suffix == ".hsaco":
+            keys = {"REG": b".vgpr_count", "STACK": b".private_segment_fixed_size"}
+            return {name: _note(self.cubin.read_bytes(), key) for name, key in keys.items()}
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(self.cubin)]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
+
+
+def _note(code_object: bytes, key: bytes) -> int:
+    """An unsigned integer of the metadata, which is in MessagePack."""
+    tag, *rest = code_object.partition(key)[2][:5]
+    return tag if tag < 0x80 else int.from_bytes(bytes(rest[: 1 << (tag - 0xCC)]))

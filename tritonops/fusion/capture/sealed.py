@@ -20,7 +20,9 @@ from .recording import CONSTANTS
 _PURE = "abs all any bool dict enumerate float int isinstance len list max min range reversed round"
 _PURE += " sum tuple type zip"
 _WRITES = "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_", "IMPORT_", "LOAD_BUILD_CLASS"
-_ATTRIBUTES = {*dir(torch.Tensor), *dir(list), *dir(dict), *dir(float)} - {*dir(object), "__dict__"}
+_CLASSES = torch.Tensor, torch.finfo, torch.iinfo
+_ATTRIBUTES = {name for kind in (*_CLASSES, list, dict, float) for name in dir(kind)}
+_ATTRIBUTES -= {*dir(object), "__dict__"}
 
 
 class Binding(NamedTuple):
@@ -60,7 +62,7 @@ def _harmless() -> set[int]:
     """Calls that are pure, or that a tape takes note of."""
     noted = (function for group in get_overridable_functions().values() for function in group)
     pure = (getattr(builtins, name) for name in _PURE.split())
-    return {*map(id, (*noted, *pure, *vars(math).values(), torch.Tensor, torch.tensor))}
+    return {*map(id, (*noted, *pure, *vars(math).values(), *_CLASSES, torch.tensor))}
 
 
 class _Reader:

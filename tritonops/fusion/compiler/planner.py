@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...planning.builder import MemberBuilder, PlanBuilder, Work
+from ...planning.builder import PlanBuilder, Work
 from ...planning.operands import Number, View
 from ...planning.pointwise import Output, pointwise_work, result_layout
 from ...planning.promotion import is_narrow
@@ -95,9 +95,7 @@ class Planner:
             if isinstance(step := self.program.steps[n], Apply):
                 weight += step.function.weight
                 if run and weight > WEIGHT_LIMIT:
-                    require(
-                        not isinstance(self.builder, MemberBuilder), "launches that must take turns"
-                    )
+                    require(not self.builder.is_list, "launches that must take turns")
                     live = [m for m in run if m in results or not pending.isdisjoint(self.users[m])]
                     yield from self._store(live)
                     run, weight = [], step.function.weight

@@ -1,0 +1,33 @@
+"""Run torch.compile's own Triton kernels on the simulator, with its choices for an H100.
+
+Its autotuner takes the configuration with the fewest memory requests and sectors. These are private
+names of torch 2.14, and patching them holds for the whole process.
+"""
+
+from torch._inductor import config, graph, scheduler, utils
+from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
+from triton.backends.compiler import GPUTarget
+
+from tritonops import simulator
+
+H100 = hints.DeviceProperties("cpu", None, 132, 90, 9, 65536, 2048, 1024, 32)
+
+
+def cost(*, fn, **_):
+    with simulator.record() as launches:
+        fn()
+    sides = [side for launch in launches for side in (launch.loads, launch.stores)]
+    return float(sum(side.requests + side.request_sectors for side in sides))
+
+
+def install():
+    config.cpu_backend, config.compile_threads = "triton", 1
+    config.use_static_cuda_launcher = config.dynamic_scale_rblock = False
+    config.fx_graph_cache = config.autotune_local_cache = False
+    config.force_pointwise_cat = True  # which it never considers for the CPU, at a cost in bytes
+    hints.DeviceProperties.create = lambda _: H100
+    triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
+    triton_heuristics.GPUTarget = lambda *_: GPUTarget("cuda", 90, 32)
+    triton_heuristics.benchmarker.benchmark = cost
+    scheduler._is_gpu_triton_backend = scheduler.BaseSchedulerNode.is_gpu = lambda *_: True
+    graph.should_assume_input_aligned = utils.tensor_is_aligned  # or it would not vectorise
