@@ -51,6 +51,7 @@ def scaled(x):
 
 class Scaler(torch.nn.Module):
     scale = 2.0
+    current = property(lambda self: SCALE)
 
     @fuse
     def forward(self, x):
@@ -64,7 +65,7 @@ def with_inner_function(x):
     return x * inner()
 
 
-fused_scaled = fuse(scaled)
+fused_scaled, instance = fuse(scaled), Scaler()
 READERS = {
     "global": lambda x: x * SCALE,
     "helper": lambda x: scaled(x),
@@ -73,6 +74,8 @@ READERS = {
     "partial": functools.partial(lambda by, x: x * by.scale, config),
     "nested fused op": lambda x: fused_scaled(x),
     "attribute": lambda x: x * config.scale,
+    "class attribute": lambda x: x * instance.scale,
+    "property": lambda x: x * instance.current,
     "item": lambda x: x * settings["scale"],
     "module": Scaler(),
     "context variable": lambda x: x * variable.get(),
@@ -117,7 +120,7 @@ def test_only_a_function_that_can_read_nothing_new_is_spared_its_run():
             op(x)
         return spy.call_count
 
-    sealed = ["global", "helper", "inner function", "comprehension", "nested fused op"]
+    sealed = ["global", "helper", "inner function", "comprehension", "nested fused op", "attribute"]
     assert not any(runs(READERS[name]) for name in sealed)
     assert runs(lambda x: F.silu(x) * torch.sigmoid(x)) == 0
     assert all(runs(READERS[name]) for name in READERS.keys() - sealed)

@@ -71,17 +71,18 @@ def pointwise(operands, geometry, FN: tl.constexpr, JOB: tl.constexpr, TILING: t
 
 
 @triton.jit
-def between(values, RANGE: tl.constexpr):
+def between(values, FIRST: tl.constexpr, END: tl.constexpr):
     kept = ()
-    for n in tl.static_range(RANGE[0], RANGE[1]):
+    for n in tl.static_range(FIRST, END):
         kept = kept + (values[n],)
     return kept
 
 
 @triton.jit
 def apply_part(program, operands, geometry, FN: tl.constexpr, PART: tl.constexpr):
-    own = between(operands, PART.operands)
-    apply_as(program, own, between(geometry, PART.geometry), FN, PART.job, PART.tiling)
+    own = between(operands, PART.first_operand, PART.end_operand)
+    slots = between(geometry, PART.first_slot, PART.end_slot)
+    apply_as(program, own, slots, FN, PART.job, PART.tiling)
 
 
 @triton.jit

@@ -16,8 +16,10 @@ FEW = 4  # in one kernel, whose code has a copy for each
 class Part:
     job: Job
     tiling: Tiling
-    operands: tuple[int, int]  # its range of the kernel's operands, and of its geometry
-    geometry: tuple[int, int]
+    first_operand: int  # its range of the kernel's operands, and then of its geometry
+    end_operand: int
+    first_slot: int
+    end_slot: int
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def _merged(works: Sequence[Work]) -> Work:
     firsts = itertools.accumulate((len(work.operands) for work in works), initial=0)
     for work, own in zip(works, itertools.pairwise(firsts), strict=True):
         slots = len(geometry), len(geometry) + len(work.grid.geometry)
-        parts.append(Part(work.constants[1], work.constants[2], own, slots))
+        parts.append(Part(work.constants[1], work.constants[2], *own, *slots))
         geometry += work.grid.geometry
     grid = Grid((*geometry,), works[0].grid.index_bits, programs, max(w.grid.warps for w in works))
     return Work(pointwise_parts, (works[0].constants[0], Parts((*parts,))), grid, operands)

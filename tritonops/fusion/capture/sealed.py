@@ -1,14 +1,16 @@
 """Tell the functions that need not run on each call: their tape follows from their arguments.
 
 Such a function writes nothing, and reads only numbers and the like, PyTorch's ops, `math` and other
-such functions. Anything in doubt counts against it, which costs time and changes no result.
+such functions, by name or as an object's field. Anything in doubt counts against it, which costs
+time and changes no result.
 """
 
 import builtins
 import dis
 import functools
+import inspect
 import math
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,9 @@ from .recording import CONSTANTS
 _PURE = "abs all any bool dict enumerate float int isinstance len list max min range reversed round"
 _PURE += " sum tuple type zip"
 _WRITES = "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_", "IMPORT_", "LOAD_BUILD_CLASS"
+_PLAIN_LOOKUPS: list[object] = [
+    kind.__getattribute__ for kind in (object, ModuleType, SimpleNamespace)
+]
 _CLASSES = torch.Tensor, torch.finfo, torch.iinfo
 _ATTRIBUTES = {name for kind in (*_CLASSES, list, dict, float) for name in dir(kind)}
 _ATTRIBUTES -= {*dir(object), "__dict__"}
@@ -51,10 +56,9 @@ def bindings_of(function: Any) -> tuple[Binding, ...] | None:
     """All that the function reads besides its arguments, or None if it is not sealed."""
     reader = _Reader()
     try:
-        reader.value(function)
+        return (*reader.bindings.values(),) if reader.take(function) else None
     except (_Open, ValueError):  # the latter for an empty cell
         return None
-    return (*reader.bindings.values(),)
 
 
 @functools.cache
@@ -70,36 +74,38 @@ class _Reader:
         self.bindings: dict[tuple[int, str | None], Binding] = {}
         self.seen: set[int] = set()
 
-    def value(self, value: Any) -> None:
+    def take(self, value: Any) -> bool:
+        """Whether a value can be used in any way without reading or writing state."""
         if type(value) in (*CONSTANTS, int, float, ElementwiseOp) or id(value) in _harmless():
-            return
+            return True
         if type(value) is tuple:
-            for item in value:
-                self.value(item)
-        elif hasattr(type(value), "_fuses"):
-            self.value(value._fuses)
-        elif type(value) is not FunctionType:
-            raise _Open
-        elif id(value) not in self.seen:
+            return all(map(self.take, value))
+        if hasattr(type(value), "_fuses"):
+            return self.take(value._fuses)
+        if type(value) is not FunctionType:
+            return False
+        if id(value) not in self.seen:
             self.seen.add(id(value))
-            self.value((*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()))
+            if not self.take((*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())):
+                raise _Open
             cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
             self.code(value.__code__, value, cells)
+        return True
 
     def code(self, code: CodeType, function: FunctionType, cells: dict[str, Any]) -> None:
         cells = {name: cell for name, cell in cells.items() if name in code.co_freevars}
-        module = None  # which may only be asked for an attribute
+        holder = None  # such as a module or a config object, which may only be asked for a field
         for instruction in dis.get_instructions(code):
             operation, name = instruction.opname, instruction.argval
             found = None
             if operation == "EXTENDED_ARG":
                 continue
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
-                if module is not None:
-                    found = self.read(vars(module), name)
+                if holder is not None:
+                    found = self.field(holder, name)
                 elif name not in _ATTRIBUTES:
                     raise _Open
-            elif module is not None:
+            elif holder is not None:
                 raise _Open
             elif operation == "LOAD_GLOBAL":
                 found = self.read(function.__globals__, name)
@@ -110,9 +116,15 @@ class _Reader:
                 raise _Open
             elif isinstance(name, CodeType):
                 self.code(name, function, cells)
-            module = found if isinstance(found, ModuleType) else None
-            if module is None:
-                self.value(found)
+            holder = None if self.take(found) else found
+
+    def field(self, holder: Any, name: str) -> Any:
+        """One that is simply kept in the object, with no code of its class on the way."""
+        kind, fields = type(holder), getattr(holder, "__dict__", None)
+        is_plain = kind.__getattribute__ in _PLAIN_LOOKUPS and type(fields) is dict
+        if not is_plain or inspect.isdatadescriptor(inspect.getattr_static(kind, name, None)):
+            raise _Open
+        return self.read(fields, name)
 
     def read(self, holder: Any, name: str | None) -> Any:
         value = holder.cell_contents if name is None else holder.get(name, MISSING)
