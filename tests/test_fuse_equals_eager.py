@@ -112,6 +112,23 @@ def test_a_closure_that_was_none_at_first_and_a_helper_that_is_replaced():
         assert_same(op(x), 3 * x.abs())
 
 
+def test_a_helper_that_is_edited_in_place_as_by_a_reloader():
+    def helper(x, a=2.0, *, b=1.0):
+        return x * a + b
+
+    op, x = fuse(lambda x: helper(x)), rand(8)
+    for edit in (
+        lambda: None,
+        lambda: setattr(helper, "__defaults__", (3.0,)),
+        lambda: helper.__kwdefaults__.update(b=5.0),
+        lambda: setattr(helper, "__code__", (lambda x, a, *, b: x * b + a).__code__),
+    ):
+        edit()
+        with launches(4):  # enough for the router to take over
+            for _ in range(4):
+                assert_same(op(x), helper(x))
+
+
 def test_only_a_function_that_can_read_nothing_new_is_spared_its_run():
     def runs(function):
         op, x = fuse(function), rand(8)

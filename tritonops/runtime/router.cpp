@@ -464,7 +464,9 @@ PyObject* call_door(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   auto route = door.describe(facts, args[1], args[2]) ? door.find(facts.key) : nullptr;
   if (!route) Py_RETURN_NOTIMPLEMENTED;
   for (auto& [holder, name, value] : route->bindings) {
-    PyObject* now = name ? PyDict_GetItem(holder.get(), name.get()) : PyCell_GET(holder.get());
+    bool is_item = PyDict_Check(holder.get());
+    PyObject* now = (is_item ? PyDict_GetItem : PyObject_GetAttr)(holder.get(), name.get());
+    if (!is_item) now ? Py_DECREF(now) : PyErr_Clear();  // only its address is needed
     if (now != (value ? PyTuple_GET_ITEM(value.get(), 0) : nullptr)) Py_RETURN_NOTIMPLEMENTED;
   }
   if (route->is_refusal) {

@@ -25,16 +25,17 @@ _WRITES = "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_", "IMPORT_", "LO
 _PLAIN_LOOKUPS: list[object] = [
     kind.__getattribute__ for kind in (object, ModuleType, SimpleNamespace)
 ]
+_FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 _CLASSES = torch.Tensor, torch.finfo, torch.iinfo
 _ATTRIBUTES = {name for kind in (*_CLASSES, list, dict, float) for name in dir(kind)}
 _ATTRIBUTES -= {*dir(object), "__dict__"}
 
 
 class Binding(NamedTuple):
-    """A name that must go on meaning what it did: `holder[name]`, or for a cell its contents."""
+    """A name that must go on meaning what it did: a dict's item, or another holder's attribute."""
 
     holder: Any
-    name: str | None
+    name: str
     value: Any  # or `MISSING`
 
 
@@ -42,10 +43,14 @@ MISSING = object()
 
 
 def hold(bindings: tuple[Binding, ...]) -> bool:
-    for holder, name, value in bindings:
-        if (holder.cell_contents if name is None else holder.get(name, MISSING)) is not value:
-            return False
-    return True
+    return all(_look_up(holder, name) is value for holder, name, value in bindings)
+
+
+def _look_up(holder: Any, name: str) -> Any:
+    try:
+        return holder.get(name, MISSING) if isinstance(holder, dict) else getattr(holder, name)
+    except ValueError:  # an empty cell
+        return MISSING
 
 
 class _Open(Exception):
@@ -57,7 +62,7 @@ def bindings_of(function: Any) -> tuple[Binding, ...] | None:
     reader = _Reader()
     try:
         return (*reader.bindings.values(),) if reader.take(function) else None
-    except (_Open, ValueError):  # the latter for an empty cell
+    except _Open:
         return None
 
 
@@ -71,7 +76,7 @@ def _harmless() -> set[int]:
 
 class _Reader:
     def __init__(self) -> None:
-        self.bindings: dict[tuple[int, str | None], Binding] = {}
+        self.bindings: dict[tuple[int, str], Binding] = {}
         self.seen: set[int] = set()
 
     def take(self, value: Any) -> bool:
@@ -86,10 +91,12 @@ class _Reader:
             return False
         if id(value) not in self.seen:
             self.seen.add(id(value))
-            if not self.take((*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())):
+            # A reloader replaces these in the function that others already hold.
+            code, defaults, named = (self.read(value, name) for name in _FUNCTION_PARTS)
+            if not self.take((defaults, *(self.read(named, name) for name in named or ()))):
                 raise _Open
-            cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-            self.code(value.__code__, value, cells)
+            cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
+            self.code(code, value, cells)
         return True
 
     def code(self, code: CodeType, function: FunctionType, cells: dict[str, Any]) -> None:
@@ -111,7 +118,7 @@ class _Reader:
                 found = self.read(function.__globals__, name)
                 found = self.read(vars(builtins), name) if found is MISSING else found
             elif operation == "LOAD_DEREF" and name in cells:
-                found = self.read(cells[name], None)
+                found = self.read(cells[name], "cell_contents")
             elif operation.startswith(_WRITES) and (operation != "STORE_DEREF" or name in cells):
                 raise _Open
             elif isinstance(name, CodeType):
@@ -126,7 +133,7 @@ class _Reader:
             raise _Open
         return self.read(fields, name)
 
-    def read(self, holder: Any, name: str | None) -> Any:
-        value = holder.cell_contents if name is None else holder.get(name, MISSING)
+    def read(self, holder: Any, name: str) -> Any:
+        value = _look_up(holder, name)
         self.bindings[id(holder), name] = Binding(holder, name, value)
         return value
