@@ -31,7 +31,10 @@ class Case:
 
     def calling(self, function):
         def both_ways(*args):
-            inputs = [arg.detach().requires_grad_(arg.shape[0] > 1) for arg in args[:-1]]
+            inputs = [
+                arg.detach().requires_grad_(arg.shape[0] > 1 and arg.is_floating_point())
+                for arg in args[:-1]
+            ]
             result = function(*inputs)
             return torch.autograd.grad(result, [x for x in inputs if x.requires_grad], args[-1])
 

@@ -12,6 +12,7 @@ from tritonops import fused
 
 from .case import Case, bshd, distinct_bytes, nhwc, rand
 from .list_cases import LISTS
+from .row_cases import ROWS
 
 
 def twins(name):
@@ -158,9 +159,8 @@ FUSED = [
     Case("bias_gelu bf16", "fused", fused.bias_gelu, lambda x, bias: F.gelu(x + bias), lambda n: (rand(bf16, 8, n, 4096), rand(bf16, 4096)), 2048, 8),
     Case("llama rope bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64)), 8192, 64),
     Case("llama rope, with backward bf16", "fused", *ROPE, lambda n: (bshd(n), *several(2, bf16, 1, 1, n, 64), bshd(n)), 8192, 64, times(4.06), has_backward=True),
-    Case("x * w, with backward bf16", "summed", ops.fuse(torch.mul), torch.mul, lambda n: (rand(bf16, n, 2048), rand(bf16, 2048), rand(bf16, n, 2048)), 16384, 256, times(5), has_backward=True),
     Case("lstm_cell f32", "fused", fused.lstm_cell, lstm_cell, lambda n: (rand(f32, n, 4096), rand(f32, n, 1024)), 16384, 64),
 ]
 # fmt: on
 
-CASES = CORE + DIAGONAL + LIBRARY + FUSED + LISTS
+CASES = CORE + DIAGONAL + LIBRARY + FUSED + ROWS + LISTS

@@ -1,7 +1,7 @@
 """usage: python -m perf.counts WHO [PATTERN]
 
 Prints the simulator's counts for each case as a line of JSON. WHO is a target of the simulator for
-our kernels, or "torch.compile" or "Liger" for that peer's on sm_90. Each needs a process to itself.
+our kernels, or one of `PEERS` for that one's on sm_90. Each needs a process to itself.
 """
 
 import json
@@ -18,7 +18,7 @@ from .case import distinct_bytes
 from .cases import CASES
 from .peers import implementations
 
-PEERS = ["torch.compile", "Liger"]
+PEERS = ["torch.compile", "Liger", "eager"]
 
 
 class PyTorchsWork(TorchDispatchMode):
@@ -51,6 +51,8 @@ def counts(case, function):
         "traffic": (moved + atens.bytes) / least,
         "requested": (sum(launch.requested_bytes for launch in launches) + atens.bytes) / least,
     }
+    if case.kind == "rows":
+        figures["multiples"] = figures["traffic"] * least / args[0].nbytes
     if not launches:
         return figures
     resources = [launch.resources for launch in launches]
@@ -71,7 +73,7 @@ def main(who, pattern=""):
         inductor.install()
     for case in (case for case in CASES if re.search(pattern, case.name)):
         found = implementations(case) if who in PEERS else {who: (case.calling(case.ours), None)}
-        if who in found:
+        if who in found and (who != "eager" or case.kind == "rows"):
             try:
                 if who == "torch.compile":
                     found[who][0](*case.make(case.small))  # which tunes it

@@ -21,8 +21,10 @@ def implementations(case):
     if case.kind != "list":  # for which compiling takes minutes
         torch.compiler.reset()
         found["torch.compile"] = torch.compile(lambda *args: case.eager(*args), dynamic=False)
-    if case.name.startswith("swiglu") and find_spec("liger_kernel"):
-        found["Liger"] = import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction.apply
+    if find_spec("liger_kernel") and (
+        ligers := import_module("perf.liger").function_for(case.name)
+    ):
+        found["Liger"] = ligers
     found = {name: (case.calling(function), nullcontext) for name, function in found.items()}
     if case.kind != "list" and find_spec("flag_gems"):
         found["FlagGems"] = case.calling(case.eager), import_module("flag_gems").use_gems

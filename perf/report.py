@@ -83,6 +83,23 @@ def contest(results):
     return caption, ["count", "tritonops", "neither", "torch.compile"], rows
 
 
+def multiples(results):
+    columns = ["eager", "torch.compile", "Liger", "sm_90"]
+
+    def cell(row, who):
+        return f"{row[who]['multiples']:.2f} in {row[who]['launches']}" if who in row else "-"
+
+    return (
+        "DRAM bytes forward and backward, in multiples of the bfloat16 input's, and launches.",
+        ["function", *columns[:-1], "tritonops"],
+        [
+            [name, *(cell(row, who) for who in columns)]
+            for name, row in results["counts"].items()
+            if "multiples" in row["sm_90"]
+        ],
+    )
+
+
 def amd(results):
     return (
         "Our counts for gfx942, where a request is at most 1,024 bytes.",
@@ -126,7 +143,10 @@ TABLES = [
     ("host", host),
     ("first call", first_call),
     ("training", training),
-    *(("counts", make) for make in (contest, beside("torch.compile"), beside("Liger"), amd)),
+    *(
+        ("counts", make)
+        for make in (multiples, contest, beside("torch.compile"), beside("Liger"), amd)
+    ),
 ]
 
 

@@ -23,6 +23,10 @@ def gated(x, y):
     return F.silu(x) * y
 
 
+def normed(x, y):
+    return (x * y).flip(0).softmax(-1)
+
+
 def switched(x, y):
     with tritonops.enabled():
         return x * y
@@ -39,6 +43,7 @@ KINDS = {
     "switch": Kind(switched, torch.mul, 1),
     "elementwise": Kind(shifted, lambda x, y: x * y + 1, 2),
     "fuse": Kind(tritonops.fuse(gated), gated, 2),
+    "rows": Kind(tritonops.fuse(normed), normed, 3),
     "diagonal": Kind(tritonops.diag_fill, lambda x, y: x.diagonal_scatter(y), 3),
     "pack": Kind(lambda x, y: tritonops.pack([x, y]), lambda x, y: torch.cat([x.flatten(), y]), 1),
     "foreach": Kind(lambda x, y: tritonops.mul.foreach([x], [x])[0], lambda x, y: x * x, 1),

@@ -20,7 +20,7 @@ def test_every_family_runs(target):
     files = [ROOT / f"tests/test_{name}.py" for name in ("families", "simulator", "amd")]
     options = ["-p", "tritonops.simulator.plugin", f"--simulator-target={target}", "-q"]
     printed = run_python("-m", "pytest", *options, *files, "-k", f"families or {SIMULATORS_OWN}")
-    assert printed.splitlines()[-1].startswith("19 passed")
+    assert printed.splitlines()[-1].startswith("22 passed")
 
 
 @triton.jit

@@ -1,8 +1,10 @@
 """What PyTorch does only for device tensors. With no GPU, `test_stand_in.py` runs these."""
 
+import os
 import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -148,6 +150,22 @@ def test_a_host_scalar_gets_its_gradient():
             (grad,) = torch.autograd.grad(op(x, scale).sum(), scale)
         assert grad.is_cpu
         assert_same(grad, x.cpu().sum(), exact=False)
+
+
+def test_dropout_follows_the_devices_generator_and_a_graph_draws_on_the_device():
+    op, x = tritonops.fuse(lambda x: torch.dropout(x, 0.5, True)), torch.ones(256, device="cuda")
+    with launches(3):
+        torch.cuda.manual_seed(1)
+        first, second = op(x).cpu(), op(x).cpu()
+        torch.cuda.manual_seed(1)
+        assert op(x).cpu().equal(first) and not first.equal(second)
+    graph = torch.cuda.CUDAGraph()
+    spying = mock.patch.object(torch, "randint", wraps=torch.randint)
+    with spying as spy, torch.cuda.graph(graph), launches(1):
+        found = op(x)
+    masks = [(graph.replay(), found.cpu())[1] for _ in range(2)]
+    assert spy.call_args.kwargs["device"].type == "cuda"
+    assert "CUDA_STAND_IN" in os.environ or not masks[0].equal(masks[1])  # it replays no ATen op
 
 
 def test_transfers_each_way_under_the_switch():

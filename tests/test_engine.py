@@ -2,16 +2,18 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim, export
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
-from tritonops import Engine
+from tritonops import Engine, simulator
 from tritonops.fusion.backend import compile_graph
 
 
@@ -177,3 +179,54 @@ def test_the_backend_takes_inductors_settings(settings):
     x, function = rand(8), torch.compile(lambda x: x * x + 1, backend=compile_graph, **settings)
     with pytest.warns(UserWarning, match="ignores .*max.autotune"), launches(1):
         torch.testing.assert_close(function(x), x * x + 1)
+
+
+def block(x, weight):
+    h = x.float()
+    h = weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    return F.dropout(h.view(len(x), 2, -1).flip(1).flatten(1), 0.5)
+
+
+@pytest.mark.simulator
+def test_the_backend_fuses_reductions_views_and_dropout():
+    torch.compiler.reset()
+    x, weight = (rand(*shape, requires_grad=True) for shape in [(128, 256), (256,)])
+    compiled, grad, saved = torch.compile(block, backend=compile_graph), rand(128, 256), []
+    compiled(x, weight).backward(grad)
+    with simulator.record() as recorded, tritonops.backend_report() as report:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = compiled(x, weight)
+        found = torch.autograd.grad(y, (x, weight), grad)
+    assert sum(launch.dram_bytes for launch in recorded) <= 7.2 * x.nbytes
+    assert sorted(t.numel() for t in saved if t.numel() > 256) == [x.numel()]
+    with mock.patch.object(F, "dropout", lambda h, p: h * (y != 0) * 2):
+        expected = block(x, weight)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, (x, weight), grad))
+    assert "left: randint x 1" in str(report) and len(report.graphs) == 2
+
+
+def test_the_report_shows_what_a_graph_break_left_to_eager():
+    def inner(x):
+        torch._dynamo.graph_break()
+        return x.sin() * 2
+
+    torch.compiler.reset()
+    step = torch.compile(lambda x: checkpoint(inner, x, use_reentrant=False), backend=compile_graph)
+    with tritonops.backend_report() as report:
+        step(rand(1000, requires_grad=True))
+    assert report.eager["sin"] == 8000
+    assert "no graph of the tritonops backend ran" in str(report) and "graph break: " in str(report)
+
+
+def test_an_engine_fuses_norms_and_views_at_any_size():
+    class Normed(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x[:, 1:]).softmax(-1).mT.flatten(1) * 2
+
+    module, sizes = Normed(8, device=DEVICE), [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+    engine = Engine(export(module, (rand(3, 5, 8),), dynamic_shapes=sizes))
+    for x in (rand(3, 5, 8), rand(2, 7, 8)):
+        with launches(1):
+            torch.testing.assert_close(*engine(x).values(), module(x))
+    assert "left" not in str(engine)

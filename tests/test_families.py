@@ -19,12 +19,21 @@ def far(x):
     return torch.empty_strided((2, 64), (2**29, 1), device=x.device).copy_(x[:2, :64])
 
 
+def looked_up(x):
+    return x.triu().gather(0, (x > 0).long())
+
+
 CALLS = {
     "transposing": (lambda x: tritonops.contiguous(x.T), lambda x: x.T),
     "narrow, with a tail": (lambda x: tritonops.neg(x[0].bfloat16()), lambda x: -x[0].bfloat16()),
     "math library": (tritonops.gelu, F.gelu),
     "bands": (tritonops.tril, torch.tril),
     "sums across lanes": (tritonops.trace, torch.trace),
+    "a long, unaligned row": (
+        lambda x: tritonops.fuse(torch.logsumexp)(x.flatten()[1:], 0),
+        lambda x: x.flatten()[1:].logsumexp(0),
+    ),
+    "positions and a gather": (tritonops.fuse(looked_up), looked_up),
     "past 2 GiB": (lambda x: tritonops.neg(far(x)), lambda x: -x[:2, :64]),
     "AMD's float8": (
         lambda x: tritonops.to(x, torch.float8_e4m3fnuz),

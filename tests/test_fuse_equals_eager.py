@@ -27,7 +27,7 @@ from tests.support import (
 )
 from tritonops import fuse
 from tritonops.fusion.capture import recording
-from tritonops.fusion.compiler import planner
+from tritonops.fusion.schedule import sizing
 
 SCALE = 2.0
 config = types.SimpleNamespace(scale=2.0)
@@ -229,8 +229,7 @@ def test_what_did_nothing_in_the_first_call():
     for function in (lambda a, b: a.sum_to_size(b.shape) * b, lambda a, b: a.sum_to_size(1, 8) * 2):
         op = fuse(function)
         assert_matches_eager(op, function, a[:1], b[:1])
-        with pytest.raises(RuntimeError, match=r"cannot be fused.*aten\.sum"):
-            op(a, b[:1])
+        assert_matches_eager(op, function, a, b[:1], backward=None)
 
 
 def test_a_detached_result_requires_no_gradient():
@@ -255,7 +254,7 @@ def hooked(w):
     return w
 
 
-@pytest.mark.parametrize("clip, count", [(clipped, 3), (hooked, 0)])
+@pytest.mark.parametrize("clip, count", [(clipped, 2), (hooked, 0)])
 def test_a_non_linear_derivative_comes_after_the_sum(clip, count):
     x, w = torch.ones(8, 4, device=DEVICE), torch.ones(4, device=DEVICE, requires_grad=True)
     with warnings.catch_warnings(action="ignore"), launches(count):
@@ -265,7 +264,7 @@ def test_a_non_linear_derivative_comes_after_the_sum(clip, count):
 
 def test_an_infinite_gradient_of_a_broadcast_operand():
     x, w = tensor([2, 2], [-1, 0]), tensor(0, 0).requires_grad_()
-    with launches(3):
+    with launches(2):
         fuse(lambda x, w: x * w.sqrt())(x, w).sum().backward()
     assert w.grad.tolist() == [torch.inf] * 2
 
@@ -368,7 +367,7 @@ def test_a_long_function_is_cut_into_kernels_of_bounded_size(monkeypatch):
     def repeated(count):
         return lambda x: functools.reduce(lambda x, _: x.neg() * 0.75 - 0.5, range(count), x)
 
-    monkeypatch.setattr(planner, "WEIGHT_LIMIT", 12)
+    monkeypatch.setattr(sizing, "WEIGHT_LIMIT", 12)
     (x,) = leaves((8,))
     check(repeated(16), x, forward=4, backward=None)
     with compilations() as new:

@@ -13,7 +13,7 @@ from tritonops.fusion.graphs.regions import fuse_regions
 
 def fused(function, *args):
     module = make_fx(function, tracing_mode="fake")(*args)
-    return module, [region.ops for region in fuse_regions(module)]
+    return module, [region.ops for region in fuse_regions(module).regions]
 
 
 def test_nodes_join_their_sources_users_and_fellow_readers_but_no_stranger():
@@ -21,7 +21,7 @@ def test_nodes_join_their_sources_users_and_fellow_readers_but_no_stranger():
         early, late = x.sin(), y.cumsum(0)
         product = early * late
         total = product.cumsum(0)
-        return product.exp(), total.cos(), total.tanh(), y.flip(0).neg()
+        return product.exp(), total.cos(), total.tanh(), y.cumprod(0).neg()
 
     args = rand(8), rand(8)
     module, regions = fused(program, *args)
@@ -57,7 +57,7 @@ def test_random_programs_keep_their_meaning(seed):
         rng, values = random.Random(seed), list(values)
         for _ in range(80):
             a, b = rng.choice(values[-6:]), rng.choice(values)
-            choices = [a.neg, lambda: a - b, lambda: a.flip(0), lambda: a.frexp()[0]]  # noqa: B023
+            choices = [a.neg, lambda: a - b, lambda: a.cumsum(0), lambda: a.frexp()[0]]  # noqa: B023
             values.append(rng.choice(choices)())
         return rng.sample(values, 30)
 

@@ -7,10 +7,11 @@ from . import packing as packing
 from .dropin.switch import disable, enable, enabled
 from .fusion.fuse import fuse
 from .fusion.graphs.engine import Engine
+from .fusion.graphs.report import backend_report
 from .user_ops.decorator import elementwise
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "disable", "elementwise", "enable", "enabled", "fuse"]
+__all__ = ["Engine", "backend_report", "disable", "elementwise", "enable", "enabled", "fuse"]
 __all__ += ["fused", "registry", "simulator", "strides"]
 
 # The imports above have registered every built-in op. `__init__.pyi` lists them for editors.

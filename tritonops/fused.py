@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .fusion.fuse import FusedOp, fuse
+from .fusion.fuse import fuse
 
 __all__ = ["bias_gelu", "geglu", "lstm_cell", "rope", "swiglu"]
 
@@ -35,7 +35,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     ends = [tensor.shape[-1] if tensor.ndim else 1 for tensor in (x, cos, sin)]
     if ends[0] % 2 or ends[0] != ends[1] or ends[0] != ends[2]:
         raise RuntimeError(f"rope: x, cos and sin must end in one even size, got {ends}")
-    return _ROPE(x, cos, sin)  # type: ignore[no-any-return]
+    return _rope(x, cos, sin)  # type: ignore[no-any-return]
 
 
 def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,18 +43,17 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     if not gates.ndim or not c.ndim or gates.shape[-1] != 4 * c.shape[-1]:
         shapes = f"{tuple(gates.shape)} and {tuple(c.shape)}"
         raise RuntimeError(f"lstm_cell: gates must end in four times c's size, got {shapes}")
-    return _LSTM_CELL(gates, c)  # type: ignore[no-any-return]
+    return _lstm_cell(gates, c)  # type: ignore[no-any-return]
 
 
-def _rope(*halves: Tensor) -> tuple[Tensor, Tensor]:
-    a, b, cos_a, cos_b, sin_a, sin_b = halves
-    return a * cos_a - b * sin_a, b * cos_b + a * sin_b
+@fuse
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
 
 
-def _lstm_cell(i: Tensor, f: Tensor, g: Tensor, o: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+@fuse
+def _lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    i, f, g, o = gates.chunk(4, -1)
     c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
     return torch.sigmoid(o) * torch.tanh(c), c
-
-
-_ROPE = FusedOp(_rope, pieces=(2, 2, 2), joined=2)
-_LSTM_CELL = FusedOp(_lstm_cell, pieces=(4, 1))

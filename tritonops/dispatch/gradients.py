@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.plan import Values
+from ..runtime.plan import Keeping, Values
 
 
 class Layout(NamedTuple):
@@ -68,6 +68,8 @@ class Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, options: Values, *values: Any) -> Any:
         results = op.untracked(values, options)
+        if type(results) is Keeping:
+            results, values = results.result, values + results.kept
         save(ctx, op, options, values, results)
         return results
 

@@ -63,7 +63,7 @@ class Op:
         found = self.find(values, options)
         if isinstance(found, Replay):
             is_repeated, results = found.has_run, found(values)
-        elif found.kind is NeedsDispatcher and self._has_own_gradient(values):
+        elif found.kind is NeedsDispatcher and self.has_own_gradient(values, options):
             self.derivative.require(values)  # type: ignore[union-attr]
             is_repeated, results = True, Differentiated.apply(self, options, *values)
         else:
@@ -135,9 +135,9 @@ class Op:
         found = dict(
             zip(wanted, self.derivative.backward(values, options, grads, wanted), strict=True)
         )
-        return [*map(found.get, range(len(values)))]
+        return [*map(found.get, range(len(needs)))]
 
-    def _has_own_gradient(self, values: Values) -> bool:
+    def has_own_gradient(self, values: Values, options: Values) -> bool:
         return self.derivative is not None and self.inputs in (None, len(values))
 
     def route(self, values: Values, options: Values) -> router.Route | None:
@@ -149,7 +149,7 @@ class Op:
             return None
         if derivative is None:
             return {"substitutes": True} if self.inputs is None else None
-        if not derivative.saves_inputs or not self._has_own_gradient(values):
+        if not derivative.saves_inputs or not self.has_own_gradient(values, options):
             return None
         below = self.find(values, options, False)
         route = router.route_of(below.plan) if isinstance(below, Replay) else None

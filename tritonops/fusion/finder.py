@@ -17,7 +17,7 @@ from ..runtime.plan import Values
 from ..runtime.torch_state import autocast_dtype, eager_state, in_forward_mode
 from .capture import sealed
 from .capture.recording import CONSTANTS, Recording, Tapes, Unrecordable
-from .tape_op import TapeOp, cut
+from .tape_op import TapeOp
 
 TRACE_WARNING = 32  # traces of one function
 
@@ -40,10 +40,8 @@ class Repeat(NamedTuple):
 
 
 class TapeFinder:
-    def __init__(
-        self, function: Callable[..., Any], name: str, pieces: Sequence[int], joined: int
-    ) -> None:
-        self.function, self.name, self.pieces, self.joined = function, name, pieces, joined
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
         self.tapes = Tapes(name)
         self.ops: Bounded[TapeOp] = Bounded()
         self.bindings: tuple[sealed.Binding, ...] | None = None
@@ -70,11 +68,8 @@ class TapeFinder:
             self.is_open = bindings is None
         if (recording := self._record(values, keywords, state)) is None:
             return None
-        tape, given = recording.tape, len(self.pieces)
-        op = self.ops.get(tape) or self.ops.keep(
-            tape, TapeOp(tape, self.name, self._count_trace, self.pieces, self.joined), 1
-        )
-        inputs = values[:given] + recording.values[sum(self.pieces) :]
+        tape, inputs = recording.tape, recording.values
+        op = self.ops.get(tape) or self.ops.keep(tape, TapeOp(tape, self.name, self._count_trace))
         if bindings is not None and recording.is_repeatable and None not in facts:
             places = [n for n, value in enumerate(values) if isinstance(value, Tensor)]
             if recording.reads_layout:
@@ -95,7 +90,7 @@ class TapeFinder:
             if not is_plain or not is_near or tensor.is_nested or tensor.is_complex():
                 return None
         try:
-            recording = self.tapes.record(self.function, cut(values, self.pieces), keywords)
+            recording = self.tapes.record(self.function, values, keywords)
         except Unrecordable as error:
             if error.reason:
                 self.unrecordable.keep(key, True, 1)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,15 +17,15 @@ from ..dispatch.outs import Out, as_out_lists, as_outs, copy_out, require_no_gra
 from ..runtime import router
 from ..runtime.plan import Values
 from .capture.sealed import MISSING
+from .explain import Explanation, explain
 from .finder import Repeat, TapeFinder
-from .tape_op import cut
 
 
 def fuse(function: Callable[..., Any]) -> "FusedOp":
-    """Run a function of pointwise ops and casts as one kernel, and its backward as another.
+    """Run a memory-bound function or module in the fewest kernels, and its backward too.
 
-    It may take and read anything, and returns tensors. Only its inputs are saved for backward.
-    16-bit intermediates stay in float32 unless it casts them itself.
+    It may take and read anything, and returns tensors. Backward is left its inputs and a few
+    numbers a row. 16-bit intermediates stay in float32 unless it casts them itself.
     """
     if not callable(function):
         raise TypeError(f"fuse: needs a function, got {function!r}")
@@ -35,21 +35,15 @@ def fuse(function: Callable[..., Any]) -> "FusedOp":
 class FusedOp:
     """What `fuse` returns. Call it with the function's arguments, and `out=` if wanted."""
 
-    def __init__(
-        self, function: Callable[..., Any], pieces: Sequence[int] = (), joined: int = 1
-    ) -> None:
-        self._recipe = function, pieces, joined
+    def __init__(self, function: Callable[..., Any], *_: Any) -> None:  # old pickles give more
+        self._fuses = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._finder = TapeFinder(function, self._name, pieces, joined)
+        self._finder = TapeFinder(function, self._name)
         self._door: Any = no_door  # the native router's, for a sealed function
         # Any other op that a class holds is called as it is, with no object.
         names = [*inspect.signature(function).parameters] if inspect.isfunction(function) else []
         self._is_method = names[:1] == ["self"]
         functools.update_wrapper(self, function, updated=())
-
-    @property
-    def _fuses(self) -> Callable[..., Any]:
-        return self._recipe[0]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return _Method(self, instance) if self._is_method and instance is not None else self
@@ -92,8 +86,11 @@ class FusedOp:
 
     def _arranged(self, results: Any, structure: pytree.TreeSpec | None) -> Any:
         leaves = [results] if isinstance(results, torch.Tensor) else results
-        is_single = structure is None or self._recipe[2] > 1
-        return leaves[0] if is_single else structure.unflatten(leaves)  # type: ignore[union-attr]
+        return leaves[0] if structure is None else structure.unflatten(leaves)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels that this call would launch, forward and backward, with their bytes."""
+        return explain(self._name, self._finder.find((*args, *kwargs.values()), (*kwargs,)))
 
     def foreach(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
@@ -128,13 +125,11 @@ class FusedOp:
             name.split("."),
             sys.modules.get(self.__module__),
         )
-        return name if found is self else (FusedOp, self._recipe)
+        return name if found is self else (FusedOp, (self._fuses,))
 
     def _eagerly(self, values: Values, keywords: Values, outs: Values) -> Any:
-        function, pieces, joined = self._recipe
         require_no_gradient(self._name, values, outs)
-        results = call(function, cut(values, pieces), keywords)
-        results = torch.cat(results, -1) if joined > 1 else results
+        results = call(self._fuses, values, keywords)
         if not outs:
             return results
         leaves, structure = pytree.tree_flatten(results)
@@ -149,6 +144,9 @@ class _Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
 
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__.foreach(self.__self__, *args, **kwargs)

@@ -1,7 +1,8 @@
 """A tape's traces, and its plans forward and backward."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,129 +15,137 @@ from ..dispatch.gradients import Derivative
 from ..dispatch.op import Op
 from ..dispatch.outs import as_outs
 from ..planning.builder import PlanBuilder
-from ..planning.operands import View
+from ..planning.operands import Number, View
 from ..planning.refusals import Unsupported, require
-from ..runtime.plan import Plan, Values
+from ..runtime.plan import Draw, Plan, Values
+from ..runtime.replay import Replay
+from .backward import backward_op
 from .capture.fakes import Example
 from .capture.tape import Tape
-from .compiler.backward import StagedBackward
-from .compiler.planner import planner_for
+from .compiler import randomness
+from .compiler.log import Decomposing
 from .compiler.tracing import Request, Trace, gradients, trace
+from .schedule.planner import Planner, arguments_of
+
+PATH_LIMIT = 16  # traces that differ only in their guards
 
 
 class TapeOp(Op):
-    """The tape may take its first values in `pieces`, and give results that are `joined` in one."""
-
-    def __init__(
-        self,
-        tape: Tape,
-        name: str,
-        on_trace: Callable[[], None],
-        pieces: Sequence[int],
-        joined: int,
-    ) -> None:
-        self.shift = sum(pieces) - len(pieces)  # from its own values to the tape's
-        inputs = (
-            len(tape.kinds) - self.shift + sum(entry.literals.count(None) for entry in tape.entries)
-        )
-        super().__init__(
-            name, self._plan, self._play, _Recomputed(self, tape, bool(pieces)), inputs
-        )
+    def __init__(self, tape: Tape, name: str, on_trace: Callable[[], None]) -> None:
+        self.count = len(tape.kinds) + sum(entry.literals.count(None) for entry in tape.entries)
+        super().__init__(name, self._plan, self._play, _Recomputed(self, tape), self.count)
         self.tape, self.on_trace = tape, on_trace
-        self.pieces, self.joined = pieces, joined
         self.is_differentiable = any(tape.differentiable)
         self.foreach = Foreach(self)
         self.pinned: list[int] = []  # the numbers that have counted by value in any trace
-        self.traces: Bounded[Trace | str] = Bounded()
+        self.exact: list[int] = []  # those, and the integers that may be sizes
+        self.traces: Bounded[list[Trace] | str] = Bounded()
         self.accepted: Bounded[Trace] = Bounded()
-        self.backwards: Bounded[StagedBackward | None] = Bounded()
+        self.backwards: Bounded[tuple[Op, Values] | None] = Bounded()
 
     def options(self, values: Values) -> tuple[Any, ...]:
-        """What a trace depends on, and `describe` does not tell."""
-        return (*[repr(values[n - self.shift]) for n in self.pinned],)
-
-    def play(self, values: Values) -> list[Tensor]:
-        results = self.tape.play(cut(values, self.pieces))
-        return [torch.cat(results, -1)] if self.joined > 1 else results
+        """What a plan depends on, and `describe` does not tell."""
+        return (*[repr(values[n]) for n in self.exact],)
 
     def _play(self, values: Values, options: Values) -> Any:
-        results = self.play(values)
+        results = self.tape.play(values)
         return (*results,) if len(results) > 1 else results[0]
 
-    def _plan(self, builder: PlanBuilder, *pinned: str) -> Plan:
-        values = builder.values[: (count := self.inputs or 0)]
-        found = self._trace(values, (), ())
-        builder.is_repeatable = pinned == self.options(values)
+    def has_own_gradient(self, values: Values, options: Values) -> bool:
+        """Not if PyTorch would run forward, since backward could not repeat its random draws."""
+        return len(values) == self.count and isinstance(self.find(values, options, False), Replay)
+
+    def _plan(self, builder: PlanBuilder, *options: str) -> Plan:
+        planner, views, key = self.planned(builder)
+        builder.is_repeatable &= options == self.options(builder.values)
+        keeps = self.is_differentiable and not builder.is_direct
+        results: Any = planner.program.results
+        plan = builder.plan(planner.works(results, views, keeps), *views)
+        kept: Any = (*[x and x.value_index for x in (*key, *planner.kept_views())],)
+        return replace(plan, kept=kept) if keeps and any(kept) else plan
+
+    def planned(self, builder: PlanBuilder) -> tuple[Planner, list[View], list[Any]]:
+        """And the tensors for its results, and the two terms of its key."""
+        values = builder.values[: self.count]
+        found, sizes = self.trace(values, (), ())
         facts = id(found), *(describe(value) for value in values if not isinstance(value, Tensor))
         if facts not in self.accepted:
-            found.require_accepted(cut(values, self.pieces))
+            found.require_accepted(values)
             self.accepted.keep(facts, found, 1)
-        planner = planner_for(builder, found.program, [*self.pieces, *[1] * count][:count])
-        results = iter(found.program.results)
-        targets = [planner.target(group) for group in zip(*[results] * self.joined, strict=True)]
-        if outs := builder.values[count:]:
-            as_outs(self.name, outs, len(targets))
-            require(len({target.shape for target in targets}) == 1, "results of several shapes")
-        views = builder.results(count, [View(-1, *target[1:]) for target in targets])
-        return builder.plan(planner.works(targets, views), *views)
+        key: list[Any] = [None, None]
+        if found.draws:
+            terms = (builder.add(Draw(builder.device, on_device)) for on_device in (True, False))
+            key = [
+                View(next(terms), torch.int64, (), (), alignment=8),
+                Number(next(terms), torch.int64),
+            ]
+        planner = Planner(
+            builder, found.program, [*arguments_of(builder, self.count), *key, *sizes]
+        )
+        layouts = [planner.layout(result) for result in found.program.results if result]
+        if outs := builder.values[self.count :]:
+            as_outs(self.name, outs, len(layouts))
+        return planner, builder.results(self.count, layouts), key
 
     def gradients(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> Values | None:
         """For the `wanted` values, or None if no kernel covers this."""
+        values, kept = values[: self.count], values[self.count :]
         layouts = [(v.shape, v.stride()) if isinstance(v, Tensor) else None for v in values]
         key = wanted, self.options(values), *layouts, *(grad is None for grad in grads)
-        if (backward := self.backwards.get(key, key)) is key:
-            backward = self._backward(values, grads, wanted)
-            self.backwards.keep((wanted, self.options(values), *key[2:]), backward, len(values))
-        return backward and backward(values + grads)  # type: ignore[operator,return-value]
-
-    def _backward(self, values: Values, grads: Values, wanted: Values) -> "StagedBackward | None":
-        counts = [
-            *self.pieces,
-            *[1] * (len(values) - len(self.pieces)),
-            *[self.joined] * len(grads),
-        ]
-        starts = [*itertools.accumulate(counts, initial=0)]
-        pieces = tuple(n for value in wanted for n in range(starts[value], starts[value + 1]))
-        try:
-            found = self._trace(values, grads, pieces)
-            return StagedBackward.of(self.name, found.program, (*counts,), wanted)
-        except Unsupported:
-            return None
-
-    def _trace(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> Trace:
-        examples, of_grads = (
-            tuple(Example.of(x) if isinstance(x, Tensor) else x for x in cut(each, pieces))
-            for each, pieces in [(values, self.pieces), (grads, [self.joined] * len(grads))]
-        )
-        inputs = examples[: len(self.tape.kinds)]
-
-        def key(by_layout: bool) -> Hashable:
-            layouts = inputs if by_layout else _pattern(*(example.shape for example in inputs))
-            return wanted, self.options(values), layouts, *(grad is None for grad in grads)
-
-        found = self.traces.get(key(False)) or self.traces.get(key(True))
-        if found is None:
-            self.on_trace()
-            try:
-                found = trace(
-                    self.name, Request(self.tape, examples, of_grads, wanted), self.pinned
+        found: Any = self.backwards.get(key, key)
+        if found is key:
+            found = None
+            with contextlib.suppress(Unsupported):
+                traced, sizes = self.trace(values, grads, wanted)
+                found = (
+                    backward_op(self.name, traced.program, self.count + len(grads), wanted),
+                    sizes,
                 )
-                self.pinned = sorted({*self.pinned, *found.pinned})
-            except Unsupported as refusal:
-                found = str(refusal)
-                # It may be the numbers' fault, and other numbers must be tried afresh.
-                self.pinned = [*range(len(inputs), len(examples))]
-            self.traces.keep(key(isinstance(found, str) or found.reads_layout), found, 1)
-        if isinstance(found, str):
-            raise Unsupported(found)
-        return found
+            self.backwards.keep((wanted, self.options(values), *key[2:]), found, len(values))
+        return found and found[0](values + grads + kept, found[1])  # type: ignore[no-any-return]
 
+    def trace(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> tuple[Trace, Values]:
+        """And its sizes for this call."""
+        examples = tuple(Example.of(x) if isinstance(x, Tensor) else x for x in values)
+        inputs, has_grads = (
+            examples[: len(self.tape.kinds)],
+            tuple(g is not None or None for g in grads),
+        )
 
-def cut(values: Values, pieces: Sequence[int]) -> Values:
-    """With each of the first values in that many pieces."""
-    pairs = zip(values, pieces, strict=False)
-    first = (piece for value, n in pairs for piece in (value.chunk(n, -1) if n > 1 else [value]))
-    return *first, *values[len(pieces) :]
+        def keys() -> list[Hashable]:
+            """Of a pointwise trace, of one with guards, and of a refusal."""
+            shared = wanted, has_grads, *[repr(values[n]) for n in self.pinned]
+            shapes = [example.shape for example in inputs]
+            ranks = (*map(len, shapes),)
+            return [
+                (*shared, "p", _pattern(*shapes)),
+                (*shared, "g", ranks),
+                (*shared, "r", inputs),
+            ]
+
+        for known in filter(None, map(self.traces.get, keys())):
+            if isinstance(known, str):
+                raise Unsupported(known)
+            for found in known:
+                if (sizes := found.sizes(examples) if found.sizes else ()) is not None:
+                    return found, sizes
+        self.on_trace()
+        numbers = range(len(inputs), len(values))
+        try:
+            found = trace(self.name, Request(self.tape, examples, has_grads, wanted), self.pinned)
+        except Unsupported as refusal:
+            # It may be the numbers' fault, and other numbers must be tried afresh.
+            self.pinned = self.exact = [*numbers]
+            self.traces.keep(keys()[2], str(refusal))
+            raise
+        self.pinned = sorted({*self.pinned, *found.pinned})
+        integers = (n for n in numbers if found.sizes and type(values[n]) is int)
+        self.exact = sorted({*self.exact, *self.pinned, *integers})
+        key = keys()[bool(found.sizes)]
+        self.traces.keep(key, [found, *self.traces.get(key, ())][:PATH_LIMIT])
+        sizes = found.sizes(examples) if found.sizes else ()
+        require(sizes is not None, "guards that fail for their own call")
+        return found, sizes or ()
 
 
 def _pattern(*shapes: tuple[int, ...]) -> Hashable:
@@ -152,18 +161,24 @@ def _pattern(*shapes: tuple[int, ...]) -> Hashable:
 
 
 class _Recomputed(Derivative):
-    """Backward recomputes from the tape, so only the inputs are saved."""
+    """Backward recomputes from the tape, so only the inputs and a few numbers a row are saved."""
 
-    def __init__(self, op: TapeOp, tape: Tape, fills_grads: bool) -> None:
-        self.op, self.fills_grads = op, fills_grads
+    fills_grads = False
+
+    def __init__(self, op: TapeOp, tape: Tape) -> None:
+        self.op = op
         self.differentiable = () if all(tape.differentiable) else tape.differentiable
 
     def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Any:
         if (found := self.op.gradients(values, grads, wanted)) is not None:
             return found
-        is_differentiated = torch.is_grad_enabled()
-        with torch.enable_grad():
+        is_differentiated, key = torch.is_grad_enabled(), values[self.op.count :][:2]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if key and key[0] is not None:
+                stack.enter_context(randomness.drawing_from(key[0] + key[1]))
+                stack.enter_context(Decomposing(randomness.DECOMPOSITIONS))
             # Views, so that this stops at the inputs even if one was computed from another.
             values = tuple(x.view_as(x) if n in wanted else x for n, x in enumerate(values))
-            results = self.op.play(values)
+            results = self.op.tape.play(values[: self.op.count])
         return gradients(results, grads, [values[n] for n in wanted], is_differentiated)

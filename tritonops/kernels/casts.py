@@ -123,3 +123,25 @@ def as_parts(value):
         return (value,)
     else:
         return value if isinstance(value, tl.tuple) else (tl.core.to_tensor(value),)
+
+
+@triton.jit
+def reinterpret(x, OLD: tl.constexpr, NEW: tl.constexpr):
+    """The same bits, for formats of one width."""
+    return decode_part(encode_part(x, OLD).to(NEW.storage, bitcast=True), NEW)
+
+
+@triton.jit
+def half_of(pair, WHICH: tl.constexpr, FORMAT: tl.constexpr):
+    """Of two neighbours that were read as one integer."""
+    BITS: tl.constexpr = FORMAT.storage.primitive_bitwidth
+    half = (pair >> (WHICH * BITS)).to(tl.core.get_int_dtype(BITS, False))
+    return decode_part(half.to(FORMAT.storage, bitcast=True), FORMAT)
+
+
+@triton.jit
+def pair_of(low, high, FORMAT: tl.constexpr, PAIR: tl.constexpr):
+    BITS: tl.constexpr = FORMAT.storage.primitive_bitwidth
+    low = encode_part(low, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
+    high = encode_part(high, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
+    return low.to(PAIR.storage) | (high.to(PAIR.storage) << BITS)

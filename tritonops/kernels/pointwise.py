@@ -4,16 +4,18 @@ import triton
 import triton.language as tl
 
 from .casts import apply_lazy_bits, as_parts, convert, decode, encode, round_to
-from .tiles import load_tile, store_tile, tail_of, tile_of
+from .tiles import load_tile, places_of, store_tile, tail_of, tile_of
 
 
 @triton.jit
 def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
     """An argument of the scalar function: a tensor, or a pair of them for a complex number."""
-    operand = operands[SPEC.operand]
-    if SPEC.format is None:
-        value = as_parts(operand)
+    if SPEC.format is None and SPEC.walk is not None:
+        value = (places_of(tile, TILING, TILING.walks[SPEC.walk]),)
+    elif SPEC.format is None:
+        value = as_parts(operands[SPEC.operand])
     else:
+        operand = operands[SPEC.operand]
         if SPEC.walk is None:
             stored = (tl.load(operand),)
             if SPEC.format.parts == 2:

@@ -173,6 +173,13 @@ def load_tile(
 
 
 @triton.jit
+def places_of(tile, TILING: tl.constexpr, WALK: tl.constexpr):
+    """The offsets themselves, of a walk that is one element wide."""
+    rows, cols, _ = vectors(tile, TILING, WALK, True)
+    return offset_at(rows, cols, tile[2], TILING, WALK)
+
+
+@triton.jit
 def store_tile(pointer, parts, tile, TILING: tl.constexpr, WALK: tl.constexpr):
     """Store parts that are tiles, or scalars that stand for all elements."""
     LINES: tl.constexpr = WALK.lines

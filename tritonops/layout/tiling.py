@@ -57,6 +57,7 @@ class Stream(NamedTuple):
     itemsize: int = 0  # 0 for a coordinate, which is computed but has no say in the tiling
     alignment: int = VECTOR_BYTES  # of the pointer, in bytes
     parts: int = 1  # a complex element takes two offsets
+    is_position: bool = False  # a coordinate whose start, if it is 0, is compiled in
 
 
 @dataclass(frozen=True)
@@ -152,11 +153,11 @@ def lay_out(
 
 def _crossing(sizes: Sequence[int], stream: Stream) -> int | None:
     """The dimension along which a stream's memory goes on, if the output's order would waste it."""
-    run = 1
-    for dim, stride in enumerate(stream.strides):
+    run, strides = 1, [*map(abs, stream.strides)]
+    for dim, stride in enumerate(strides):
         if stride == 0 or run * stream.itemsize >= 2 * SECTOR_BYTES:
             break
-        later = [(step, n) for n, step in enumerate(stream.strides) if n > dim and step]
+        later = [(step, n) for n, step in enumerate(strides) if n > dim and step]
         if later and min(later)[0] < stride:
             crossing = min(later)[1]
             # One warp covers a tiny transposed block whole, in whatever order it reads it. Two
@@ -327,7 +328,8 @@ def assemble(space: Space, cut: Cut, slots: Slots | None = None) -> tuple[Tiling
         return slots.add(*strides) if any(strides) else None
 
     def walk(stream: Stream, width: int, transposed: bool) -> Walk:
-        start = slots.add(stream.start) if stream.start or not stream.itemsize else None
+        has_start = stream.start or not (stream.itemsize or stream.is_position)
+        start = slots.add(stream.start) if has_start else None
         if not cut.row_dims and is_flat(sizes, stream):
             return Walk(width, False, 1, cut.cols, True, False, True, start, None, None)
         repeats = stream.strides[(cut.row_dims if transposed else cut.col_dims)[0]] == 0

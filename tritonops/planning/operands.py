@@ -34,6 +34,17 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class Place:
+    """An int64 that is worked out as a view's offset is."""
+
+    start: int
+    strides: tuple[int, ...]
+
+    def stream(self) -> Stream:
+        return Stream(self.strides, self.start, is_position=True)
+
+
+@dataclass(frozen=True)
 class View:
     """Elements of a tensor, from `start` elements past its data pointer."""
 
@@ -59,7 +70,8 @@ class View:
     @property
     def end(self) -> int:
         """Bytes from the data pointer to just past the last element."""
-        return (self.start + span(self.shape, self.strides)) * self.dtype.itemsize
+        onwards = [max(stride, 0) for stride in self.strides]
+        return (self.start + span(self.shape, onwards)) * self.dtype.itemsize
 
     @property
     def reach(self) -> int:
@@ -102,7 +114,9 @@ class View:
 
     def access(self, value: int, is_written: bool, shift: int = 0, member: int = 0) -> Access:
         size = self.dtype.itemsize
-        strides, begin = (*(stride * size for stride in self.strides), 1), shift + self.start * size
+        back = sum(min(s, 0) * (n - 1) for n, s in zip(self.shape, self.strides, strict=True))
+        strides = (*(abs(stride) * size for stride in self.strides), 1)
+        begin = shift + (self.start + back) * size
         elements = TensorMeta(torch.uint8, (*self.shape, size), strides, begin)
         return Access(value, elements, begin, shift + self.end, is_written, member)
 
@@ -111,8 +125,10 @@ class View:
         return Stream(self.strides, self.start, size, max(self.alignment, size), self.format.parts)
 
     def operand(self, walk: Walk | None) -> tuple[int, Parameter]:
-        """The pointer, promised only the alignment that the walk needs."""
-        width = 1 if walk is None or walk.repeats else walk.width
+        return self.pointer(1 if walk is None or walk.repeats else walk.width)
+
+    def pointer(self, width: int) -> tuple[int, Parameter]:
+        """It is promised only the alignment that accesses of this width need."""
         alignment = min(self.alignment, width * self.dtype.itemsize)
         pointer = f"*{type_name(self.format.storage)}"
         return self.value_index, Parameter(pointer, alignment, self.end <= INT32_MAX)
@@ -128,7 +144,7 @@ class Spec:
     """What is compiled in about one operand."""
 
     operand: int  # its place in the kernel's operands
-    format: Format | None = None  # None for a number
+    format: Format | None = None  # None for a number, or with a walk for a position
     walk: int | None = None  # None for a single element
     conjugated: bool = False
     negated: bool = False

@@ -20,7 +20,7 @@ from ..runtime.torch_state import unobserved
 from ..strides import broadcast_shapes, result_strides
 from .builder import PlanBuilder, Work
 from .formats import FORMATS, Format, format_of
-from .operands import Constant, Number, Spec, View
+from .operands import Constant, Number, Place, Spec, View
 from .promotion import ROUNDED, is_narrow
 from .refusals import Unsupported
 from .scalar_function import ScalarFunction
@@ -109,7 +109,7 @@ def require_fits(name: str, value: object, dtype: torch.dtype) -> None:
 def pointwise_work(
     builder: PlanBuilder,
     function: ScalarFunction,
-    inputs: Sequence[Input],
+    inputs: Sequence[Input | Place],
     outputs: Sequence[Output],
     arithmetic: Arithmetic | None,
     limit: tuple[Stream, int] | None = None,
@@ -130,11 +130,13 @@ def pointwise_work(
             builder.keep_apart(view, other, may_coincide=True)
 
     walked = [n for n, view in read.items() if _moves(view)]
-    streams = [view.stream() for view in (*written, *(read[n] for n in walked))]
+    places = {n: x for n, x in enumerate(inputs) if isinstance(x, Place)}
+    streams = [x.stream() for x in (*written, *(read[n] for n in walked), *places.values())]  # type: ignore[attr-defined]
+    walked += places
     space = arrange(shape, [*streams, limit[0]], limit[1]) if limit else arrange(shape, streams)
     warp, is_alone = warp_size(builder.device), not builder.is_list
     # A list's program has a table to read, and more kinds of tile would be more launches.
-    awkward = is_alone and not limit and lay_out_awkward(space, warp)
+    awkward = is_alone and not limit and not places and lay_out_awkward(space, warp)
     is_heavy = is_alone and (function.weight > 1 or len(streams) > rules.RULES.light_operands)
     tiling, grid = awkward or lay_out(space, warp, 1 if limit else None, is_heavy)
 
@@ -143,6 +145,11 @@ def pointwise_work(
     views = dict(enumerate(written))
     for n, operand in enumerate(inputs):
         if isinstance(operand, Constant):
+            continue
+        if isinstance(operand, Place):
+            specs.append(
+                Spec(-1, None, len(written) + walked.index(n), arrives_as=FORMATS[torch.int64])
+            )
             continue
         own = arithmetic.of_operand(operand) if arithmetic else Arithmetic(operand.dtype)
         if isinstance(operand, Number):

@@ -33,7 +33,14 @@ class NumberOf(NamedTuple):
     as_parts: bool = False
 
 
-Extra = Allocation | Fixed | NumberOf
+class Draw(NamedTuple):
+    """One term of a random key. See `draws`."""
+
+    device: torch.device
+    on_device: bool
+
+
+Extra = Allocation | Fixed | NumberOf | Draw
 
 
 class Access(NamedTuple):
@@ -53,6 +60,13 @@ class Hazard(NamedTuple):
     written: Access
     other: Access
     may_coincide: bool  # at one address, each element is read by the program that writes it
+
+
+class Keeping(NamedTuple):
+    """What a plan that keeps values returns."""
+
+    result: Any
+    kept: Values
 
 
 class Member(NamedTuple):
@@ -90,6 +104,7 @@ class Plan:
     hazards: tuple[Hazard, ...] = ()
     accesses: tuple[Access, ...] = ()  # of a list's members, if any writes
     is_loop: bool = False  # then a member may read what another writes, in its turn
+    kept: tuple[int | None, ...] = ()  # for backward, after the call's own values
 
     def __str__(self) -> str:
         lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from .draws import draw
 from .numbers import as_number
 from .overlap import need_turns, overlap_error, share_memory
-from .plan import Allocation, Extra, Fixed, Launch, ListLaunch, Plan, Result, Values
+from .plan import Allocation, Draw, Extra, Fixed, Keeping, Launch, ListLaunch, Plan, Result, Values
 from .tables import TableLauncher
 
 
@@ -44,7 +45,8 @@ class Replay:
         if written:
             increment_version(written)
         self.has_run = True
-        return _arranged(plan.result, made)
+        result = _arranged(plan.result, made)
+        return Keeping(result, _arranged(plan.kept, made)) if plan.kept else result
 
     def _launch_lists(self, made: Sequence[Any]) -> None:
         cells = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in made]
@@ -69,6 +71,8 @@ def _make(extra: Extra, values: Sequence[Any]) -> Any:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if isinstance(extra, Fixed):
         return extra.number
+    if isinstance(extra, Draw):
+        return draw(*extra)
     value = values[extra.value]
     number = value.item() if isinstance(value, torch.Tensor) else as_number(value)
     return (number.real, number.imag) if extra.as_parts else number

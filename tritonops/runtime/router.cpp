@@ -214,6 +214,7 @@ struct Route {
 
   bool has_gradient = false, fills_grads = false;
   std::vector<bool> differentiable;
+  std::vector<int> kept;  // for backward, or -1 for None
   Held op, options;  // whose derivative it has, unless it is the door's own
 };
 
@@ -450,6 +451,10 @@ void track(const std::shared_ptr<Route>& route, PyObject* op, PyObject* options,
     if (values[n].tensor) tensors.push_back(*values[n].tensor);
     call->others.push_back(values[n].tensor ? nullptr : values[n].object == Py_None ? none : hold(values[n].object));
   }
+  for (int n : route->kept) {
+    if (n >= 0) tensors.push_back(*values[n].tensor);
+    call->others.push_back(n < 0 ? none : nullptr);
+  }
   auto places = route->result.kind == 'v' ? c10::ArrayRef(route->result) : c10::ArrayRef(route->result.items);
   for (auto& place : places) call->results.push_back(*values[place.value].tensor);
   results = Differentiated::apply(at::TensorList(tensors), std::move(call));
@@ -610,6 +615,7 @@ std::shared_ptr<Route> route_from(py::dict given) {
                                records_from<Parameter, char, int, int64_t>(cells), constants, fixed});
   }
   route->result = result_from(get("result"));
+  route->kept = get("kept").cast<std::vector<int>>();
   route->has_gradient = given.contains("fills_grads"), route->fills_grads = is_set("fills_grads");
   route->differentiable = get("differentiable").cast<std::vector<bool>>();
   if (given.contains("op")) route->op = hold(get("op")), route->options = hold(get("options"));

@@ -26,7 +26,7 @@ from .device import INTERPRETED, drivers
 from .loading import Kernel, launch_hooks
 from .numbers import NUMBER_CLASSES
 from .overlap import walk_of
-from .plan import Allocation, Fixed, Launch, ListLaunch, Member, Plan
+from .plan import Allocation, Draw, Fixed, Launch, ListLaunch, Member, Plan
 from .tables import fixed_part
 
 HERE = Path(__file__).parent
@@ -152,6 +152,8 @@ def route_of(plan: Plan) -> Route | None:
         return None
     if any(launch.kernel.compiled.metadata.profile_scratch_size for launch in plan.launches):
         return None
+    if any(isinstance(extra, Draw) for extra in plan.extras):
+        return None
     walks: dict[Any, int] = {}
     has_table = any(isinstance(launch, ListLaunch) for launch in plan.launches)
     return entries | {
@@ -176,6 +178,7 @@ def route_of(plan: Plan) -> Route | None:
         ],
         "launches": [*map(_launch, plan.launches)],
         "result": plan.result,
+        "kept": [-1 if n is None else n for n in plan.kept],
     }
 
 

@@ -51,13 +51,19 @@ logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: not is_asking()
 
 
 @contextlib.contextmanager
-def faking() -> Iterator[None]:
-    """New tensors are fake in a block, which the caller's modes and hooks do not reach."""
+def faking(environment: Any = None) -> Iterator[None]:
+    """New tensors are fake in a block, which the caller's modes and hooks do not reach.
+
+    Their sizes may be the symbols of a shape `environment`.
+    """
+    mode = (
+        _Fakes(allow_non_fake_inputs=True, shape_env=environment) if environment else _thread.mode
+    )
     with _disable_current_modes(), unobserved(hides_modes=False), torch.inference_mode(False):
         were_hidden = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
         try:
             # Or a backward pass would be queued for the device's thread, which may be this one.
-            with torch.autograd.set_multithreading_enabled(False), _thread.mode:
+            with torch.autograd.set_multithreading_enabled(False), mode:
                 yield
         finally:
             torch._C._autograd._saved_tensors_hooks_set_tracing(were_hidden)

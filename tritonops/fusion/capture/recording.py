@@ -42,7 +42,7 @@ _ROLES = {
     "autograd": "register_hook retain_grad requires_grad_ backward grad __set__ detach_",
 }
 _DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
-_LIBRARIES = torch.__path__[0], __file__.removesuffix("fusion/recording.py")
+_LIBRARIES = torch.__path__[0], __file__.removesuffix("fusion/capture/recording.py")
 _NOTHING = torch.empty(0, device="meta")
 
 
@@ -114,6 +114,13 @@ def _users_frame() -> FrameType:
             break
         frame = frame.f_back
     return frame
+
+
+def _users_place() -> str:
+    frame = _users_frame()
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    line = linecache.getline(file, number).strip()
+    return f"{file}, line {number} ({line}): " if line else ""
 
 
 class Recorder(TorchFunctionMode):
@@ -202,7 +209,7 @@ class Recorder(TorchFunctionMode):
                 self.numbers.append(number)
                 if literals[place] is not None:
                     literals, entry = (*literals[:place], None, *literals[place + 1 :]), None
-        self.entries.append(entry := entry or Entry(*key, literals))
+        self.entries.append(entry := entry or Entry(*key, literals, _users_place()))
         if entry is not known:
             self._try(entry)
             self.following[key] = entry
@@ -219,7 +226,9 @@ class Recorder(TorchFunctionMode):
     def _literal(self, number: float) -> float | None:
         """A number to compile in: one that the calling code spells out. A wrong guess is undone."""
         is_spelled = any(number is constant for constant in _users_frame().f_code.co_consts)
-        return number if is_spelled and all(number is not a for a in self.arguments) else None
+        is_size = self.reads_layout and any(number in tensor.shape for tensor in self.inputs)
+        is_given = is_size or any(number is argument for argument in self.arguments)
+        return number if is_spelled and not is_given else None
 
     def _pending(self) -> Pending:
         pending: Any = Tensor._make_subclass(Pending, _NOTHING)
@@ -272,11 +281,7 @@ class Recorder(TorchFunctionMode):
         return kind_of(value) if isinstance(value, Tensor) else (type(value), value)
 
     def _refusal(self, reason: str) -> RuntimeError:
-        frame = _users_frame()
-        file, number = frame.f_code.co_filename, frame.f_lineno
-        line = linecache.getline(file, number).strip()
-        place = f"{file}, line {number} ({line}): " if line else ""
-        return RuntimeError(f"{self.tapes.name} cannot be fused: {place}{reason}")
+        return RuntimeError(f"{self.tapes.name} cannot be fused: {_users_place()}{reason}")
 
     def finish(self, returned: list[Any]) -> Recording:
         """Takes the function's result out of the list, so that this may drop it."""

@@ -85,7 +85,7 @@ class _Reader:
             return True
         if type(value) is tuple:
             return all(map(self.take, value))
-        if hasattr(type(value), "_fuses"):
+        if type(value).__name__ == "FusedOp":
             return self.take(value._fuses)
         if type(value) is not FunctionType:
             return False

@@ -36,6 +36,7 @@ class Entry:
     is_grad_enabled: bool
     autocast: torch.dtype | None
     literals: tuple[float | None, ...]  # for each number: its value, or None if it is an input
+    place: str = ""  # in the user's source, for errors
     structure: pytree.TreeSpec | None = None  # of its result, unless that is one tensor
     following: dict[Any, Any] = field(default_factory=dict)
 

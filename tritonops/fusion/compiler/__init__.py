@@ -1,1 +1,1 @@
-"""From tapes and ATen graphs to programs, and from those to launches."""
+"""From tapes and ATen graphs to programs."""

@@ -1,31 +1,32 @@
 """From a tape to a program, for its results or for their gradients.
 
 The tape is played on fake tensors, with a marker for each number that is an input. Where PyTorch
-does more with a number than pass it on, the trace is *pinned* to that number's value.
+does more with a number than pass it on, the trace is *pinned* to that number's value. A program
+that is not pointwise is traced once more, with symbols for its sizes.
 """
 
 import contextlib
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...ops.publish import op_of
 from ...planning.refusals import REFUSED, Unsupported
 from ...runtime.plan import Values
-from ...runtime.torch_state import is_composite, unobserved
-from ..capture.fakes import Example, faking
+from ...runtime.torch_state import unobserved
+from ...strides import dimension_order
+from ..capture.fakes import faking
 from ..capture.recording import name_of
 from ..capture.tape import Player, Tape
-from .lowering import Lowering, NotPointwise, WritesArgument, decompositions
-from .program import Extent, Load, Program, Result
-from .sums import gather_sums
+from .log import Log
+from .lowering import Lowering, NotFusable, WritesArgument
+from .program import Load, Program, Result
+from .randomness import drawing_from
+from .symbols import Sizes, Symbols, example_size
 
-aten = torch.ops.aten
 # Whether these do anything depends on dtypes alone.
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"}
 _CASTS |= {"dropout", "__pos__"}
@@ -34,26 +35,28 @@ _CASTS |= {"dropout", "__pos__"}
 class Request(NamedTuple):
     tape: Tape
     values: Values  # with an `Example` for each tensor
-    grads: tuple[Example | None, ...] = ()  # of its results
+    grads: Values = ()  # for each result, None if it has no gradient
     wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The program's arguments are the request's `values`, and then its `grads`."""
+    """The program's arguments: the request's `values` and `grads`, a key in two parts, sizes."""
 
     program: Program
-    reads_layout: bool  # it holds for these shapes and strides only
-    pinned: frozenset[int]  # and for these numbers' present values
+    sizes: Sizes | None  # None if it holds wherever the same dimensions broadcast
+    draws: bool
     graph: fx.Graph
     markers: Mapping[float, int]
+    pinned: frozenset[int] = frozenset()  # it holds for these numbers' present values only
 
     def require_accepted(self, values: Values) -> None:
         """Have PyTorch check dtypes and numbers' ranges, which it does not for fake tensors."""
 
         def real(value: Any) -> Any:
             if isinstance(value, fx.Node):
-                example = value.meta["val"]
+                if not isinstance(example := value.meta["val"], Tensor):
+                    return example_size(example)
                 return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
             if type(value) in (int, float) and value in self.markers:
                 return values[self.markers[value]]
@@ -61,7 +64,9 @@ class Trace:
 
         with unobserved():
             for node in self.graph.nodes:
-                if getattr(node.target, "namespace", None) == "aten" and not node.target.is_view:
+                if getattr(node.target, "namespace", None) == "aten" and _takes_no_size(
+                    node.target
+                ):
                     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
                     try:
                         node.target(*args, **kwargs)
@@ -69,16 +74,27 @@ class Trace:
                         raise Unsupported(REFUSED) from None
 
 
+def _takes_no_size(op: Any) -> bool:
+    return bool(op_of(op) or any(word in op.name() for word in ("fill", "_like", "scalar_tensor")))
+
+
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
+    plain = _trace(name, request, {})
     numbers = range(len(request.tape.kinds), len(request.values))
+    if plain.sizes:  # then an integer may be a size, which no marker can stand for
+        numbers = [n for n in numbers if type(request.values[n]) is float]  # type: ignore[assignment]
     free = [n for n in numbers if n not in pinned]
-    found = _for_all_values(name, request, free) if free else None
+    found = _for_all_values(name, request, free) if free else plain
     if found is None:
-        found = _trace(name, request, {})
         free = [*_free_among(name, request, free)]
-        found = (free and _for_all_values(name, request, free)) or found
+        found = (free and _for_all_values(name, request, free)) or plain
     pinned = frozenset(numbers).difference(found.markers.values())
-    program = replace(found.program, inlines=not pinned and not found.reads_layout)
+    is_general = not found.sizes
+    if found.sizes:
+        # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
+        with contextlib.suppress(Unsupported, RuntimeError):
+            found, is_general = _trace(name, request, found.markers, Symbols), True
+    program = replace(found.program, inlines=is_general and not pinned)
     return replace(found, program=program, pinned=pinned)
 
 
@@ -110,85 +126,82 @@ def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace |
     return None
 
 
-def _trace(name: str, request: Request, markers: Mapping[float, int]) -> Trace:
-    values = [*request.values, *request.grads]
+def _trace(
+    name: str, request: Request, markers: Mapping[float, int], symbolic: Any = None
+) -> Trace:
+    values = [*request.values]
     for marker, position in markers.items():
         values[position] = marker
-    graph, lowering = fx.Graph(), Lowering(markers, takes_sizes=True)
+    symbols: Symbols | None = symbolic and symbolic(values)
+    log, lowering = Log(len(values) + len(request.grads) + 2), Lowering(markers)
     try:
-        outputs, reads_layout = _play(graph, request, values)
+        with faking(symbols and symbols.environment):
+            outputs, reads_layout = _play(log, request, symbols.values if symbols else values)
     except Exception:
         raise Unsupported(REFUSED) from None
-    outputs = gather_sums(graph, outputs) if request.wanted else outputs
-    for node in graph.find_nodes(op="placeholder"):
-        lowering.argument(node, node.meta["position"])
+    for node in log.graph.find_nodes(op="placeholder"):
+        if node.users or node.meta["position"] < len(values) or node in outputs:
+            lowering.argument(node, node.meta["position"])
     try:
-        lowering.lower(node for node in graph.nodes if node.op != "placeholder")
-        results: Any = tuple(n and Result(lowering.read(n), n.meta["val"].device) for n in outputs)
-    except NotPointwise as error:
+        lowering.lower(node for node in log.graph.nodes if node.op != "placeholder")
+        results = [n and Result(lowering.read(n), n.meta["val"].device) for n in outputs]
+    except NotFusable as error:
         if request.wanted:
             raise Unsupported(f"{error} in the derivative") from None
-        is_write = isinstance(error, WritesArgument)
-        hint = "use out=" if is_write else "only pointwise ops and casts fuse"
-        raise RuntimeError(f"{name} cannot be fused: it calls {error}: {hint}") from None
-    reads_layout |= Extent in map(type, lowering.steps)
-    return Trace(Program((*lowering.steps,), results), reads_layout, frozenset(), graph, markers)
+        place = error.node.meta["place"] if error.node else ""
+        hint = "use out=" if isinstance(error, WritesArgument) else "no kernel of ours does that"
+        raise RuntimeError(f"{name} cannot be fused: {place}it calls {error}: {hint}") from None
+    program = Program((*lowering.steps,), (*results,), (*lowering.reductions,))
+    sizes: Any = None
+    if reads_layout or not program.is_pointwise:
+        ordered = (
+            r and r._replace(order=order_of(n)) for r, n in zip(results, outputs, strict=True)
+        )
+        program = replace(program, results=(*ordered,))
+        sizes = symbols.sizes([*log.sizes]) if symbols else _only_for(request.values)
+    return Trace(program, sizes, log.draws, log.graph, markers)
 
 
-def _play(graph: fx.Graph, request: Request, values: list[Any]) -> tuple[list[Any], bool]:
-    """The nodes that are asked for, and whether the graph holds for these layouts only."""
-    tape, log, count = request.tape, _Log(graph), len(request.tape.kinds)
-    # Ops skip empty tensors.
-    reads_layout = any(0 in example.shape for example in values[:count])
-    with faking():
-        for n, value in enumerate(values):
-            if isinstance(value, Example):
-                values[n] = value.empty(n < count and tape.kinds[n].requires_grad)
-                log.bind(graph.placeholder(f"value{n}"), values[n]).meta["position"] = n
-        player = Player(iter(values[:count]), tape.given, iter(values[count:]))
+def _only_for(known: Values) -> Sizes:
+    def facts(values: Values) -> Values:
+        return (*[value for value in values if type(value) is not float],)
+
+    return lambda values: () if facts(values) == facts(known) else None
+
+
+def order_of(node: fx.Node) -> tuple[int, ...]:
+    """Of its value's dimensions in memory."""
+    example = node.meta["val"]
+    return dimension_order(*([*map(example_size, x)] for x in (example.shape, example.stride())))
+
+
+def _play(log: Log, request: Request, values: list[Any]) -> tuple[list[Any], bool]:
+    """The nodes that are asked for, and whether the graph may differ for another layout."""
+    tape, count = request.tape, len(request.tape.kinds)
+    reads_layout = any(0 in example.shape for example in request.values[:count])  # ops skip those
+    for n in range(count):
+        values[n] = log.placeholder(n, values[n].empty(tape.kinds[n].requires_grad))
+    key = log.key(next((x.device for x in values[:count] if not x.is_cpu), values[0].device))
+    player = Player(iter(values[:count]), tape.given, iter(values[count:]))
+    with log, drawing_from(key):
+        for entry in tape.entries:
+            before, name, log.place = len(log.graph.nodes), name_of(entry.function), entry.place
+            player.play(entry)
+            # What has nothing to do now, such as `sum_to_size`, may have for another layout.
+            reads_layout |= len(log.graph.nodes) == before and name not in _CASTS
+            reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
+    results: Any = [player.tensors[n] for n in tape.results]
+    if request.wanted:
+        grads = [
+            None if grad is None else log.placeholder(n, result.new_empty(result.shape))
+            for n, (result, grad) in enumerate(
+                zip(results, request.grads, strict=True), len(values)
+            )
+        ]
         with log:
-            for entry in tape.entries:
-                before, name = len(graph.nodes), name_of(entry.function)
-                player.play(entry)
-                # What has nothing to do now, such as `sum_to_size`, may have for another layout.
-                reads_layout |= len(graph.nodes) == before and name not in _CASTS
-                reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
-            results: Any = [player.tensors[n] for n in tape.results]
-            if request.wanted:
-                log.is_backward, grads = True, values[len(request.values) :]
-                results = gradients(results, grads, [values[n] for n in request.wanted], False)
+            log.is_backward = True
+            results = gradients(results, grads, [values[n] for n in request.wanted], False)
     return [None if result is None else log.nodes[id(result)] for result in results], reads_layout
-
-
-class _Log(TorchDispatchMode):
-    """Builds a graph of ATen calls. `make_fx` would patch `nn.Module` for all threads meanwhile."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        super().__init__()
-        self.graph, self.nodes, self.is_backward = graph, dict[int, fx.Node](), False
-
-    def bind(self, node: fx.Node, value: Any) -> fx.Node:
-        node.meta.update(val=value, is_backward=self.is_backward)
-        if isinstance(value, Tensor):
-            self.nodes[id(value)] = node
-        else:
-            for n, item in enumerate(value or ()):
-                self.bind(self.graph.call_function(operator.getitem, (node, n)), item)
-        return node
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in decompositions() or (func.namespace == "aten" and is_composite(func)):
-            with self:
-                return decompositions().get(func, func.decompose)(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if func is aten.lift_fresh.default:  # what `torch.tensor` makes
-            with unobserved():
-                func, args = aten.full.default, ([*args[0].shape], args[0].flatten().tolist()[0])
-        if func.namespace != "prim":
-            args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.nodes[id(t)], (args, kwargs))
-            self.bind(self.graph.call_function(func, args, kwargs), result)
-        return result
 
 
 def gradients(

@@ -13,10 +13,23 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ...runtime.torch_state import is_composite
+from ..compiler.decompositions import decompositions
 from .signature import Checker, output_names, require_known
 
-# Export keeps these whole, which would hide the pointwise ops in them.
-_OPENED = {"to", "type_as", "contiguous", "dropout", "where", "isfinite", "__and__", "__or__"}
+# Export keeps composite ops whole, which hides what is in them. These are better left so.
+_WHOLE = (
+    "linear",
+    "matmul",
+    "einsum",
+    "conv",
+    "attention",
+    "lstm",
+    "gru",
+    "rnn",
+    "batch_norm",
+    "upsample",
+)
 
 
 class _Slot(NamedTuple):
@@ -30,7 +43,7 @@ class _Slot(NamedTuple):
 class _Graph(NamedTuple):
     module: fx.GraphModule
     slots: list[_Slot]
-    regions: list[Any]
+    fused: Any
 
 
 class Engine:
@@ -111,18 +124,8 @@ class Engine:
         return dict(zip(names, results[len(self._updated) :], strict=True))
 
     def __str__(self) -> str:
-        regions = self._graph((*self.output_names,)).regions
-        lines = [f"Engine({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"]
-        for n, region in enumerate(regions):
-            saved = region.bytes_apart - region.bytes_fused
-            lines.append(f"  fused {n}: {', '.join(region.ops)}: {saved:,} bytes saved")
-        apart, fused = sum(r.bytes_apart for r in regions), sum(r.bytes_fused for r in regions)
-        ops = sum(len(region.ops) for region in regions)
-        lines.append(
-            f"{ops} pointwise ops in {len(regions)} regions: {apart - fused:,} of {apart:,} "
-            "bytes saved, at the exported sizes"
-        )
-        return "\n".join(lines)
+        head = f"Engine({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"
+        return "\n".join([head, *self._graph((*self.output_names,)).fused.lines()])
 
     def _by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
         if len(inputs) > len(self.input_names):
@@ -185,8 +188,12 @@ def _prepared(program: Any, device: torch.device | str | None) -> ExportedProgra
         got = type(program).__name__
         raise TypeError(f"Engine: program must be an ExportedProgram or a .pt2 path, got {got}")
     table = torch.export.default_decompositions()
-    opened = {op: table[op] for op in table if op.overloadpacket.__name__ in _OPENED}
-    program = program.run_decompositions(opened)
+    opened = {
+        op: table[op]
+        for op in table
+        if is_composite(op) and not any(map(op.name().__contains__, _WHOLE))
+    }
+    program = program.run_decompositions(opened | decompositions())
     if device is None:
         return program  # type: ignore[no-any-return]
     program._state_dict, program._constants = {**program.state_dict}, {**program.constants}

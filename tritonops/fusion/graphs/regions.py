@@ -1,10 +1,11 @@
-"""Find the pointwise regions of an ATen graph, and swap each for a fused kernel."""
+"""Find the memory-bound regions of an ATen graph, and swap each for fused kernels."""
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,14 +16,16 @@ from ...planning.builder import PlanBuilder
 from ...planning.refusals import Unsupported
 from ...runtime.device import device_type
 from ...runtime.plan import Plan
-from ..compiler.lowering import ALIASES, Lowering, NotPointwise
-from ..compiler.planner import Planner
+from ..compiler.lowering import ALIASES, VIEWS, Lowering, NotFusable
 from ..compiler.program import Program, Result
+from ..compiler.symbols import example_size
+from ..compiler.tracing import order_of
+from ..schedule.planner import Planner, arguments_of
 from .partition import partition
 
 
 class Region(torch.nn.Module):
-    """Runs as a kernel where it can, and otherwise as the graph that it was made from."""
+    """Runs as kernels where it can, and otherwise as the graph that it was made from."""
 
     def __init__(self, original: fx.GraphModule) -> None:
         super().__init__()
@@ -36,40 +39,90 @@ class Region(torch.nn.Module):
         self.is_single = isinstance(returned, fx.Node)
         outputs: Any = [returned] if self.is_single else returned
         # The views that follow were traced for these strides.
-        results = [Result(lowering.read(n), n.meta["val"].device, _order(n)) for n in outputs]
+        results = [Result(lowering.read(n), n.meta["val"].device, order_of(n)) for n in outputs]
         self.original, self.program = original, Program((*lowering.steps,), (*results,))
+        self.sizes = sorted(lowering.sizes)
         self.op = Op(
             "fused region", self._plan, lambda args, _: original(*args), inputs=len(inputs)
         )
-        self.ops = [node.target.overloadpacket.__name__ for node in nodes if _is_op(node)]
-        apart = (_bytes([node, *node.all_input_nodes]) for node in nodes if _is_op(node))
-        self.bytes_apart, self.bytes_fused = sum(apart), _bytes([*inputs, *outputs])
+        working = [node for node in nodes if _is_op(node) and node.target not in VIEWS]
+        self.ops = [node.target.overloadpacket.__name__ for node in working]
+        self.bytes_apart = sum(_bytes([node, *node.all_input_nodes]) for node in working)
+        self.bytes_fused = _bytes([*inputs, *outputs])
 
     def forward(self, *args: Any) -> Any:
-        return self.op(args)
+        return self.op(args, (*[args[n] for n in self.sizes],))
 
-    def _plan(self, builder: PlanBuilder) -> Plan:
-        arguments = [builder.operand(n, "argument") for n in range(len(builder.values))]
+    def _plan(self, builder: PlanBuilder, *sizes: int) -> Plan:
+        arguments, results = (
+            arguments_of(builder, len(builder.values)),
+            [*filter(None, self.program.results)],
+        )
+        for n, size in zip(self.sizes, sizes, strict=True):
+            arguments[n] = size
         planner = Planner(builder, self.program, arguments)
-        targets = [planner.target([result]) for result in self.program.results if result]
-        views = [builder.allocate(*target[1:]) for target in targets]
-        plan = builder.plan(planner.works(targets, views), *views)
+        views = builder.results(len(arguments), [*map(planner.layout, results)])
+        plan = builder.plan(planner.works(results, views), *views)
         return plan if self.is_single else replace(plan, result=(*(v.value_index for v in views),))
 
 
-def fuse_regions(module: fx.GraphModule) -> list[Region]:
+class Fused(NamedTuple):
+    """What became of a graph."""
+
+    regions: list[Region]
+    left: Counter[tuple[str, str]]  # ops that PyTorch still runs, with the reason
+
+    def lines(self) -> list[str]:
+        regions = self.regions
+        found = [
+            f"  fused {n}: {', '.join(r.ops)}: {r.bytes_apart - r.bytes_fused:,} bytes saved"
+            for n, r in enumerate(regions)
+        ]
+        found += [f"  left: {op} x {n}: {reason}" for (op, reason), n in self.left.most_common()]
+        apart, fused = sum(r.bytes_apart for r in regions), sum(r.bytes_fused for r in regions)
+        ops = f"{sum(len(region.ops) for region in regions)} ops in {len(regions)} regions"
+        return [*found, f"{ops}: {apart - fused:,} of {apart:,} bytes saved, at the traced sizes"]
+
+
+def fuse_regions(module: fx.GraphModule) -> Fused:
     """Rewrite a functional graph in place."""
-    prune(module.graph)
-    groups = partition(module.graph, {*filter(_can_fuse, module.graph.nodes)}, _shape)
-    # A region of nothing but constants has no tensor to be launched for.
-    fuse_by_partitions(module, [dict.fromkeys(g) for g in groups if _reads_tensor(g)], "fused_")
+    prune(graph := module.graph)
+    refusals = {node: _refusal(node) for node in graph.nodes}
+    fusable = _with_own_views(graph, {node for node, reason in refusals.items() if not reason})
+    groups = [group for group in partition(graph, fusable, _shape) if _is_worth_it(group)]
+    taken = {node for group in groups for node in group}
+    left = Counter(
+        (node.target.overloadpacket.__name__, reason or "it reads no tensor")
+        for node, reason in refusals.items()
+        if _is_op(node)
+        and node not in taken
+        and not node.target.is_view
+        and node.target not in VIEWS
+        if _bytes([node])
+    )
+    fuse_by_partitions(module, [*map(dict.fromkeys, groups)], "fused_")
     regions = []
-    for node in module.graph.find_nodes(op="call_module"):
+    for node in graph.find_nodes(op="call_module"):
         if node.target.startswith("fused_"):
             regions.append(Region(getattr(module, node.target)))
             setattr(module, node.target, regions[-1])
     module.recompile()
-    return regions
+    return Fused(regions, left)
+
+
+def _with_own_views(graph: fx.Graph, fusable: set[fx.Node]) -> set[fx.Node]:
+    """A view costs nothing outside a kernel, so only one that a kernel alone reads goes into it."""
+    for node in [
+        node for node in reversed(graph.nodes) if node in fusable and node.target in VIEWS
+    ]:
+        inside = [user for user in node.users if user in fusable]
+        if len(inside) < len(node.users):
+            fusable.remove(node)
+            if inside:
+                with graph.inserting_after(node):
+                    fusable.add(own := graph.node_copy(node))
+                node.replace_all_uses_with(own, inside.__contains__)
+    return fusable
 
 
 def prune(graph: fx.Graph) -> None:
@@ -82,53 +135,41 @@ def prune(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _can_fuse(node: fx.Node) -> bool:
+def _refusal(node: fx.Node) -> str | None:
     if node.target is operator.getitem:
-        return _can_fuse(node.all_input_nodes[0])
+        return _refusal(node.all_input_nodes[0])
     if not _is_op(node) or node.is_impure() or node.target in ALIASES:
-        return False
+        return "it has a side effect"
     lowering = Lowering()
     try:
         for n, source in enumerate(node.all_input_nodes):
             lowering.argument(source, n)
         lowering.lower([node])
         lowering.read(node)
-    except (NotPointwise, Unsupported):
-        return False
+    except NotFusable:
+        return "no kernel of ours does that"
+    except Unsupported as refusal:
+        return str(refusal)
     first = node.meta["val"] if isinstance(node.meta["val"], Tensor) else node.meta["val"][0]
-    return device_type() in (None, first.device.type)
+    return None if device_type() in (None, first.device.type) else f"{first.device.type} tensor"
 
 
 def _is_op(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
 
 
-def _reads_tensor(nodes: Iterable[fx.Node]) -> bool:
+def _is_worth_it(nodes: list[fx.Node]) -> bool:
+    """Not views alone, nor constants, which have no tensor to be launched for."""
     sources = {source for node in nodes for source in node.all_input_nodes}.difference(nodes)
-    return any(isinstance(source.meta.get("val"), Tensor) for source in sources)
-
-
-def _example(size: Any) -> int:
-    """A size as it was when the graph was traced, or a stand-in if that depended on data."""
-    if isinstance(size, int):
-        return size
-    expression = size.node.expr
-    hint = size.node.hint
-    return int(
-        expression.subs(dict.fromkeys(expression.free_symbols, 64)) if hint is None else hint
-    )
+    reads_tensor = any(isinstance(source.meta.get("val"), Tensor) for source in sources)
+    return reads_tensor and any(node.target not in VIEWS for node in nodes)
 
 
 def _shape(node: fx.Node) -> tuple[int, ...] | None:
     example = node.meta.get("val")
-    return (*map(_example, example.shape),) if isinstance(example, Tensor) else None
-
-
-def _order(node: fx.Node) -> tuple[int, ...]:
-    strides = [*map(_example, node.meta["val"].stride())]
-    return tuple(sorted(range(len(strides)), key=lambda dim: (strides[dim], -dim)))
+    return (*map(example_size, example.shape),) if isinstance(example, Tensor) else None
 
 
 def _bytes(nodes: Iterable[fx.Node]) -> int:
     tensors = [node.meta["val"] for node in nodes if isinstance(node.meta.get("val"), Tensor)]
-    return sum(math.prod(map(_example, t.shape)) * t.dtype.itemsize for t in tensors)
+    return sum(math.prod(map(example_size, t.shape)) * t.dtype.itemsize for t in tensors)

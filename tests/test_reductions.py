@@ -1,0 +1,277 @@
+"""Reductions in `fuse`: each schedule, the awkward values, and the bytes that they move."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn import functional as F
+
+from tests.support import (
+    DEVICE,
+    assert_matches_eager,
+    assert_same,
+    check,
+    compilations,
+    launches,
+    leaves,
+    rand,
+    scattered,
+)
+from tritonops import fuse, simulator
+
+bf16, f64, inf, nan = torch.bfloat16, torch.float64, math.inf, math.nan
+
+
+def rms_norm(x, weight, eps=1e-6):
+    h = x if x.dtype == f64 else x.float()
+    return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def both_ways(function, *shapes):
+    args = leaves(*shapes, dtype=bf16)
+    with simulator.record() as recorded:
+        (result := fuse(function)(*args)).backward(torch.ones_like(result))
+    return args[0].nbytes, recorded
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "function, shapes, most, count",
+    [
+        (rms_norm, [(4096, 512), (512,)], 5.11, 3),
+        (rms_norm, [(32768, 128), (128,)], 5.05, 3),
+        (layer_norm, [(4096, 768), (768,), (768,)], 5.2, 3),
+        (torch.mul, [(4096, 512), (512,)], 5.1, 3),
+        (softmax, [(16, 2048)], 5.05, 2),
+    ],
+)
+@pytest.mark.sweep(every=4)
+def test_one_pass_each_way(function, shapes, most, count):
+    size, recorded = both_ways(function, *shapes)
+    assert len(recorded) == count and sum(launch.dram_bytes for launch in recorded) <= most * size
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+@pytest.mark.parametrize("width", [50257, 768, 4096, 8192, 16384, 128256, 262144])
+@pytest.mark.parametrize("function", [softmax, rms_norm, layer_norm])
+@pytest.mark.sweep(every=21)
+def test_wide_rows_spill_nothing(function, width):
+    weights = [(width,)] * [softmax, rms_norm, layer_norm].index(function)
+    size, recorded = both_ways(function, (128 if weights or width > 2**17 else 4, width), *weights)
+    assert not any(launch.resources["STACK"] for launch in recorded)
+    if function is softmax:
+        assert recorded[0].coalescing >= 0.9 and recorded[0].bytes_per_request >= 384
+        assert recorded[0].requested_bytes <= (2.1 if width <= 16384 else 3.3) * size
+
+
+SCHEDULES = {
+    "short rows": (lambda x: x / x.abs().sum(-1, keepdim=True), [(700, 3)], 1, 1),
+    "peeled": (softmax, [(3, 301)], 1, 1),
+    "looped": (lambda x: x.log_softmax(-1), [(2, 8200)], 1, 1),
+    "looped and peeled": (
+        lambda x: (x - x.mean(-1, keepdim=True)) / x.std(-1, True),
+        [(1, 16391)],
+        1,
+        1,
+    ),
+    "down the columns": (lambda x: x.softmax(1), [(2, 5, 6)], 1, 1),
+    "column sums": (layer_norm, [(2, 35, 12), (12,), (12,)], 1, 2),
+    "column sums of long rows": (rms_norm, [(64, 8200), (8200,)], 1, None),
+    "long columns": (lambda x: x - x.mean(0), [(4200, 3)], 3, 3),
+    "a row among programs": (lambda x: x.square().sum(), [(131075,)], 2, 1),
+    "two ways": (lambda x: x.softmax(0).softmax(1), [(6, 10)], None, None),
+    "apart": (lambda x: x * x.amax((0, 2), keepdim=True), [(3, 4, 6)], 1, 1),
+    "groups": (lambda x, w: F.group_norm(x, 2, w), [(2, 4, 6), (4,)], 1, None),
+    "a loss": (lambda x: F.cross_entropy(x, torch.arange(5, device=DEVICE)), [(5, 300)], 2, None),
+    "a result of each size": (lambda x: (x.softmax(-1), x.amax(-1), x.sum(0)), [(70, 8)], 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sweep(every=5)
+def test_each_schedule(name):
+    function, shapes, forward, backward = SCHEDULES[name]
+    check(function, *leaves(*shapes), forward=forward, backward=backward)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "function, shape", [(torch.sum, (2**22,)), (softmax, (2, 2**21)), (softmax, (2**20, 3))]
+)
+@pytest.mark.sweep(every=3)
+def test_any_shape_fills_the_gpu(function, shape):
+    with simulator.record() as recorded:
+        fuse(function)(x := rand(*shape, dtype=bf16))
+    assert all(launch.grid[0] >= 264 for launch in recorded if launch.dram_bytes > x.nbytes / 8)
+
+
+def extremes(x):
+    return x.softmax(-1), x.logsumexp(-1), x.amin(-1), x.argmax(-1), (x > 0).any(-1), x.var(-1)
+
+
+@pytest.mark.parametrize("width", [5, 20001])
+@pytest.mark.sweep(every=2)
+def test_infinities_nan_and_ties(width):
+    x = rand(7, width)
+    x[0], x[1, :-1], x[2, 2], x[3, 1], x[4], x[5, 3:] = -inf, -inf, nan, inf, 2.0, nan
+    with launches(1):
+        torch.testing.assert_close(fuse(extremes)(x), extremes(x), equal_nan=True)
+
+
+def test_ties_share_or_take_the_gradient_as_in_eager():
+    x = torch.tensor([[1.0, 3, 3, 0], [2, 2, 2, 2]], device=DEVICE, requires_grad=True)
+    check(lambda x: (x.amax(-1), x.max(-1).values), x)
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("shape", [(3, 1), (3, 0), (0, 3)])
+def test_empty_and_single_rows(shape):
+    function = lambda x: (x.sum(-1), x.mean(-1), x.var(-1), x.softmax(-1), (x > 0).all(-1))  # noqa: E731
+    x = rand(*shape)
+    with launches(any_number=True) as seen:
+        torch.testing.assert_close(fuse(function)(x), function(x), equal_nan=True)
+    assert bool(seen) == bool(len(x))
+    with pytest.raises((IndexError, RuntimeError), match=r"zero size|numel"):
+        fuse(lambda x: x.amax(-1))(rand(3, 0))
+
+
+def test_precision_and_repeatability():
+    x = rand(4, 3000) + 1e4
+    ones, op = torch.ones(5000, dtype=bf16, device=DEVICE), fuse(lambda x: x.var(-1))
+    with launches(3):
+        torch.testing.assert_close(op(x), x.double().var(-1).float(), rtol=1e-4, atol=0)
+        assert fuse(torch.sum)(ones) == ones.float().sum().bfloat16()
+        assert fuse(torch.sum)(ones.to(torch.int8)).item() == 5000
+    assert torch.equal(op(x), op(x))
+
+
+def test_backward_is_left_the_inputs_and_a_number_a_row():
+    (x, weight), saved = leaves((8, 256), (256,)), []
+    grad, op = torch.ones_like(x), fuse(rms_norm)
+    before = x.clone(), grad.clone()
+    for _ in range(4):  # enough for the router to take over
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = op(x, weight)
+        assert [t.numel() for t in saved] == [x.numel(), 256, 8]
+        with launches(2):
+            found = torch.autograd.grad(y, (x, weight), grad)
+    torch.testing.assert_close(found, torch.autograd.grad(rms_norm(x, weight), (x, weight), grad))
+    assert_same(x, before[0]), assert_same(grad, before[1])
+
+
+def test_first_and_second_derivatives():
+    args, op = leaves((2, 3), (3,)), fuse(rms_norm)
+    with launches():
+        assert gradcheck(op, args) and gradgradcheck(op, args)
+
+
+def test_new_sizes_do_not_trace_again(traces):
+    def function(x, weight):
+        batch, length, _ = x.shape
+        return rms_norm(x.view(batch, length, -1, 8), weight).flatten(2).softmax(1)
+
+    op = fuse(function)
+    for batch, length in [(2, 3), (4, 4), (2, 2), (3, 4)]:
+        assert_matches_eager(
+            op, function, *leaves((batch, length, 16), (8,)), forward=None, backward=None
+        )
+    assert traces.call_count == 2
+
+
+@pytest.mark.slow
+@pytest.mark.simulator
+@pytest.mark.parametrize("function, takes_weight", [(softmax, False), (rms_norm, True)])
+def test_200_shapes_compile_few_kernels(function, takes_weight, traces):
+    """Any width forward, and one width both ways."""
+    op, rng = fuse(function), random.Random(0)
+    with compilations() as new, simulator.dry():
+        for _ in range(200):
+            unit = rng.choice([1, 8])
+            width = 512 if takes_weight else -(-int(2 ** rng.uniform(1, 16)) // unit) * unit
+            x = torch.empty(
+                rng.randint(2, 9), rng.randint(2, 400) if takes_weight else 2, width, dtype=bf16
+            )
+            if takes_weight:
+                op(x.requires_grad_(), *leaves((width,), dtype=bf16)).backward(x.detach())
+            else:
+                op(x)
+    assert 0 < len(new) <= 24 and traces.call_count == 1 + takes_weight
+
+
+def test_out_may_be_the_input_of_a_reduction():
+    x = rand(4, 40)
+    expected = x.softmax(-1)
+    with launches(1):
+        assert fuse(softmax)(x, out=x) is x
+    torch.testing.assert_close(x, expected)
+    with launches(0), pytest.raises(RuntimeError, match="memory location"):
+        fuse(lambda x: x.flip(0) * 2)(x, out=x)
+
+
+def test_a_module_is_fused_with_its_parameters():
+    module = torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.GELU()).to(DEVICE, f64)
+    op, x = fuse(module), rand(3, 6, dtype=f64)
+    for _ in range(2):
+        module[0].weight = torch.nn.Parameter(rand(6, dtype=f64))
+        with launches():
+            found = torch.autograd.grad(op(x), [*module.parameters()], x)
+        torch.testing.assert_close(found, torch.autograd.grad(module(x), [*module.parameters()], x))
+
+
+def test_explain_names_each_kernel_with_its_bytes():
+    with launches(0), compilations() as new:
+        text = str(fuse(rms_norm).explain(*leaves((128, 256), (256,), dtype=bf16)))
+    assert not new and "forward 1: rows, reads 66,048 and writes 66,048 bytes: pow, sum" in text
+    assert "partial sum\n  backward 2: rows" in text
+    assert "left to PyTorch" in str(fuse(softmax).explain(rand(3).to("meta")))
+
+
+def any_dims(rng, x):
+    return rng.sample(range(x.ndim), rng.randint(1, x.ndim))
+
+
+STEPS = [
+    lambda r, x, y: x * y.tanh(),
+    lambda r, x, y: x - y.mean(any_dims(r, y), keepdim=True),
+    lambda r, x, y: x + y.amax(any_dims(r, y), keepdim=True),
+    lambda r, x, y: x / (1 + y.var(any_dims(r, y), keepdim=True, correction=0)),
+    lambda r, x, y: x.softmax(r.randrange(3)),
+    lambda r, x, y: y + x.logsumexp(any_dims(r, x), keepdim=True),
+    lambda r, x, y: F.layer_norm(x, x.shape[r.randint(1, 2) :]),
+    lambda r, x, y: x.flip(any_dims(r, x)),
+    lambda r, x, y: x.roll(r.randint(1, 5), r.randrange(3)),
+    lambda r, x, y: x.permute(r.sample(range(3), 3)).reshape(x.shape),
+    lambda r, x, y: torch.cat([-x[..., 1:], y.expand_as(x + y)[: len(x), : x.shape[1], :1]], -1),
+    lambda r, x, y: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2),
+    lambda r, x, y: x.triu(r.randint(-2, 2)) + torch.arange(x.shape[-1], device=DEVICE),
+    lambda r, x, y: y * x.gather(-1, x.argmin(-1, keepdim=True)),
+    lambda r, x, y: x + y.select(dim := r.randrange(3), -1).unsqueeze(dim),
+]
+
+
+@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.sweep(every=200)
+def test_random_graphs(seed):
+    def function(*values):
+        rng, values = random.Random(seed), [values[0], values[0] + values[1]]
+        for _ in range(rng.randint(2, 5)):
+            values.append(rng.choice(STEPS)(rng, values[-1], rng.choice(values)))
+        return values[-1] * values[1], values[-2].sum(any_dims(rng, values[-2]))
+
+    rng = random.Random(seed)
+    shape = [rng.choice([1, 2, 3, 70]), rng.choice([1, 4, 5]), rng.choice([2, 6, 16, 260])]
+    shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1]])
+    args = (scattered(rng, each, f64).requires_grad_() for each in shapes)
+    check(function, *args, forward=None, backward=None)

@@ -1,0 +1,161 @@
+"""Views, positions and random ops in `fuse`."""
+
+import math
+
+import pytest
+import torch
+from torch.autograd import gradgradcheck
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import DEVICE, assert_same, check, launches, leaves, rand
+from tritonops import fuse, simulator
+
+bf16 = torch.bfloat16
+
+
+def rotate_half(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def interleaved(x, cos, sin):
+    return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("rotate", [rotate_half, interleaved])
+def test_rotary_embeddings_move_each_byte_once_and_widely(rotate):
+    x, cos, sin = rand(8, 16, 8, 64, dtype=bf16).transpose(1, 2), *rand(2, 16, 64, dtype=bf16)
+    with simulator.record() as recorded:
+        found = fuse(rotate)(x.requires_grad_(), cos, sin)
+        (grad,) = torch.autograd.grad(found, x, x.detach())
+    assert [launch.dram_bytes for launch in recorded] == [2 * x.nbytes + 2 * cos.nbytes] * 2
+    assert min(launch.bytes_per_request for launch in recorded) >= 500
+    expected = rotate(x.float(), cos, sin)
+    assert_same(found, expected.bfloat16(), exact=False, strides=True)
+    assert_same(grad, *torch.autograd.grad(expected, x, x.detach().float()), exact=False)
+
+
+def written_after_a_view(x):
+    y = x * 2
+    view = y.T
+    y.add_(1)
+    return view * 3
+
+
+VIEWS = {
+    "rotary tables": (rotate_half, [(2, 3, 4, 8), (4, 8), (4, 8)], 1, None),
+    "a written base": (written_after_a_view, [(3, 4)], 1, 1),
+    "uneven pieces": (lambda x: torch.cat([x[:, :2].sin(), x[:, 2:]], 1), [(3, 8)], 2, 2),
+    "factors that do not nest": (
+        lambda x: x.T.reshape(4, 6).T + x.view(6, 4),
+        [(4, 6)],
+        None,
+        None,
+    ),
+    "a step of three": (lambda x: x[1::3].exp(), [(9,)], 1, None),
+    "a reduction of a join": (
+        lambda x, y: torch.cat([x, y], 1).softmax(1),
+        [(3, 2), (3, 5)],
+        None,
+        None,
+    ),
+    "eye": (lambda k, s: k + s * torch.eye(len(k), device=DEVICE), [(5, 5), ()], 1, None),
+    "diagonals": (lambda x: torch.diag_embed(x.diagonal(1), -1) + x.tril(), [(4, 4)], 1, None),
+    "arange": (lambda x: x * torch.arange(0.5, 3, 0.5, device=DEVICE).flip(0), [(2, 5)], 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.sweep(every=4)
+def test_views_and_positions(name):
+    function, shapes, forward, backward = VIEWS[name]
+    check(function, *leaves(*shapes), forward=forward, backward=backward)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.int64, bf16], ids=str)
+@pytest.mark.sweep(every=4)
+def test_bits_viewed_as_another_dtype(dtype):
+    x, function = rand(3, 8).bfloat16().float(), lambda x: (x * 2).view(dtype) * 1
+    with launches(1):
+        assert_same(fuse(function)(x), function(x))
+
+
+def test_a_lookup_in_a_table_and_indices_out_of_range():
+    table, ids = rand(10, 16), torch.tensor([[3, 0], [9, 3]], device=DEVICE)
+    check(lambda table, ids: F.layer_norm(table[ids - 10], (16,)), table, ids)
+    wild = torch.tensor([[2**40], [-1], [16], [15]], device=DEVICE)
+    with launches(1):
+        found = fuse(lambda x, i: x.gather(1, i))(table[:4], wild)
+    assert found[:3].isnan().all() and found[3] == table[3, 15]
+
+
+def attention_weights(x, p):
+    is_future = torch.ones(x.shape[-2:], dtype=torch.bool, device=DEVICE).triu(1)
+    return F.dropout((x * 0.125).masked_fill(is_future, -math.inf).softmax(-1), p)
+
+
+@pytest.mark.simulator
+def test_a_causal_softmax_with_dropout_stores_no_mask():
+    (x,), grad = leaves((2, 64, 64), dtype=bf16), rand(2, 64, 64, dtype=bf16)
+    with simulator.record() as recorded:
+        (found := fuse(attention_weights)(x, 0.25)).backward(grad)
+    assert [launch.dram_bytes - 32 for launch in recorded] == [2 * x.nbytes, 3 * x.nbytes]
+    expected = attention_weights(x.float(), 0.0) * (found != 0) / 0.75
+    torch.testing.assert_close(found.float(), expected, rtol=0.02, atol=0)
+    torch.testing.assert_close(
+        x.grad, *torch.autograd.grad(expected, x, grad.float()), rtol=0.02, atol=0.002
+    )
+
+
+dropout = fuse(lambda x, p=0.25: F.dropout(x, p))
+
+
+def test_draws_follow_the_seed_and_not_the_layout():
+    x = torch.ones(200, 200, device=DEVICE)
+    with launches(4):
+        torch.manual_seed(1)
+        first, second = dropout(x), dropout(x)
+        torch.manual_seed(1)
+        assert_same(dropout(x.T), first), assert_same(dropout(x), second)
+    a, b = (first == 0).float(), (second == 0).float()
+    for mask, share in [
+        (a, 0.25),
+        (a * b, 1 / 16),
+        (a[:, 1:] * a[:, :-1], 1 / 16),
+        (a * a.T, 1 / 16),
+    ]:
+        assert abs(mask.mean() - share) < 0.01
+    assert {*first.unique().tolist()} == {0, torch.tensor(1 / 0.75).item()}
+    assert not dropout(x, 1.0).any() and dropout(x, 0.0).all()
+
+
+@pytest.mark.parametrize("dtype", [bf16, torch.float32, torch.float64], ids=str)
+@pytest.mark.sweep(every=3)
+def test_rand_like_is_uniform_and_each_call_its_own(dtype):
+    with launches(1):
+        a, b = fuse(lambda x: (torch.rand_like(x), torch.rand_like(x)))(rand(40000, dtype=dtype))
+    assert a.dtype == dtype and 0 <= a.min() < 0.001 and 0.99 < a.max() < 1
+    assert abs(a.double().mean() - 0.5) < 0.007 and abs((a * b).double().mean() - 0.25) < 0.007
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_sees_the_same_mask(reentrant):
+    x = torch.ones(300, device=DEVICE, requires_grad=True)
+    with launches(3):
+        (y := checkpoint(lambda x: dropout(x).abs(), x, use_reentrant=reentrant)).sum().backward()
+    assert_same(x.grad, y)
+
+
+def test_a_second_derivative_sees_the_same_mask():
+    op = fuse(lambda x: F.dropout(x.sin(), 0.5))
+
+    def seeded(x):
+        torch.manual_seed(3)
+        return op(x)
+
+    (x,) = leaves((8,))
+    (grad,) = torch.autograd.grad((y := seeded(x)).sum(), x, create_graph=True)
+    assert_same(grad, (y != 0) * 2 * x.cos(), exact=False)
+    assert gradgradcheck(seeded, [x])

@@ -1,0 +1,117 @@
+"""Random ops, in terms of one that is a pure function of a key and each element's position.
+
+So backward, another layout and a recomputation all draw the same, and no mask is stored.
+"""
+
+import contextlib
+import contextvars
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch.op import Op
+from ...kernels.scalars import random_word
+from ...planning.builder import PlanBuilder
+from ...planning.operands import Place
+from ...planning.pointwise import Output, pointwise_work
+from ...planning.scalar_function import ScalarFunction
+from ...runtime.draws import KEYS
+from ...runtime.plan import Plan
+from ...strides import contiguous_strides
+
+aten = torch.ops.aten
+RANDOM_WORD = ScalarFunction(random_word)
+_source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", default=None)
+
+
+def _plan(builder: PlanBuilder, *shape: int) -> Plan:
+    out = builder.allocate(torch.int32, shape, contiguous_strides(shape))
+    inputs: Any = builder.operand(0, "key"), builder.operand(1, "serial"), Place(0, out.strides)
+    work = pointwise_work(builder, RANDOM_WORD, inputs, [Output(out, out.dtype)], None)
+    return builder.plan(work, out)
+
+
+def _off_device(values: Any, shape: Any) -> Tensor:
+    generator = torch.Generator(values[0].device).manual_seed(int(values[0]) + values[1])
+    return (
+        values[0].new_empty(shape, dtype=torch.int32).random_(-(2**31), 2**31, generator=generator)
+    )
+
+
+_RANDOM_BITS = Op("random_bits", _plan, _off_device)
+
+
+@torch.library.custom_op("tritonops::random_bits", mutates_args=())
+def random_bits(key: Tensor, serial: int, size: Sequence[int]) -> Tensor:
+    """32 bits an element."""
+    return _RANDOM_BITS.untracked((key, serial), (*size,))
+
+
+@random_bits.register_fake
+def _(key: Tensor, serial: int, size: Sequence[int]) -> Tensor:
+    return key.new_empty(size, dtype=torch.int32)
+
+
+@contextlib.contextmanager
+def drawing_from(key: Tensor) -> Iterator[None]:
+    """In a block, the ops below share one key. Elsewhere each draws its own."""
+    token = _source.set((key, itertools.count()))
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+def _bits(like: Tensor, count: int) -> Tensor:
+    """Integers below 2 ** count."""
+    if count > 31:
+        return _bits(like, count - 31).long() << 31 | _bits(like, 31)
+    key, serials = _source.get() or (torch.randint(*KEYS, (), device=like.device), iter([0]))
+    return random_bits(key, next(serials), like.shape) & (2**count - 1)
+
+
+def _uniform(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """With no more bits than the dtype holds, so that none rounds up to 1."""
+    count = 1 - int(math.log2(torch.finfo(dtype).eps))
+    return _bits(like, count).to(torch.promote_types(dtype, torch.float32)) * 2.0**-count
+
+
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Any:
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    return aten.copy(x, _uniform(x, x.dtype) * (high - low) + low)
+
+
+def bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
+    chance = x if p is None else p
+    return NotImplemented if generator is not None else aten.copy(x, _uniform(x) < chance)
+
+
+def in_place(decomposition: Any, *defaults: Any) -> Any:
+    def write(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = decomposition(x, *(args or defaults), **kwargs)
+        return found if found is NotImplemented else x.copy_(found)
+
+    return write
+
+
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _uniform(x) >= p
+    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    aten.uniform.default: uniform,
+    aten.uniform_.default: in_place(uniform),
+    aten.rand_like.default: lambda x, **options: uniform(torch.empty_like(x, **options)),
+    aten.rand.default: lambda size, **options: uniform(torch.empty(size, **options)),
+    **dict.fromkeys([aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor], bernoulli),
+    **dict.fromkeys([aten.bernoulli_.float, aten.bernoulli_.Tensor], in_place(bernoulli, 0.5)),
+    aten.native_dropout.default: native_dropout,
+}

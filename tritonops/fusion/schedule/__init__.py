@@ -1,0 +1,1 @@
+"""From a program and one call's sizes to the fewest kernels."""
