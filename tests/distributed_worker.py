@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tritonops
-from tests.support import DEVICE, launches, rand
+from tests import models
+from tests.support import DEVICE, launches, leaves, rand
 
 
 def bucket(rank):
@@ -49,6 +51,47 @@ def sharded(rank):
     torch.testing.assert_close(result.to_local(), nn.functional.silu(local + 1) * local.sigmoid())
 
 
+def sharded_loss(rank):
+    torch.manual_seed(0)
+    (x, weight), target = leaves((4, 6), (10, 6)), torch.arange(4, device=DEVICE)
+    mesh = DeviceMesh(DEVICE, [0, 1])
+    args = [distribute_tensor(t.detach(), mesh, [Shard(0)]) for t in (x, weight, target)]
+    loss = tritonops.fused.linear_cross_entropy(args[0], args[1].requires_grad_(), args[2])
+    (expected := nn.functional.cross_entropy(x @ weight.T, target)).backward(), loss.backward()
+    found = loss.full_tensor(), args[1].grad.full_tensor()
+    torch.testing.assert_close(found, (expected, weight.grad))
+
+
+def fused_model(rank):
+    """Each process trains on its own row, and one plain model on both."""
+
+    def with_fsdp(model):
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=DeviceMesh(DEVICE, [0, 1]), reshard_after_forward=True)
+        return model
+
+    for parallel in (nn.parallel.DistributedDataParallel, with_fsdp):
+        torch.manual_seed(0)
+        model, tokens = models.handwritten()[0], torch.randint(96, (2, 2, 16)).to(DEVICE)
+        plain, report = copy.deepcopy(model), tritonops.fuse_model(model)
+        model = parallel(model)
+        ours = tritonops.optim.SGD(model.parameters(), 0.1, momentum=0.9, max_grad_norm=0.5)
+        theirs = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9)
+        for _ in range(2):
+            logits, loss = model(tokens[rank], tokens[rank])
+            expected, wanted = plain(tokens.flatten(0, 1), tokens.flatten(0, 1))
+            loss.backward(), wanted.backward()
+            norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+            for optimiser in (ours, theirs):
+                optimiser.step(), optimiser.zero_grad()
+            torch.testing.assert_close(ours.grad_norm, norm)
+            torch.testing.assert_close(logits, expected.chunk(2)[rank], rtol=1e-4, atol=1e-4)
+        weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+        torch.testing.assert_close(weights, [*plain.parameters()])
+        assert report.fused["head", "linear, with no logits stored"] == 2
+        assert report.fused["blocks.1.mlp.1", "gelu"] == 2
+
+
 if __name__ == "__main__":
     store, rank = sys.argv[1], int(sys.argv[2])
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -56,7 +99,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"  # NCCL needs a GPU for each
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)
-    for check in (bucket, data_parallel, sharded):
+    for check in (bucket, data_parallel, sharded, sharded_loss, fused_model):
         check(rank)
     dist.barrier()
     dist.destroy_process_group()

@@ -38,6 +38,70 @@ def t5():
     return _language_model(T5ForConditionalGeneration(config))
 
 
+def bert():
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    no_dropout = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0)
+    config = BertConfig(
+        num_attention_heads=2, max_position_embeddings=16, **sizes, **no_dropout, **TOKENS
+    )
+    return _language_model(BertForMaskedLM(config))
+
+
+def mixture_of_experts():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = MixtralConfig(num_attention_heads=2, num_key_value_heads=1, **sizes, **TOKENS)
+    config.output_router_logits = True
+    return _language_model(MixtralForCausalLM(config))
+
+
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = ViTConfig(num_attention_heads=2, image_size=16, patch_size=4, **sizes)
+    images, labels = torch.randn(2, 3, 16, 16).to(DEVICE), torch.arange(2, device=DEVICE)
+    model = ViTForImageClassification(config).to(DEVICE)
+    return model, lambda model: model(images, labels=labels).loss
+
+
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.norm2, self.qkv = nn.LayerNorm(32), nn.LayerNorm(32), nn.Linear(32, 96)
+        self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+        self.register_buffer("mask", torch.ones(16, 16).tril())
+
+    def forward(self, x):
+        parts = self.qkv(self.norm1(x)).split(32, dim=2)
+        q, k, v = (part.view(*x.shape[:2], 2, 16).transpose(1, 2) for part in parts)
+        scores = (q @ k.transpose(-2, -1) * 0.25).masked_fill(self.mask == 0, float("-inf"))
+        x = x + (F.softmax(scores, dim=-1) @ v).transpose(1, 2).contiguous().view(x.shape)
+        x += self.mlp(self.norm2(x * 1))
+        return x
+
+
+class _SmallGPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(96, 32), nn.Sequential(_Block(), _Block())
+        self.norm, self.head = nn.LayerNorm(32), nn.Linear(32, 96, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens, targets):
+        logits = self.head(self.norm(self.blocks(self.embed(tokens))))
+        return logits, F.cross_entropy(logits.view(-1, 96), targets.view(-1), ignore_index=-1)
+
+
+def handwritten():
+    """In nanoGPT's style."""
+    tokens, targets = (torch.randint(least, 96, (2, 16)).to(DEVICE) for least in (0, -1))
+    return _SmallGPT().to(DEVICE), lambda model: model(tokens, targets)[1]
+
+
 def resnet():
     from transformers import ResNetConfig, ResNetForImageClassification
 

@@ -10,7 +10,7 @@ from tritonops.dispatch.aten import covered
 from tritonops.ops.publish import formulas
 from tritonops.runtime.torch_state import overloads_of
 
-LEFT_OUT = ("equal", "rrelu", "special_", "digamma", "polygamma", "igamma", "__xor", "__ixor")
+LEFT_OUT = ("equal", "rrelu", "special_airy_ai", "polygamma", "igamma", "__xor", "__ixor")
 BACKWARD_OPS = [name for name in formulas if name.endswith("_backward")]
 
 

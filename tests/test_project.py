@@ -11,7 +11,7 @@ import triton
 
 import tritonops
 from tests.support import ROOT, run_python
-from tritonops import fused, registry, simulator, strides
+from tritonops import fused, optim, registry, simulator, strides
 
 
 def surface():
@@ -24,7 +24,7 @@ def surface():
         plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         return f"{name}{plain}" + " .foreach" * hasattr(value, "foreach")
 
-    for module in (tritonops, strides, registry, simulator, fused):
+    for module in (tritonops, strides, registry, simulator, fused, optim):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, value)
@@ -47,8 +47,8 @@ def test_generated_files_are_current():
     assert not stale, "run `make docs`"
 
 
-LAYERS = ["dropin", "fused", "fusion", "ops", "banded", "packing", "user_ops", "dispatch"]
-LAYERS += ["planning", "kernels", "layout", "runtime"]
+LAYERS = ["models", "optim", "dropin", "fused", "fusion", "ops", "banded", "packing"]
+LAYERS += ["user_ops", "dispatch", "planning", "kernels", "layout", "runtime"]
 LAYERS += ["registry", "strides", "simulator"]
 
 

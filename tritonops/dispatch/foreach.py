@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..planning.builder import MemberBuilder
+from ..planning.builder import MemberBuilder, PlanBuilder
 from ..planning.lists import ListMember, list_plan
 from ..planning.refusals import REFUSED, Refusal, Unsupported, require
 from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
@@ -55,8 +55,24 @@ class _Partial(Refusal):
     left: dict[int, Refusal]
 
 
-class Foreach(Op):
-    """Its values are *columns*: each a list, or one value for all members. It returns a list."""
+class ListOp(Op):
+    """Its values are *columns*: each a list, or one value. Its planner sees them end to end."""
+
+    def facts(self, values: Values) -> Any:
+        # In-place calls give a list twice.
+        known = {id(column): column for column in values if _is_list(column)}
+        facts = {identity: (*map(describe, column),) for identity, column in known.items()}
+        lengths = (*[len(column) if id(column) in known else None for column in values],)
+        every = (facts[id(c)] if id(c) in facts else [describe(c)] for c in values)
+        return lengths, *itertools.chain.from_iterable(every)
+
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Found, bool]:
+        builder = PlanBuilder(self.name, flattened(values), is_direct)
+        return _ListReplay(self.build(builder, options)), builder.is_repeatable
+
+
+class Foreach(ListOp):
+    """A column that is no list stands for all members. It returns a list."""
 
     def __init__(self, op: Op) -> None:
         super().__init__(op.name, op.planner, self._one_by_one)
@@ -66,14 +82,6 @@ class Foreach(Op):
     if TYPE_CHECKING:
 
         def __call__(self, values: Values, options: Values = ()) -> list[Any]: ...
-
-    def facts(self, values: Values) -> Any:
-        # In-place calls give a list twice.
-        known = {id(column): column for column in values if _is_list(column)}
-        facts = {identity: (*map(describe, column),) for identity, column in known.items()}
-        lengths = (*[len(column) if id(column) in known else None for column in values],)
-        every = (facts[id(c)] if id(c) in facts else [describe(c)] for c in values)
-        return lengths, *itertools.chain.from_iterable(every)
 
     def route(self, values: Values, options: Values) -> Any:
         return (

@@ -101,7 +101,7 @@ def _ops_named(label: str, names: Iterable[str]) -> set[str]:
         raise TypeError(f"{label} must be a list of op names, got {names!r}")
     ops: set[str] = set()
     for name in names:
-        if name == "foreach":
+        if name in ("foreach", "softmax", "log_softmax", "layer_norm"):  # which no op is named
             ops.add(name)
             continue
         registry.get(name)

@@ -1,6 +1,7 @@
-"""A program of gradients, as an op whose options are the program's sizes.
+"""A program of gradients, as an op.
 
 Its values are the forward call's, its results' gradients, and what it kept: a key and reductions.
+Its options are whether the first value may be overwritten, and then the program's sizes.
 """
 
 import functools
@@ -21,9 +22,11 @@ from .schedule.planner import Planner, arguments_of
 def backward_op(name: str, program: Program, count: int, wanted: Values) -> Op:
     """`count` is of the values and gradients. It gives None where no kernel covers a call."""
 
-    def plan(builder: PlanBuilder, *sizes: int) -> Plan:
+    def plan(builder: PlanBuilder, overwrites_first: bool, *sizes: int) -> Plan:
         given = arguments_of(builder, len(builder.values))
-        planner, made, places = planned(builder, program, given, count, wanted, sizes)
+        planner, made, places = planned(
+            builder, program, given, count, wanted, sizes, overwrites_first
+        )
         return replace(builder.plan(planner.works([*made], [*made.values()])), result=places)
 
     return Op(name, plan, lambda *_: None, inputs=sys.maxsize)
@@ -36,6 +39,7 @@ def planned(
     count: int,
     wanted: Values,
     sizes: Values,
+    overwrites_first: bool = False,
 ) -> tuple[Planner, dict[Result, View], Any]:
     """And the gradients that need a kernel, and where among the values each wanted one is."""
     key = given[count : count + 2] or [None, None]
@@ -50,6 +54,8 @@ def planned(
             continue
         if result.order is not None:  # which spares autograd a copy
             result = result._replace(order=dimension_order(given[n].shape, given[n].strides))
+        if overwrites_first and not n and program.results.count(program.results[0]) == 1:
+            made[result] = builder.destination(0, "input")
         if result not in made:
             layout = planner.layout(result)
             made[result] = builder.allocate(layout.dtype, layout.shape, layout.strides)

@@ -27,6 +27,7 @@ class TapeCall(NamedTuple):
     values: Values
     structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
     repeat: "Repeat | None" = None  # if the function did not have to run
+    reads_layout: bool = True  # so that it may do something else for other sizes
 
 
 class Repeat(NamedTuple):
@@ -77,7 +78,7 @@ class TapeFinder:
                 key = key, _layouts(values)
             repeat = Repeat(op, places, inputs[len(places) :], recording.structure, bindings)
             self.repeats.keep(key, repeat, 1)
-        return TapeCall(op, inputs, recording.structure)
+        return TapeCall(op, inputs, recording.structure, None, recording.reads_layout)
 
     def _record(self, values: Values, keywords: Values, state: Any) -> Recording | None:
         tensors = [value for value in values if isinstance(value, Tensor)]

@@ -58,7 +58,7 @@ class FusedOp:
             return results
         if (found := self._finder.find(values, keywords)) is None:
             return self._eagerly(values, keywords, outs)
-        op, inputs, structure, repeat = found
+        op, inputs, structure, repeat, _ = found
         # The function may turn gradients on for itself.
         with torch.set_grad_enabled(op.is_differentiable or torch.is_grad_enabled()):
             results = op(inputs + outs, op.options(inputs))

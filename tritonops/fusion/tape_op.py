@@ -17,6 +17,7 @@ from ..dispatch.outs import as_outs
 from ..planning.builder import PlanBuilder
 from ..planning.operands import Number, View
 from ..planning.refusals import Unsupported, require
+from ..runtime.overlap import OverlapError
 from ..runtime.plan import Draw, Plan, Values
 from ..runtime.replay import Replay
 from .backward import backward_op
@@ -87,8 +88,13 @@ class TapeOp(Op):
             as_outs(self.name, outs, len(layouts))
         return planner, builder.results(self.count, layouts), key
 
-    def gradients(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> Values | None:
-        """For the `wanted` values, or None if no kernel covers this."""
+    def gradients(
+        self, values: Values, grads: Values, wanted: tuple[int, ...], overwrites_first: bool = False
+    ) -> Values | None:
+        """For the `wanted` values, or None if no kernel covers this.
+
+        With `overwrites_first`, the first value's gradient takes its place where that is safe.
+        """
         values, kept = values[: self.count], values[self.count :]
         layouts = [(v.shape, v.stride()) if isinstance(v, Tensor) else None for v in values]
         key = wanted, self.options(values), *layouts, *(grad is None for grad in grads)
@@ -102,7 +108,18 @@ class TapeOp(Op):
                     sizes,
                 )
             self.backwards.keep((wanted, self.options(values), *key[2:]), found, len(values))
-        return found and found[0](values + grads + kept, found[1])  # type: ignore[no-any-return]
+        if found and overwrites_first:
+            with contextlib.suppress(OverlapError):  # which comes before any launch
+                return found[0](values + grads + kept, (True, *found[1]))  # type: ignore[no-any-return]
+        return found and found[0](values + grads + kept, (False, *found[1]))  # type: ignore[no-any-return]
+
+    def replay(self, values: Values) -> list[Tensor]:
+        """Its results by PyTorch, with the random draws of the call that kept the last values."""
+        key = values[self.count :][:2]
+        if not key or key[0] is None:
+            return self.tape.play(values[: self.count])
+        with randomness.drawing_from(key[0] + key[1]), Decomposing(randomness.DECOMPOSITIONS):
+            return self.tape.play(values[: self.count])
 
     def trace(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> tuple[Trace, Values]:
         """And its sizes for this call."""
@@ -172,13 +189,9 @@ class _Recomputed(Derivative):
     def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Any:
         if (found := self.op.gradients(values, grads, wanted)) is not None:
             return found
-        is_differentiated, key = torch.is_grad_enabled(), values[self.op.count :][:2]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            if key and key[0] is not None:
-                stack.enter_context(randomness.drawing_from(key[0] + key[1]))
-                stack.enter_context(Decomposing(randomness.DECOMPOSITIONS))
+        is_differentiated = torch.is_grad_enabled()
+        with torch.enable_grad():
             # Views, so that this stops at the inputs even if one was computed from another.
             values = tuple(x.view_as(x) if n in wanted else x for n, x in enumerate(values))
-            results = self.op.tape.play(values[: self.op.count])
+            results = self.op.replay(values)
         return gradients(results, grads, [values[n] for n in wanted], is_differentiated)

@@ -4,7 +4,16 @@ import triton
 import triton.language as tl
 
 from .casts import apply_lazy_bits, as_parts, convert, decode, encode, round_to
-from .tiles import load_tile, places_of, store_tile, tail_of, tile_of
+from .tiles import (
+    load_tile,
+    places_of,
+    repeat,
+    store_tile,
+    tail_of,
+    tile_of,
+    to_tile_order,
+    vectors,
+)
 
 
 @triton.jit
@@ -97,10 +106,8 @@ def pointwise_parts(operands, geometry, FN: tl.constexpr, PARTS: tl.constexpr):
 
 
 @triton.jit
-def pointwise_list(
-    tables, counts, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr, ROWS: tl.constexpr
-):
-    """Each program applies FN to a few tiles of one member of a list. See `lists` for the table."""
+def member_of(tables, counts, ROWS: tl.constexpr):
+    """This program's operands and geometry, and its first tile and the one after its last."""
     program, members = tl.program_id(0), counts[0]
     SIZE: tl.constexpr = 2 + ROWS.geometry
     facts = tables[0] + members * len(ROWS.operands)
@@ -113,11 +120,45 @@ def pointwise_list(
     for n in tl.static_range(len(ROWS.operands)):
         operands = operands + (from_cell(cells + n, ROWS.operands[n]),)
     first = (program - tl.load(facts).to(tl.int32)) * ROWS.tiles
-    for tile in range(first, tl.minimum(first + ROWS.tiles, tl.load(facts + 1).to(tl.int32))):
+    end = tl.minimum(first + ROWS.tiles, tl.load(facts + 1).to(tl.int32))
+    return operands, geometry, first, end
+
+
+@triton.jit
+def pointwise_list(
+    tables, counts, FN: tl.constexpr, JOB: tl.constexpr, TILING: tl.constexpr, ROWS: tl.constexpr
+):
+    """Each program applies FN to a few tiles of one member of a list. See `tables`."""
+    operands, geometry, first, end = member_of(tables, counts, ROWS)
+    for tile in range(first, end):
         apply(operands, tile_of(tile, geometry, TILING), FN, JOB, TILING)
     if TILING.tail is not None:  # noqa: SIM102
         if first == 0:
             apply(operands, tail_of(geometry, TILING), FN, JOB, TILING.tail)
+
+
+@triton.jit
+def terms_of(operands, tile, FN: tl.constexpr, SPEC: tl.constexpr, TILING: tl.constexpr):
+    WALK: tl.constexpr = TILING.walks[SPEC.walk]
+    _, _, inside = vectors(tile, TILING, WALK, True)
+    inside = to_tile_order(repeat(inside, WALK.width), WALK)
+    return tl.where(inside, FN(read(operands, tile, TILING, SPEC)), 0)
+
+
+@triton.jit
+def summed_list(
+    tables, counts, FN: tl.constexpr, SPEC: tl.constexpr, TILING: tl.constexpr, ROWS: tl.constexpr
+):
+    """Each program stores the sum of FN over a few tiles of one member of a list."""
+    operands, geometry, first, end = member_of(tables, counts, ROWS)
+    terms = terms_of(operands, tile_of(first, geometry, TILING), FN, SPEC, TILING)
+    for tile in range(first + 1, end):
+        terms += terms_of(operands, tile_of(tile, geometry, TILING), FN, SPEC, TILING)
+    total = tl.sum(terms)
+    if TILING.tail is not None:  # noqa: SIM102
+        if first == 0:
+            total += tl.sum(terms_of(operands, tail_of(geometry, TILING), FN, SPEC, TILING.tail))
+    tl.store(operands[0] + first // ROWS.tiles, total)
 
 
 @triton.jit

@@ -96,6 +96,12 @@ def is_infinite(x):
 
 
 @triton.jit
+def is_any(condition):
+    """Over the whole tile, for a loop that all its lanes must leave together."""
+    return tl.max(condition.to(tl.int32)) > 0 if len(condition.shape) > 0 else condition
+
+
+@triton.jit
 def select(condition, a, b):
     if isinstance(a, tl.tuple):
         return tl.where(condition, a[0], b[0]), tl.where(condition, a[1], b[1])

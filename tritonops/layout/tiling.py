@@ -179,7 +179,7 @@ def is_flat(sizes: Sequence[int], stream: Stream) -> bool:
 
 def _aligned_width(sizes: Sequence[int], stream: Stream, dim: int) -> int:
     """The widest vectors along `dim` that are aligned and stay within one run of that dimension."""
-    if stream.strides[dim] != 1:
+    if stream.strides[dim] != 1 or not stream.itemsize:
         return 1
     others = (stride for n, stride in enumerate(stream.strides) if n != dim)
     return math.gcd(stream.alignment // stream.itemsize, stream.start, sizes[dim], *others)

@@ -11,7 +11,9 @@ from . import (  # noqa: F401
     foreach,
     joins,
     logic,
+    polynomials,
     powers,
+    series,
     special,
     trigonometry,
 )

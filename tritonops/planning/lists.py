@@ -9,14 +9,18 @@ import torch
 import triton
 import triton.language as tl
 
-from ..kernels.pointwise import pointwise_list
+from ..kernels.pointwise import pointwise, pointwise_list, summed_list
 from ..layout import tiling
 from ..runtime.compiler import Parameter, Variant
+from ..runtime.device import warp_size
 from ..runtime.loading import load
 from ..runtime.plan import Access, Extra, ListLaunch, Member, Plan, Result
 from .builder import PlanBuilder, Work
-from .operands import View
+from .formats import format_of
+from .operands import Spec, View
 from .pointwise import copy_work
+from .refusals import require
+from .scalar_function import ScalarFunction
 
 
 class ListMember(NamedTuple):
@@ -74,12 +78,12 @@ def list_plan(
 def _launch(members: Sequence[ListMember], turns: Sequence[int]) -> ListLaunch:
     work, device, *_ = members[turns[0]]
     parameters = [parameter for _, parameter in work.operands]
-    tiles = triton.cdiv(tiling.RULES.list_accesses, len(work.views))
+    tiles = _tiles(work)
     index = tl.int64 if work.grid.index_bits == 64 else tl.int32
     rows = Rows((*map(Cell.of, parameters),), len(work.grid.geometry), index, tiles)
     variant = replace(
         work.variant,
-        kernel=pointwise_list,
+        kernel=pointwise_list if work.kernel is pointwise else work.kernel,
         operands=(Parameter("*i64", 8),),
         geometry=("i32",),
         constants=(*work.constants, rows),
@@ -90,6 +94,10 @@ def _launch(members: Sequence[ListMember], turns: Sequence[int]) -> ListLaunch:
         for work, _, operands, shifts in [members[turn]]
     ]
     return ListLaunch(load(variant, device), (*own,), tuple(str(p.type) for p in parameters), tiles)
+
+
+def _tiles(work: Work) -> int:
+    return int(triton.cdiv(tiling.RULES.list_accesses, len(work.views)))
 
 
 def _writes(members: Sequence[ListMember], count: int) -> bool:
@@ -119,6 +127,28 @@ def plan_copies(builder: PlanBuilder, pairs: Sequence[tuple[View, View]], result
         members += [ListMember(work, builder.device, operands, shifts) for work in works[key]]
     parts = len(builder.values), (*builder.extras,), builder.written, members
     return list_plan(builder.name, *parts, result.value_index, is_loop=False)
+
+
+def plan_partial_sums(
+    builder: PlanBuilder, function: ScalarFunction, views: Sequence[View]
+) -> Plan:
+    """A vector whose sum is that of the function over all the views' elements."""
+    require(all(view.dtype.is_floating_point for view in views), "a tensor that is not of floats")
+    views = [view.coarse() for view in views if math.prod(view.shape)]
+    wide = torch.float64 if any(x.dtype == torch.float64 for x in views) else torch.float32
+    members, count, sums = [], 0, len(builder.values)
+    pointer = View(sums, wide, (), (), alignment=wide.itemsize).pointer(1)
+    for view in views:
+        space = tiling.arrange(view.shape, [view.stream()])
+        tiles, grid = tiling.lay_out(space, warp_size(builder.device))
+        spec = replace(Spec.of(view, 1, 0), arrives_as=format_of(wide))
+        operands = pointer, view.operand(tiles.walks[0])
+        work = Work(summed_list, (function.jitted, spec, tiles), grid, operands, {1: view})
+        shifts = (count * wide.itemsize,)
+        members.append(ListMember(work, builder.device, (sums, view.value_index), shifts))
+        count += triton.cdiv(grid.programs, _tiles(work))
+    builder.allocate(wide, (count,), (1,))
+    return list_plan(builder.name, sums, (*builder.extras,), (), members, sums, is_loop=False)
 
 
 def _rebased(view: View, value_index: int, shift: int) -> View:

@@ -94,7 +94,7 @@ def name_of(function: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _role(function: Any) -> str:
+def role_of(function: Any) -> str:
     if function in _device_constructors():
         return "factory"
     found = (role for role, names in _ROLES.items() if name_of(function) in names.split())
@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
         self.played = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        role, keywords = _role(func), (*kwargs,) if kwargs else ()
+        role, keywords = role_of(func), (*kwargs,) if kwargs else ()
         values = (*args, *kwargs.values()) if kwargs else args
         if role in ("op", "factory"):
             return self._note(func, values, keywords, role)
@@ -220,7 +220,7 @@ class Recorder(TorchFunctionMode):
         if entry.structure.is_leaf():  # such as `__setitem__`, which returns None
             return None
         return entry.structure.unflatten(
-            [self._pending() for _ in range(entry.structure.num_leaves)]
+            [self._pending() if has else None for has in entry.has_tensors]
         )
 
     def _literal(self, number: float) -> float | None:
@@ -241,7 +241,8 @@ class Recorder(TorchFunctionMode):
         result = self._catch_up()
         if not isinstance(result, Tensor):
             leaves, entry.structure = pytree.tree_flatten(result)
-            if result is not None and not all(isinstance(leaf, Tensor) for leaf in leaves):
+            entry.has_tensors = (*[leaf is not None for leaf in leaves],)
+            if not all(isinstance(leaf, Tensor | None) for leaf in leaves):
                 raise Unrecordable(f"it asks for {name_of(entry.function)} of a tensor")
 
     def _catch_up(self) -> Any:

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from ...dispatch.builtin import call
 from ...runtime.device import device_type
 from ...runtime.plan import Values
+from ...runtime.torch_state import autocast_dtype
 
 
 class Kind(NamedTuple):
@@ -38,6 +39,7 @@ class Entry:
     literals: tuple[float | None, ...]  # for each number: its value, or None if it is an input
     place: str = ""  # in the user's source, for errors
     structure: pytree.TreeSpec | None = None  # of its result, unless that is one tensor
+    has_tensors: tuple[bool, ...] = ()  # for each leaf of that, which is otherwise None
     following: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -69,12 +71,16 @@ class Player:
     def play(self, entry: Entry) -> Any:
         literals = (next(self.numbers) if known is None else known for known in entry.literals)
         args = [self._decode(argument, literals) for argument in entry.arguments]
-        with (
-            torch.set_grad_enabled(entry.is_grad_enabled),
-            torch.autocast(self.device, entry.autocast, enabled=entry.autocast is not None),
-        ):
+        if (entry.is_grad_enabled, entry.autocast) == (torch.is_grad_enabled(), autocast_dtype()):
             result = call(entry.function, args, entry.keywords)
-        self.tensors += [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+        else:
+            with (
+                torch.set_grad_enabled(entry.is_grad_enabled),
+                torch.autocast(self.device, entry.autocast, enabled=entry.autocast is not None),
+            ):
+                result = call(entry.function, args, entry.keywords)
+        leaves = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
+        self.tensors += [leaf for leaf in leaves if leaf is not None]
         return result
 
     def _decode(self, argument: Any, numbers: Iterator[float]) -> Any:

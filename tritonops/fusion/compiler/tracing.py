@@ -79,7 +79,7 @@ def _takes_no_size(op: Any) -> bool:
 
 
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
-    plain = _trace(name, request, {})
+    plain = trace_once(name, request, {})
     numbers = range(len(request.tape.kinds), len(request.values))
     if plain.sizes:  # then an integer may be a size, which no marker can stand for
         numbers = [n for n in numbers if type(request.values[n]) is float]  # type: ignore[assignment]
@@ -93,7 +93,7 @@ def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
     if found.sizes:
         # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
         with contextlib.suppress(Unsupported, RuntimeError):
-            found, is_general = _trace(name, request, found.markers, Symbols), True
+            found, is_general = trace_once(name, request, found.markers, Symbols), True
     program = replace(found.program, inlines=is_general and not pinned)
     return replace(found, program=program, pinned=pinned)
 
@@ -118,15 +118,15 @@ def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace |
         }
 
     with contextlib.suppress(Unsupported, RuntimeError):
-        first = _trace(name, request, markers(False))
+        first = trace_once(name, request, markers(False))
         # One that is never loaded was rounded, or branched on.
         is_loaded = {*map(Load, free)}.issubset(first.program.steps)
-        if is_loaded and first.program == _trace(name, request, markers(True)).program:
+        if is_loaded and first.program == trace_once(name, request, markers(True)).program:
             return first
     return None
 
 
-def _trace(
+def trace_once(
     name: str, request: Request, markers: Mapping[float, int], symbolic: Any = None
 ) -> Trace:
     values = [*request.values]

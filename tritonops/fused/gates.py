@@ -1,12 +1,10 @@
-"""Ready-made fused ops. Each is differentiable, and one launch forward and one backward."""
+"""Gated activations, rotary embedding and the LSTM cell."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .fusion.fuse import fuse
-
-__all__ = ["bias_gelu", "geglu", "lstm_cell", "rope", "swiglu"]
+from ..fusion.fuse import fuse
 
 
 @fuse

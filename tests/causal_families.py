@@ -1,0 +1,131 @@
+"""usage: python -m tests.causal_families [NAME ...]
+
+Trains each of transformers' causal families for a step, plain and fused, from a small config.
+Prints a line of JSON for each, and the totals.
+"""
+
+import copy
+import json
+import sys
+import warnings
+from collections import Counter
+
+import torch
+import transformers
+from torch import nn
+from transformers.activations import ACT2CLS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import tritonops
+from tests.support import DEVICE
+
+NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+SIZES = {
+    32: "hidden_size d_model n_embd n_embed emb_dim dim embedding_size embedding_dim embed_dim "
+    "word_embed_proj_dim attention_hidden_size lru_width input_embedding_size "
+    "output_embedding_size hidden_size_per_layer_input kv_lora_rank q_lora_rank",
+    64: "intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim "
+    "encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size dim_ff "
+    "intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size mamba_d_ssm "
+    "moe_shared_expert_intermediate_size max_position_embeddings n_positions",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads "
+    "linear_num_value_heads num_decoder_layers num_encoder_layers",
+    16: "head_dim d_head v_head_dim qk_head_dim kv_channels linear_key_head_dim "
+    "linear_value_head_dim mamba_d_head mamba_head_dim global_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size "
+    "chunk_size mamba_chunk_size",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads "
+    "mamba_num_heads",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    96: "vocab_size vocab_size_per_layer_input",
+}
+SIZES = {name: size for size, names in SIZES.items() for name in names.split()}
+ACTIVATIONS = tuple({kind[0] if isinstance(kind, tuple) else kind for kind in ACT2CLS.values()})
+
+
+def shrunk(settings):
+    def small(name, value):
+        if isinstance(value, dict):
+            return shrunk(value)
+        if isinstance(value, list) and len(value) == layers:
+            return [value[0], value[-1]]
+        if isinstance(value, bool) or not isinstance(name, str):
+            return value
+        if "drop" in name and isinstance(value, float):  # our masks are not ATen's
+            return 0.0
+        if isinstance(value, int):
+            return (
+                min(value, 1) if name.endswith(("token_id", "_index")) else SIZES.get(name, value)
+            )
+        return value
+
+    layers = settings.get("num_hidden_layers")
+    return {name: small(name, value) for name, value in settings.items()}
+
+
+def build(name):
+    config = transformers.AutoConfig.for_model(name)
+    config = type(config).from_dict(shrunk(config.to_dict()))
+    config.use_cache = False
+    with torch.device("meta"):
+        weights = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters()
+    if sum(weight.numel() for weight in weights) > 30e6:
+        raise ValueError("it stays large")
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(DEVICE)
+
+
+def step(model, tokens):
+    torch.manual_seed(0)
+    model.train().zero_grad()
+    outputs = model(input_ids=tokens, labels=tokens.clone())
+    outputs.loss.backward()
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    return outputs, torch.cat([grad.flatten() for grad in grads])
+
+
+def outcome(name):
+    """None if the plain model does not build and train from such a config."""
+    torch.manual_seed(0)
+    tokens, called = torch.randint(2, 96, (2, 16)).to(DEVICE), set()
+    try:
+        model = build(name)
+        plain = copy.deepcopy(model)
+        for path, module in plain.named_modules():
+            is_norm = "Norm" in type(module).__name__ and not [*module.children()]
+            if is_norm or (isinstance(module, ACTIVATIONS) and type(module) is not nn.Identity):
+                module.register_forward_hook(lambda *_, path=path: called.add(path))
+        expected, wanted = step(plain, tokens)
+    except Exception:
+        return None
+    if not wanted.isfinite().all():
+        return None
+    report = tritonops.fuse_model(model)
+    found, grads = step(model, tokens)
+    fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
+    spares_logits = any("logits" in op for _, op in report.fused) and not any(
+        op == "linear" for _, op, _ in report.left
+    )
+    pairs = (found.loss, expected.loss), (grads, wanted), (found.logits, expected.logits)
+    return {
+        "matches": all(bool((a - b).norm() <= 1e-4 * b.norm()) for a, b in pairs),
+        "norms and activations": called <= fused,
+        "logits": spares_logits,
+        "unfused": sorted({type(model.get_submodule(x)).__name__ for x in called - fused}),
+        "partly": sorted({type(model.get_submodule(x)).__name__ for x in called & fused & left}),
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    totals = Counter()
+    for name in sys.argv[1:] or NAMES:
+        try:
+            found = outcome(name)
+        except Exception as error:
+            found = {"error": repr(error)[:300]}
+        print(json.dumps([name, found]), flush=True)
+        totals.update(["train"] * bool(found) + [k for k, x in (found or {}).items() if x is True])
+    print(dict(totals))

@@ -1,0 +1,246 @@
+"""`fuse_model` on real models, with the libraries that people train them with."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import tritonops
+from tests import causal_families, models
+from tests.support import DEVICE, ROOT, compilations, launches
+from tritonops.models.deferred import Deferred
+
+SPARED = "linear, with no logits stored"
+TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def llama():
+    torch.manual_seed(0)
+    return models.llama(torch.float32)[0]
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1)
+
+
+def trained(model, tokens=TOKENS, **options):
+    model.zero_grad()
+    outputs = model(input_ids=tokens, labels=tokens, **options)
+    outputs.loss.backward()
+    return outputs.loss, [p.grad for p in model.parameters()]
+
+
+def assert_trains_alike(change, *, spares_logits=True, **options):
+    """Whether the change comes before `fuse_model` or after."""
+    expected = trained(change(llama()), **options)
+    early, late = change(llama()), llama()
+    reports = [tritonops.fuse_model(model) for model in (early, late)]
+    torch.manual_seed(0), models.llama(torch.float32)  # so that the change draws the same
+    for model, report in zip((early, change(late)), reports, strict=True):
+        with launches():
+            torch.testing.assert_close(trained(model, **options), expected)
+        ops = {op for _, op in report.fused}
+        assert {"rsqrt", "silu", "cat"} <= ops and (SPARED in ops) == spares_logits
+
+
+@pytest.mark.parametrize(
+    "make",
+    [models.handwritten, models.llama, models.gpt2, models.bert, models.vit, models.t5, models.mixture_of_experts, models.resnet, models.lstm],
+)  # fmt: skip
+@pytest.mark.sweep(every=9)
+def test_training(make):
+    reports = []
+
+    def fused(model):
+        reports.append(tritonops.fuse_model(model))
+        return model
+
+    def build():
+        model, loss_of = make()
+        return model.eval() if make is models.t5 else model, loss_of  # T5 has dropout
+
+    models.assert_same_history(*(models.train(build, sgd, wrap=w)() for w in (fused, lambda m: m)))
+    assert bool(reports[0].fused) == (make is not models.lstm)
+
+
+@pytest.mark.parametrize("name", causal_families.NAMES)
+@pytest.mark.slow
+def test_every_causal_family(name):
+    if (found := causal_families.outcome(name)) is None:
+        pytest.skip("the plain model does not train from a small config")
+    assert found["matches"]
+
+
+@pytest.mark.parametrize("name", ["gemma2", "cohere", "qwen3"])
+@pytest.mark.sweep(every=3)
+def test_caps_scales_and_a_familys_own_norms(name):
+    found = causal_families.outcome(name)
+    assert found["matches"] and found["logits"] and found["norms and activations"]
+
+
+def test_layers_and_lengths_share_traces_and_kernels(traces):
+    tritonops.fuse_model(model := llama())
+    trained(model)
+    model.config.num_hidden_layers = 5
+    traces.reset_mock()
+    tritonops.fuse_model(deeper := type(model)(model.config).to(DEVICE))
+    with compilations() as compiled, launches():
+        trained(deeper)
+    trained(deeper, TOKENS[:, :11].contiguous())
+    assert not compiled and not traces.called
+
+
+def test_logits_are_right_whenever_they_are_read():
+    plain, report = llama(), tritonops.fuse_model(model := llama())
+    count = torch.tensor(7, device=DEVICE)
+    found, expected = (m(TOKENS, labels=TOKENS, num_items_in_batch=count) for m in (model, plain))
+    torch.testing.assert_close(found.loss, expected.loss)
+    found.loss.backward(), sgd(model.parameters()).step()
+    assert type(found.logits) is Deferred and found.logits.shape == (2, 16, 96)
+    torch.testing.assert_close(found.logits.tolist(), expected.logits.tolist())
+    assert type(found.logits) is torch.Tensor and "its logits were read" in str(report)
+
+    model.load_state_dict(plain.state_dict()), model.zero_grad()
+    for each in (model, plain):
+        outputs = each(TOKENS, labels=TOKENS)
+        (outputs.loss + outputs.logits.logsumexp(-1).square().mean()).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+    outputs = model(TOKENS, labels=TOKENS)
+    nn.init.zeros_(model.lm_head.weight)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        outputs.logits.sum()
+
+
+def test_a_hooked_head():
+    def hooked(model):
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.roll(1, -1))
+        return model
+
+    assert_trains_alike(hooked, spares_logits=False)
+
+
+@pytest.mark.parametrize("head", [["lm_head"], []])
+@pytest.mark.sweep(every=2)
+def test_lora(head):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj", *head], init_lora_weights=False)
+    assert_trains_alike(lambda model: peft.get_peft_model(model, config), spares_logits=not head)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sweep(every=2)
+def test_checkpointing(reentrant):
+    def checkpointed(model):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    assert_trains_alike(checkpointed)
+
+
+@pytest.mark.slow
+def test_autocast():
+    def make():
+        model, loss_of = models.llama(torch.float32)
+        return model, torch.autocast(DEVICE, torch.bfloat16)(loss_of)
+
+    def fused(model):
+        return tritonops.fuse_model(model) and model
+
+    with launches():
+        found = models.train(make, sgd, wrap=fused)()
+    expected = models.train(make, sgd)()
+    models.assert_same_history(
+        *([[*step, step[0].bfloat16()] for step in h] for h in (found, expected))
+    )
+
+
+def test_trainer_with_accumulation_evaluation_and_our_optimiser(tmp_path):
+    pytest.importorskip("accelerate")
+    from transformers import Trainer, TrainingArguments
+
+    rows = [
+        {"input_ids": row, "labels": row.where(row > 9, -100)} for row in torch.randint(96, (8, 16))
+    ]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"num_train_epochs": 1, "report_to": [], "use_cpu": DEVICE == "cpu"}
+
+    def outcome(model, module):
+        options = {"optimizers": (module.AdamW(model.parameters(), eps=1e-3), None)}
+        arguments = TrainingArguments(tmp_path, per_device_eval_batch_size=2, **settings)
+        trainer = Trainer(model, arguments, train_dataset=rows, **options)
+        loss, predicted = trainer.train().training_loss, trainer.predict(rows[:2])
+        return torch.tensor([loss, predicted.metrics["test_loss"]]), predicted.predictions
+
+    report = tritonops.fuse_model(model := llama())
+    torch.testing.assert_close(outcome(model, tritonops.optim), outcome(llama(), torch.optim))
+    assert report.fused["lm_head", SPARED] == 4 and "logits were read" not in str(report)
+
+
+def test_generation():
+    report = tritonops.fuse_model(model := llama().eval())
+    options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True}
+    with launches():
+        assert torch.equal(*(m.generate(TOKENS, **options) for m in (model, llama().eval())))
+    assert "decodes one token" in str(report)
+
+
+@pytest.mark.parametrize("part", ["model.layers.0.mlp", ""])
+@pytest.mark.sweep(every=2)
+def test_torch_compile(part):
+    tritonops.fuse_model(model := llama())
+    model.get_submodule(part).compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(trained(model), trained(llama()))
+
+
+def test_copies_a_second_call_and_undo():
+    def attributes(model):
+        return [(type(module), sorted(vars(module))) for module in model.modules()]
+
+    model, plain, apply = llama(), llama(), vars(torch.autograd.Function)["apply"]
+    first, report = tritonops.fuse_model(model), tritonops.fuse_model(model)
+    assert "Nothing has run" in str(report) and [*model.state_dict()] == [*plain.state_dict()]
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    with launches(0):
+        expected = trained(plain)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with launches():
+            torch.testing.assert_close(trained(each.double().float().eval().train()), expected)
+    assert report.fused["lm_head", SPARED] == 1 and report.bytes_saved > 0 and not first.fused
+    assert "  model.layers.*.mlp.act_fn: silu\n" in str(report)
+    report.undo()
+    assert attributes(model) == attributes(plain)
+    assert vars(torch.autograd.Function)["apply"] is apply
+    with launches(0):
+        trained(model)
+
+
+def test_a_stored_pickle_opens_fused():
+    """The file is of a release, and is never made anew."""
+    model = torch.load(ROOT / "tests/stored/fused_model.pt", DEVICE, weights_only=False)
+    x = torch.randn(4, 8, device=DEVICE)
+    with launches(1):
+        found = model(x)
+    tritonops.fuse_model(model).undo()
+    torch.testing.assert_close(found, model(x))
+
+
+def test_include_and_exclude():
+    def fused_modules(**options):
+        report = tritonops.fuse_model(model := llama(), **options)
+        torch.testing.assert_close(trained(model), trained(llama()))
+        return {module for module, _ in report.fused}
+
+    mlp = type(llama().model.layers[0].mlp)
+    assert fused_modules(include=[mlp], exclude="*.0") == {
+        "model.layers.1.mlp",
+        "model.layers.1.mlp.act_fn",
+    }
+    for error, options in {ValueError: {"exclude": ["mpl"]}, TypeError: {"include": [3]}}.items():
+        with pytest.raises(error, match=next(iter(options))):
+            tritonops.fuse_model(llama(), **options)
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        tritonops.fuse_model(torch.sin)

@@ -1,0 +1,110 @@
+"""What stands in for a module's `forward`."""
+
+import inspect
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from ..runtime.device import INTERPRETED, device_type
+from ..runtime.plan import Values
+from ..runtime.surroundings import dynamo_callback, has_users_mode
+from ..runtime.torch_state import eager_state
+from .barriers import barriers
+from .report import Ledger
+from .watcher import Watcher
+
+
+class _Thread(threading.local):
+    watcher: Watcher | None = None
+    is_plain = False  # the outermost module has chosen to run as it is
+
+
+_thread = _Thread()
+
+
+class Forward:
+    """A module with a `reason` runs as it is, though what it does to tensors is still watched.
+
+    Pickles of fused models hold these fields and name this class.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        reason: str | None,
+        vocabularies: Collection[int],
+        ledger: Ledger,
+    ) -> None:
+        self.module, self.name, self.reason = module, name, reason
+        self.vocabularies, self.ledger = vocabularies, ledger
+        self.inner = vars(module).get("forward")  # if the module has one that its class has not
+
+    def install(self) -> None:
+        vars(self.module).update(forward=self, _replicate_for_data_parallel=self.replicate)
+
+    def remove(self) -> None:
+        own, self.reason = vars(self.module), "undone"  # in case another has wrapped this
+        own.pop("_replicate_for_data_parallel", None)
+        if own.get("forward") is self:
+            del own["forward"]
+            own.update({"forward": self.inner} if self.inner else {})
+
+    def replicate(self) -> nn.Module:
+        """For `nn.DataParallel`, whose replicas would otherwise run the first module."""
+        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
+        if vars(replica).get("forward") is self:
+            vars(replica)["forward"] = self.inner
+            Forward(replica, self.name, self.reason, self.vocabularies, self.ledger).install()
+        return replica
+
+    @property
+    def plain(self) -> Any:
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.plain)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__self__", "__globals__"):
+            return getattr(self.plain, name)
+        raise AttributeError(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or _thread.is_plain or dynamo_callback():
+            return self.plain(*args, **kwargs)
+        if watcher := _thread.watcher:
+            return watcher.run(self, args, kwargs)
+        try:
+            if reason := self._stands_aside((*args, *kwargs.values())):
+                self.ledger.left[self.name, "forward", reason] += 1
+                _thread.is_plain = True
+                return self.plain(*args, **kwargs)
+            _thread.watcher = Watcher()
+            with barriers(_run_all), _thread.watcher:
+                return _thread.watcher.run(self, args, kwargs)
+        finally:
+            _thread.watcher, _thread.is_plain = None, False
+
+    def _stands_aside(self, values: Values) -> str | None:
+        if self.reason == "undone":
+            return self.reason
+        if INTERPRETED or device_type() is None:
+            return "there is no GPU"
+        if eager_state() is None or has_users_mode():
+            return "it is being traced, transformed or watched by a mode"
+        first = next((x for x in values if isinstance(x, Tensor) and not x.is_nested), None)
+        is_one_token = first is not None and first.ndim in (2, 3) and first.shape[1] == 1
+        if is_one_token and not torch.is_grad_enabled():
+            return "it decodes one token, which waits for the host and not for memory"
+        return None
+
+
+def _run_all() -> None:
+    if _thread.watcher:
+        _thread.watcher.run_all()

@@ -1,0 +1,78 @@
+"""Deferred calls that feed one another, and are made together."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.cache import Bounded
+from ..runtime.surroundings import Surroundings, present_state
+from .deferred import Call
+from .pieces import Node
+from .regions import Region
+from .report import Ledger
+
+_regions: Bounded[Region] = Bounded(4096)
+
+
+class Group:
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+        self.surroundings: Surroundings = batch.surroundings
+        self.calls: list[Call] = []
+        self.size = 0  # the most elements in any of its tensors
+        self.outlives_batch = False
+
+    def absorb(self, other: "Group") -> None:
+        for call in other.calls:
+            for reference in call.results:
+                if (result := reference()) is not None:
+                    result.group = self
+        self.calls += other.calls
+        self.size = max(self.size, other.size)
+        self.outlives_batch |= other.outlives_batch
+        self.batch.groups.pop(other, None)
+
+    def run(self, may_turn: bool = True) -> None:
+        tensors: dict[int, tuple[int, Tensor]] = {}
+        nodes, alive, results = [], [], []
+        for place, call in enumerate(self.calls):
+            call.place = place
+            inputs = [
+                (x[0].place, x[1])
+                if type(x) is tuple
+                else tensors.setdefault(id(x), (len(tensors), x))[0]  # type: ignore[arg-type]
+                for x in call.inputs
+            ]
+            nodes.append((call.outcome, (*inputs,)))
+            for n, reference in enumerate(call.results):
+                if (result := reference()) is not None:
+                    alive.append((place, n))
+                    results.append(result)
+        self.batch.groups.pop(self, None)
+        if not alive:
+            return
+        is_at_home = may_turn and present_state() == self.surroundings.state
+        with (
+            torch._C.DisableTorchFunction(),
+            contextlib.nullcontext() if is_at_home else self.surroundings.restored(),
+        ):
+            for call in self.calls if self.outlives_batch else ():
+                call.require_unchanged()
+            if (region := _regions.get(key := (*nodes, *alive))) is None:
+                region = _regions.keep(key, Region([Node(*node) for node in nodes], alive))
+            found = region.run([x for _, x in tensors.values()], self.surroundings.hooks)
+            for result, value in zip(results, found, strict=True):
+                result.become(value, may_turn and id(value) not in tensors)
+        self._record(region, self.batch.ledger)
+
+    def _record(self, region: Region, ledger: Ledger) -> None:
+        for n in region.products:
+            ledger.left[self.calls[n].module, "linear", "its logits were read"] += 1
+        for n, name in zip(region.works, region.names, strict=True):
+            if region.reason:
+                ledger.left[self.calls[n].module, name, region.reason] += 1
+            else:
+                ledger.fused[self.calls[n].module, name] += 1
+        ledger.bytes_saved += 0 if region.reason else region.bytes_saved

@@ -1,0 +1,135 @@
+"""A cross-entropy of deferred logits goes through `linear_loss`, and leaves them deferred."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..fused.linear import total_linear_loss
+from ..fused.losses import fused_count, token_losses, widened
+from ..fusion.capture.recording import name_of
+from .deferred import Call, Deferred
+from .groups import Group
+from .outcomes import Outcome
+from .regions import bytes_of
+
+_RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
+
+
+def loss_of(
+    input: Deferred,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """`functional.cross_entropy`, or None unless the logits are made row by row from a product."""
+    group, chain = input.group, _chain(input.source[0])
+    is_usual = input.ndim == 2 and size_average is None and reduce is None
+    if not chain or not is_usual or target.is_floating_point() or reduction == "none":
+        return None
+    product, steps = chain[0], []
+    hidden, linear_weight, *bias = product.tensors
+    for call in chain[1:]:
+        outcome = call.outcome
+        if _name(call) in _RESHAPES:
+            hidden = hidden.reshape(*outcome.results[0][2][:-1], -1)
+        elif outcome.is_view:
+            (hidden,) = outcome.play([hidden])
+        else:
+            steps.append((outcome, [None if type(x) is tuple else x for x in call.inputs]))
+    count = fused_count(target, weight, ignore_index) if reduction == "mean" else None
+    args = target, steps, (weight,), ignore_index, label_smoothing
+    loss = total_linear_loss(
+        _losses, count, hidden, linear_weight, *args, linear_bias=bias[0] if bias else None
+    )
+    _outlive(group, loss)
+    ledger = group.batch.ledger
+    ledger.fused[product.module, "linear, with no logits stored"] += 1
+    ledger.bytes_saved += sum(
+        bytes_of(meta) for outcome, _ in steps for meta in (*outcome.inputs, *outcome.results)
+    )
+    return loss
+
+
+def _losses(
+    logits: Tensor,
+    target: Tensor,
+    steps: Sequence[tuple[Outcome, Any]],
+    weight: Any,
+    ignored: int,
+    smoothing: float,
+) -> Tensor:
+    for outcome, inputs in steps:
+        (logits,) = outcome.play([logits if x is None else x for x in inputs])
+    return token_losses(widened(logits), target, weight[0], ignored, smoothing)
+
+
+def _name(call: Call) -> str:
+    return name_of(call.outcome.entry.function)
+
+
+def _chain(call: Call) -> list[Call]:
+    """From a product to this call, if each call between takes a row of logits to a row."""
+    chain = [call]
+    while not call.outcome.is_product:
+        sources = {x for x in call.inputs if type(x) is tuple}
+        if len(sources) != 1 or not _keeps_rows(call):
+            return []
+        chain.append(call := sources.pop()[0])
+    return chain[::-1] if not call.outcome.entry.keywords[:-1] else []
+
+
+def _keeps_rows(call: Call) -> bool:
+    outcome = call.outcome
+    before = next(
+        m[2] for m, x in zip(outcome.inputs, call.inputs, strict=True) if type(x) is tuple
+    )
+    after = outcome.results[0][2]
+    if len(outcome.results) > 1 or not after or after[-1] != before[-1]:
+        return False
+    if _name(call) in _RESHAPES:
+        return True
+    if outcome.is_view:
+        return _name(call) == "__getitem__" and _spares_last(
+            outcome.entry.arguments[1], len(before)
+        )
+    return outcome.is_pointwise and after == before and all(x.ndim < 2 for x in call.tensors)
+
+
+def _spares_last(index: Any, rank: int) -> bool:
+    """Whether an index, as on a tape, takes all of the last dimension."""
+    items = index[1:] if type(index) is tuple and index[0] is tuple else (index,)
+    everything = slice, (None, None), (None, None), (None, None)
+    is_short = len(items) < rank and (None, ...) not in items
+    return is_short or items[-1] in (everything, (None, ...))
+
+
+def _outlive(group: Group, loss: Tensor) -> None:
+    """Whoever reads the logits after the weights have changed must get what they were."""
+    group.outlives_batch, reference = True, weakref.ref(group)
+
+    def snapshot(*_: Any) -> None:
+        with torch._C.DisableTorchFunction(), torch.enable_grad():
+            for call in group.calls if (group := reference()) else ():
+                first = int(call.outcome.is_product)  # the hidden states stay as they are
+                if any(map(may_change, call.inputs[first:])):
+                    call.require_unchanged()
+                    call.inputs[first:] = [
+                        x.clone() if may_change(x) else x for x in call.inputs[first:]
+                    ]
+                    call.versions = [x._version for x in call.tensors]
+
+    def may_change(x: Any) -> bool:
+        return type(x) is not tuple and (x.requires_grad or is_sharded)
+
+    # Sharding frees gathered weights as forward ends. Otherwise an update comes after backward.
+    if is_sharded := torch.distributed.is_available() and torch.distributed.is_initialized():
+        snapshot()
+    elif loss.grad_fn:
+        loss.grad_fn.register_hook(snapshot)

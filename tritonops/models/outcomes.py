@@ -1,0 +1,181 @@
+"""What a PyTorch call would give, and whether a kernel could hold it. Fake tensors say, once."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from ..dispatch.cache import Bounded
+from ..fusion.capture.fakes import Example, faking
+from ..fusion.capture.recording import CONSTANTS, name_of
+from ..fusion.capture.tape import Entry, Kind, Player, Tape
+from ..fusion.compiler import randomness
+from ..fusion.compiler.log import Decomposing
+from ..fusion.compiler.program import Gathered
+from ..fusion.compiler.tracing import Request, trace_once
+from ..planning.refusals import Unsupported
+from ..runtime.device import device_type
+from ..runtime.plan import Values
+
+Meta = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...], bool]  # and `requires_grad`
+NO_KERNEL = "no kernel of ours does that"
+_LOSSES = functional.cross_entropy, functional.nll_loss
+
+
+class NotData(Exception):
+    """An argument that no tape can hold."""
+
+
+class Signature(NamedTuple):
+    """A call's arguments are as on a tape, where its tensors count from 0."""
+
+    function: Callable[..., Any]
+    arguments: Values
+    keywords: tuple[str, ...]
+    is_grad_enabled: bool
+    autocast: torch.dtype | None
+
+
+@dataclass(eq=False, slots=True)
+class Outcome:
+    entry: Entry  # with all its numbers as literals. If it draws, its last tensor is the key
+    inputs: tuple[Meta, ...]
+    results: tuple[Meta, ...]
+    structure: pytree.TreeSpec | None  # of its result, unless that is one tensor
+    same: int | None  # the tensor that it returns as it is
+    is_view: bool  # of its first tensor
+    is_pointwise: bool = False
+    reduces: bool = False
+    draws: bool = False
+    is_product: bool = False  # PyTorch makes it, if anything needs it
+
+    def play(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        player = Player(iter(tensors), len(tensors), iter(()))
+        player.play(self.entry)
+        return player.tensors[len(tensors) :]
+
+
+_outcomes: Bounded[Outcome | str] = Bounded(16_384)
+_traits: Bounded[dict[str, bool] | str] = Bounded()  # these hold for any sizes
+
+
+def encode(value: Any, tensors: list[Tensor], numbers: list[float]) -> Any:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return len(tensors) - 1
+    if kind is float or kind is int:
+        numbers.append(value)
+        return kind
+    if kind in CONSTANTS:
+        return None, value
+    if kind is slice:
+        value = value.start, value.stop, value.step
+    elif kind is not tuple and kind is not list and kind is not torch.Size:
+        raise NotData
+    return kind, *[encode(item, tensors, numbers) for item in value]
+
+
+def meta_of(tensor: Tensor) -> Meta:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
+
+
+def kind_of(meta: Meta) -> Kind:
+    return Kind(meta[0], meta[1], not meta[2], meta[4])
+
+
+def example_of(meta: Meta) -> Example:
+    return Example(meta[0], meta[1], (*meta[2],), meta[3])
+
+
+def outcome_of(
+    signature: Signature, numbers: Sequence[float], metas: tuple[Meta, ...], is_product: bool
+) -> Outcome | str:
+    """Or why PyTorch must make the call now, which is empty if that is of no interest."""
+    key = signature, repr(numbers), metas
+    if (found := _outcomes.get(key)) is None:
+        found = _outcomes.keep(key, _try(signature, (*numbers,), metas, is_product))
+    return found
+
+
+def _try(
+    signature: Signature, numbers: Values, metas: tuple[Meta, ...], is_product: bool
+) -> Outcome | str:
+    entry, kinds = Entry(*signature, numbers), (*map(kind_of, metas),)
+    general = signature, kinds, *[len(meta[2]) for meta in metas]
+    if isinstance(refusal := _traits.get(general), str):
+        return refusal
+    if any(
+        0 in shape or (device.type != device_type() and shape) for _, device, shape, *_ in metas
+    ):
+        return ""
+    try:
+        outcome = _faked(entry, metas)
+    except Exception:
+        return ""  # so that the error is PyTorch's own
+    if any(0 in shape or device.type != device_type() for _, device, shape, *_ in outcome.results):
+        return ""
+    if is_product:
+        outcome.is_product = True
+        return outcome
+    # A reshape may be a view or a copy, and a dropout may be nothing.
+    key = general, outcome.is_view
+    if isinstance(traits := _traits.get(key) or _traits.keep(key, _traced(outcome, kinds)), str):
+        return _traits.keep(general, traits) if traits == NO_KERNEL else traits  # type: ignore[return-value]
+    for name, value in traits.items():
+        setattr(outcome, name, value)
+    if outcome.draws:
+        entry.function, entry.arguments = _keyed(entry.function), (len(metas), *entry.arguments)
+        outcome.inputs = (*metas, (torch.int64, outcome.results[0][1], torch.Size(), (), False))
+    return outcome
+
+
+def _faked(entry: Entry, metas: tuple[Meta, ...]) -> Outcome:
+    with faking():
+        fakes = [example_of(meta).empty(meta[4]) for meta in metas]
+        result = Player(iter(fakes), len(fakes), iter(())).play(entry)
+        leaves, structure = pytree.tree_flatten(result)
+        same = next((n for n, fake in enumerate(fakes) if fake is result), None)
+        aliased = [any(torch._C._is_alias_of(x, fake) for fake in fakes) for x in leaves]
+        is_view = all(torch._C._is_alias_of(x, fakes[0]) for x in leaves)
+        if not leaves or (any(aliased) and not is_view and same is None):
+            raise NotData
+        results = (*map(meta_of, leaves),)
+    structure = None if structure.is_leaf() else structure
+    return Outcome(entry, metas, results, structure, same, is_view)
+
+
+def _traced(outcome: Outcome, kinds: tuple[Kind, ...]) -> dict[str, bool] | str:
+    count, differentiable = len(kinds), (*[meta[4] for meta in outcome.results],)
+    results = (*range(count, count + len(differentiable)),)
+    tape = Tape((outcome.entry,), count, kinds, results, differentiable)
+    with contextlib.suppress(Unsupported, RuntimeError):
+        traced = trace_once("", Request(tape, (*map(example_of, outcome.inputs),)), {})
+        program = traced.program
+        # For an index out of range, the model's owner expects PyTorch's error.
+        if Gathered in map(type, program.steps) and outcome.entry.function not in _LOSSES:
+            return NO_KERNEL
+        return {
+            "is_pointwise": program.is_pointwise,
+            "reduces": bool(program.reductions),
+            "draws": traced.draws,
+        }
+    return NO_KERNEL
+
+
+@functools.cache
+def _keyed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A random op as a function of a key, so that it draws when it is asked for, not when made."""
+
+    def keyed(key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with randomness.drawing_from(key), Decomposing(randomness.DECOMPOSITIONS):
+            return function(*args, **kwargs)
+
+    keyed.__name__ = name_of(function)
+    return keyed

@@ -1,0 +1,47 @@
+"""What kind of thing each of PyTorch's functions does to the tensors that it is given."""
+
+import enum
+import functools
+from typing import Any
+
+from ..fusion.capture.recording import name_of, role_of
+
+
+class Role(enum.Enum):
+    QUESTION = "asks for a dtype, a size or the like"
+    VIEW = "costs nothing, and has a gradient that costs nothing"
+    PRODUCT = "reads its tensors, and is no work for our kernels"
+    WRITE = "changes its first tensor"
+    OPAQUE = "may do anything"
+    CANDIDATE = "may be put off"
+
+
+_NAMES = {
+    Role.VIEW: "view view_as reshape reshape_as transpose permute t squeeze unsqueeze flatten "
+    "unflatten contiguous detach",
+    Role.PRODUCT: "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d "
+    "scaled_dot_product_attention grouped_mm _grouped_mm",
+    Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ "
+    "__imod__ __ipow__ __iand__ __ior__ __ixor__",
+    Role.OPAQUE: "data_ptr const_data_ptr storage untyped_storage record_stream __repr__ "
+    "__format__ __deepcopy__ __reduce_ex__ __dlpack__ empty_like new_empty",
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+_OWN_MODULES = None, "torch", "torch._tensor", "torch._C._nn", "torch._C._special"
+_OWN_MODULES += "torch._C._linalg", "torch.functional", "torch.nn.functional"  # type: ignore[assignment]
+
+
+@functools.lru_cache(maxsize=4096)
+def role(function: Any) -> Role:
+    name, on_tapes = name_of(function), role_of(function)
+    if on_tapes in ("kind", "layout"):
+        return Role.QUESTION
+    if schema := getattr(function, "_schema", None):
+        return Role.WRITE if schema.is_mutable else Role.OPAQUE
+    if on_tapes not in ("op", "factory"):
+        return Role.OPAQUE
+    if name.endswith("_") and not name.endswith("__"):
+        return Role.WRITE
+    if getattr(function, "__module__", None) not in _OWN_MODULES or on_tapes == "factory":
+        return Role.OPAQUE
+    return _ROLES.get(name, Role.CANDIDATE)

@@ -1,0 +1,34 @@
+"""Stochastic rounding of float32 to bfloat16."""
+
+import functools
+import hashlib
+
+import torch
+from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+from ..fusion.compiler.randomness import random_bits
+
+
+@functools.cache
+def key_of(seed: int, place: int) -> Tensor:
+    """For the parameter at this place in the optimiser. Its step is added to this."""
+    digest = hashlib.blake2b(f"{seed} {place}".encode(), digest_size=7).digest()
+    return torch.tensor(int.from_bytes(digest), device="cpu")
+
+
+@wrap_torch_function(lambda like, key, serial: (like, key))
+def _noise(like: Tensor, key: Tensor, serial: int) -> Tensor:
+    """On a tape this is one call, which so holds for every shape."""
+    return random_bits(key.to(like.device), serial, like.shape)  # type: ignore[no-any-return]
+
+
+def stochastically(values: list[Tensor], key: Tensor) -> list[Tensor]:
+    """Each goes up with the chance that its low 16 bits give, so its mean is exact."""
+    results = []
+    for n, value in enumerate(values):
+        words = _noise(value, key, n // 2)
+        noise = (words >> 16 if n % 2 else words) & 0xFFFF
+        cut = ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+        results.append(torch.where(value.isnan(), value, cut))
+    return results

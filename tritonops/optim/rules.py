@@ -1,0 +1,65 @@
+"""PyTorch's optimisers, each as its rule for one element."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Optimizer
+
+
+class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+    """As `torch.optim.Adam`, with the further arguments of `Optimizer`."""
+
+    def state_names(self, group: dict[str, Any]) -> list[str]:
+        return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+
+    def update(
+        self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
+    ) -> Tensor:
+        lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+        grad = -grad if group["maximize"] else grad
+        if group["decoupled_weight_decay"]:
+            param = param * (1 - lr * decay)
+        elif decay:
+            grad = grad + decay * param
+        state["exp_avg"] = state["exp_avg"] + (grad - state["exp_avg"]) * (1 - beta1)
+        square = state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2)
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
+        size, unbias = lr / _filled(beta1, state["step"]), _filled(beta2, state["step"]).rsqrt()
+        return param - size * state["exp_avg"] / (square.sqrt() * unbias + group["eps"])  # type: ignore[no-any-return]
+
+
+class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc]
+    """As `torch.optim.AdamW`, with the further arguments of `Optimizer`."""
+
+
+class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+    """As `torch.optim.SGD`, with the further arguments of `Optimizer`."""
+
+    def state_names(self, group: dict[str, Any]) -> list[str]:
+        names = ["momentum_buffer", "step"] if group["dampening"] else ["momentum_buffer"]
+        return names if group["momentum"] else []
+
+    def update(
+        self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
+    ) -> Tensor:
+        momentum, dampening = group["momentum"], group["dampening"]
+        grad = -grad if group["maximize"] else grad
+        grad = grad + group["weight_decay"] * param
+        if momentum:
+            # The first gradient is not dampened.
+            fresh = (
+                torch.where(state["step"] > 1, grad * (1 - dampening), grad) if dampening else grad
+            )
+            buffer = state["momentum_buffer"] = state["momentum_buffer"] * momentum + fresh
+            grad = grad + momentum * buffer if group["nesterov"] else buffer
+        return param - group["lr"] * grad  # type: ignore[no-any-return]
+
+
+def _filled(beta: Any, step: Tensor) -> Tensor:
+    """`1 - beta ** step`, without the digits that float32 would lose to that difference."""
+    log = beta.log() if isinstance(beta, Tensor) else math.log(beta) if beta else -math.inf
+    return -torch.expm1(step * log)
