@@ -1,44 +1,39 @@
-"""Fit a Gaussian process with a fused covariance function and the diagonal ops."""
+"""A small Llama, before and after `fuse_model`."""
+
+import copy
 
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import tritonops
-from tritonops import simulator
 
 if torch.cuda.is_available():
     device, place = "cuda", torch.cuda.get_device_name()
 else:
-    simulator.install()
+    tritonops.simulator.install()
     device, place = "cpu", "the simulator (the compiled GPU kernels, run on the CPU)"
 
 
-def covariance(a, b, log_length):
-    distance = (a - b) / log_length.exp()
-    return 1 / (1 + distance * distance)
-
-
-def train(covariance, diag_add, batch_diag):
-    """The negative log-likelihood at each of a few steps."""
-    logs = torch.zeros(2, dtype=torch.float64, device=device, requires_grad=True)
-    optimiser, losses = torch.optim.Adam([logs], lr=0.3), []
-    for _ in range(6):
-        noisy = diag_add(covariance(points[:, :, None], points[:, None, :], logs[0]), logs[1].exp())
-        root = torch.linalg.cholesky(noisy)
-        whitened = torch.linalg.solve_triangular(root, values[..., None], upper=False)
-        loss = (whitened.square().sum() / 2 + batch_diag(root).log().sum()) / points.numel()
-        optimiser.zero_grad(), loss.backward(), optimiser.step()
-        losses.append(loss.detach())
-    return torch.stack(losses)
+def train(model, optimiser):
+    losses = []
+    for _ in range(5):
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimiser.step(), optimiser.zero_grad(), losses.append(loss.item())
+    return losses
 
 
 torch.manual_seed(0)
-points = torch.rand(4, 48, dtype=torch.float64, device=device)
-values = torch.sin(6 * points) + 0.1 * torch.randn_like(points)
-eye = torch.eye(48, dtype=torch.float64, device=device)
+sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 96}
+config = LlamaConfig(num_attention_heads=2, num_key_value_heads=1, use_cache=False, **sizes)
+plain, tokens = LlamaForCausalLM(config).to(device), torch.randint(96, (2, 16), device=device)
+model = copy.deepcopy(plain)
+print(f"Training on {place}. The first step compiles the kernels.", flush=True)
 
-losses = train(tritonops.fuse(covariance), tritonops.diag_add, tritonops.batch_diag)
-expected = train(covariance, lambda k, s: k + s * eye, lambda k: k.diagonal(0, -2, -1))
-torch.testing.assert_close(losses, expected)
-print(f"fuse, diag_add and batch_diag trained on {place}")
-print("losses:", *(f"{value:.3f}" for value in losses))
-print(f"largest difference from PyTorch: {(losses - expected).abs().max():.1e}")
+report = tritonops.fuse_model(model)
+
+before = train(plain, torch.optim.AdamW(plain.parameters(), 0.01))
+after = train(model, tritonops.optim.AdamW(model.parameters(), 0.01))
+torch.testing.assert_close(after, before, rtol=1e-4, atol=0)
+print("losses before:", *(f"{loss:.4f}" for loss in before))
+print("losses after: ", *(f"{loss:.4f}" for loss in after))
+print(report)

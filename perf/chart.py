@@ -3,7 +3,7 @@
 from html import escape
 
 COLOURS = ["#1f6feb", "#8c959f", "#d4a72c", "#bf3989", "#2da44e", "#8250df"]
-LEFT, FULL, BAR = 270, 420, 5  # pixels: the labels, 100%, and a bar's height
+LEFT, FULL, BAR = 270, 420, 8  # pixels: the labels, 100%, and a bar's height
 
 
 def shares(results):
@@ -13,14 +13,15 @@ def shares(results):
             case: {name: row["bytes"] / s / ceiling for name, s in row["seconds"].items()}
             for case, row in rows
         }
-    return "Bytes a request over the ideal, in the simulator's counts. Not GPU speed", {
-        case: {
-            name: row[who]["request"] / 512
-            for name, who in [("tritonops", "sm_90"), ("torch.compile", "torch.compile")]
-            if "request" in row.get(who, ())
-        }
-        for case, row in results["counts"].items()
-    }
+    peers = {"sm_90": "tritonops"} | {name: name for name in ("eager", "torch.compile", "Liger")}
+    return (
+        "Bytes that the job needs over bytes moved, forward and backward. Counts, not GPU speed",
+        {
+            case: {name: 1 / row[who]["traffic"] for who, name in peers.items() if who in row}
+            for case, row in results["counts"].items()
+            if "multiples" in row["sm_90"]
+        },
+    )
 
 
 def svg(results):

@@ -21,6 +21,12 @@ from .peers import implementations
 PEERS = ["torch.compile", "Liger", "eager"]
 
 
+def moves_bytes(func):
+    """On a GPU. An optimiser counts its steps on the host, with `_foreach_add_`."""
+    idle = "empty", "_unsafe_view", "_foreach_add_.Tensor"
+    return not func.is_view and not any(word in func.name() for word in idle)
+
+
 class PyTorchsWork(TorchDispatchMode):
     """The ops that ATen runs, and the least bytes that they can move."""
 
@@ -34,8 +40,7 @@ class PyTorchsWork(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        is_idle = func.is_view or any(word in func.name() for word in ("empty", "_unsafe_view"))
-        if not is_idle and any(map(torch.is_tensor, tree_leaves((args, result)))):
+        if moves_bytes(func) and any(map(torch.is_tensor, tree_leaves((args, result)))):
             self.ops += 1
             self.bytes += distinct_bytes(tree_leaves((args, result)))
         return result

@@ -1,9 +1,16 @@
-"""Liger Kernel's function for a case. Off a GPU, it is told of an H100's 132 multiprocessors."""
+"""Liger Kernel's function for a case. Off a GPU, it takes the paths that it would on an H100."""
 
 import inspect
 
 import torch
-from liger_kernel.ops import cross_entropy, layer_norm, rms_norm, softmax, swiglu
+from liger_kernel.ops import (
+    cross_entropy,
+    fused_linear_cross_entropy,
+    layer_norm,
+    rms_norm,
+    softmax,
+    swiglu,
+)
 
 FUNCTIONS = {
     "swiglu": swiglu.LigerSiLUMulFunction.apply,
@@ -13,11 +20,28 @@ FUNCTIONS = {
     "cross_entropy": lambda x, t: cross_entropy.LigerCrossEntropyFunction.apply(x, t, None)[0],
 }
 
-if not torch.cuda.is_available():
-    for module, name in [(rms_norm, "rms_norm_backward"), (layer_norm, "layer_norm_backward")]:
-        source = inspect.getsource(getattr(module, name))
-        assert "sm_count = 1\n" in source
-        exec(source.replace("sm_count = 1\n", "sm_count = 132\n"), vars(module))
+SUM_OFF_CUDA = "grad_weight += torch.mm(grad_logits_chunk.t(), _input_chunk).float()"
+SUM_ON_CUDA = "grad_weight.addmm_(grad_logits_chunk.t(), _input_chunk)"
+AS_ON_A_GPU = [
+    (rms_norm, "rms_norm_backward", "sm_count = 1\n", "sm_count = 132\n"),
+    (layer_norm, "layer_norm_backward", "sm_count = 1\n", "sm_count = 132\n"),
+    (fused_linear_cross_entropy, "fused_linear_cross_entropy_forward", SUM_OFF_CUDA, SUM_ON_CUDA),
+]
+for module, name, old, new in () if torch.cuda.is_available() else AS_ON_A_GPU:
+    source = inspect.getsource(getattr(module, name))
+    assert old in source
+    exec(source.replace(old, new), vars(module))
+
+
+def linear_cross_entropy(*args):
+    return fused_linear_cross_entropy.LigerFusedLinearCrossEntropyFunction.apply(*args)[0]
+
+
+def patch(family):
+    """Whether it has a patch for this family of transformers, which then holds for the process."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN as patches
+
+    return family in patches and patches[family]() is None
 
 
 def function_for(case):

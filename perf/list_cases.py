@@ -1,10 +1,8 @@
 """The parameter lists of ResNet-50 and GPT-2. `n` divides their widths."""
 
 import torch
-from torch.optim.adamw import adamw
 
 import tritonops as ops
-from examples.adamw import adamw_step
 
 from .case import DEVICE, Case, distinct_bytes, rand
 
@@ -48,23 +46,41 @@ def cat(tensors):
 
 
 def adamw_state(model):
-    return lambda n: (model(n), model(n), model(n), [p.abs() for p in model(n)])
+    def make(n):
+        params, squares = model(n), [p.abs() for p in model(n)]
+        return params, model(n), model(n), squares, [torch.zeros((), device=DEVICE) for _ in params]
+
+    return make
 
 
-def torch_adamw(fused):
-    steps = [torch.zeros((), device=DEVICE if fused else "cpu") for _ in range(161)]
-    options = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0.01, "eps": 1e-8}
-    options |= {"foreach": not fused, "fused": fused, "amsgrad": False, "maximize": False}
-    return lambda *lists: adamw(*lists, [], steps[: len(lists[0])], **options)
+def adamw(module, clips=False, **options):
+    def step(params, grads, means, squares, steps):
+        own = {"max_grad_norm": 1.0} if clips and module is ops.optim else {}
+        optimiser = module.AdamW(params, capturable=DEVICE == "cuda", **options, **own)
+        for p, p.grad, *state in zip(params, grads, means, squares, steps, strict=True):
+            optimiser.state[p] = dict(zip(["exp_avg", "exp_avg_sq", "step"], state, strict=True))
+        if clips and not own:
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        optimiser.step()
+
+    return step
+
+
+def adamw_case(name, model, small, clips):
+    least = lambda params, *_: (7 + clips) * distinct_bytes(params)  # noqa: E731
+    ours, theirs = adamw(ops.optim, clips), adamw(torch.optim, clips, foreach=True)
+    peers = {"fused=True": adamw(torch.optim, clips, fused=True)}
+    return Case(name, "clipped" if clips else "list", ours, theirs, adamw_state(model), 1, small, least, peers)  # fmt: skip
 
 
 def cases(name, model, small):
     return [
         Case(f"{name} pack f32", "list", ops.pack, cat, lambda n: (model(n),), 1, small),
         Case(f"{name} pack to bf16", "list", lambda ts: ops.pack(ts, dtype=torch.bfloat16), lambda ts: cat(ts).bfloat16(), lambda n: (model(n),), 1, small),
-        Case(f"{name} AdamW f32", "list", lambda *lists: adamw_step(*lists, 1), torch_adamw(False), adamw_state(model), 1, small, lambda params, *_: 7 * distinct_bytes(params), {"fused=True": torch_adamw(True)}),
-        Case(f"{name} foreach addcdiv_ f32", "list", lambda p, a, b: ops.addcdiv_.foreach(p, a, b, value=[0.1] * len(p)), lambda p, a, b: torch._foreach_addcdiv_(p, a, b, [0.1] * len(p)), lambda n: adamw_state(model)(n)[1:], 1, small, lambda params, *_: 4 * distinct_bytes(params)),
+        adamw_case(f"{name} AdamW f32", model, small, False),
+        Case(f"{name} foreach addcdiv_ f32", "list", lambda p, a, b: ops.addcdiv_.foreach(p, a, b, value=[0.1] * len(p)), lambda p, a, b: torch._foreach_addcdiv_(p, a, b, [0.1] * len(p)), lambda n: adamw_state(model)(n)[1:4], 1, small, lambda params, *_: 4 * distinct_bytes(params)),
     ]  # fmt: skip
 
 
 LISTS = cases("resnet50", resnet50, 4) + cases("gpt2", gpt2, 8)
+LISTS += [adamw_case("gpt2 AdamW with clipping f32", gpt2, 8, True)]

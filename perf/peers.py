@@ -18,7 +18,8 @@ from .cases import CASES
 def implementations(case):
     """For each name, a function and the context to call it in."""
     found = {"tritonops": case.ours, "eager": case.eager, **case.peers}
-    if case.kind != "list":  # for which compiling takes minutes
+    is_list = case.kind in ("list", "clipped")
+    if not is_list:  # for which compiling takes minutes
         torch.compiler.reset()
         found["torch.compile"] = torch.compile(lambda *args: case.eager(*args), dynamic=False)
     if find_spec("liger_kernel") and (
@@ -26,7 +27,7 @@ def implementations(case):
     ):
         found["Liger"] = ligers
     found = {name: (case.calling(function), nullcontext) for name, function in found.items()}
-    if case.kind != "list" and find_spec("flag_gems"):
+    if not is_list and find_spec("flag_gems"):
         found["FlagGems"] = case.calling(case.eager), import_module("flag_gems").use_gems
     return found
 

@@ -100,6 +100,43 @@ def multiples(results):
     )
 
 
+def steps(results):
+    def cell(row, way, key):
+        share = (
+            f" ({row[way][key] / row['eager'][key]:.0%})" * (way != "eager") if way in row else ""
+        )
+        return f"{row[way][key] / 1e9:.1f}{share}" if way in row else "-"
+
+    ways, figures = ["eager", "Liger", "fuse_model"], {"bytes": "moved", "peak": "at the peak"}
+    return (
+        "Counts for a bfloat16 training step on 4 x 2048 tokens, in GB: moved outside matrix "
+        "products and attention, and held at the peak beyond weights and their gradients.",
+        ["model", *ways],
+        [
+            [f"{name}, {label}", *(cell(row, way, key) for way in ways)]
+            for key, label in figures.items()
+            for name, row in results["steps"].items()
+        ],
+    )
+
+
+def linear_loss(results):
+    return (
+        "Cross-entropy over a linear layer, in bfloat16. Peak memory at 8,192 tokens and at ten "
+        "times as many is over the size of 8,192 tokens' logits, beyond inputs, gradients and a "
+        "float32 copy of the weight. Errors are relative, against float64.",
+        ["through", "peak", "tenfold", "loss error", "input's gradient", "weight's gradient"],
+        [
+            [
+                who,
+                *(f"{row[key]:.3f}" if key in row else "-" for key in ("peak", "tenfold")),
+                *(f"{error:.1e}" for error in row["errors"]),
+            ]
+            for who, row in results["linear loss"].items()
+        ],
+    )
+
+
 def amd(results):
     return (
         "Our counts for gfx942, where a request is at most 1,024 bytes.",
@@ -116,7 +153,8 @@ def host(results):
     rows = results["host"].items()
     return (
         "Host time of a call. The ratio is to `add`, with gradients where the call has them, or "
-        f"for a list to `torch._foreach_mul_`.{note}",
+        "for a list to `torch._foreach_mul_`, for `fuse_model` to the plain model, and for AdamW "
+        f"to PyTorch's with `fused=True`.{note}",
         ["call", "µs", "of PyTorch's"],
         [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
     )
@@ -124,7 +162,11 @@ def host(results):
 
 def first_call(results):
     rows = [[name, f"{row['seconds']:.1f}"] for name, row in results["first call"].items()]
-    return "The first call of a GELU, with cold caches.", ["through", "s"], rows
+    return (
+        "The first call, with cold caches: of a GELU, or of a small Llama.",
+        ["through", "s"],
+        rows,
+    )
 
 
 def training(results):
@@ -140,6 +182,8 @@ def training(results):
 
 TABLES = [
     ("kernels", kernels),
+    ("steps", steps),
+    ("linear loss", linear_loss),
     ("host", host),
     ("first call", first_call),
     ("training", training),

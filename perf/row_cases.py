@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import tritonops as ops
 
-from .case import Case, rand
+from .case import DEVICE, Case, rand
 
 
 def rms_norm(x, weight):
@@ -20,6 +20,14 @@ def layer_norm(x, weight, bias):
 
 def softmax(x):
     return x.softmax(-1)
+
+
+def cross_entropy(logits, target):
+    return F.cross_entropy(logits.float(), target)
+
+
+def loss_arguments(n):
+    return rand(bf16, n, 50257), rand(torch.int64, n), torch.ones((), device=DEVICE)
 
 
 def attention_weights(x):
@@ -42,5 +50,6 @@ ROWS = [
     case("softmax, rows of 2048", softmax, 2048, 0, 32768, 128),
     case("softmax, rows of 50257", softmax, 50257, 0, 2048, 16),
     case("causal softmax with dropout", attention_weights, 512, 0, 256, 2, 512),
+    Case("cross_entropy, 50257 classes", "rows", ops.fuse(cross_entropy), cross_entropy, loss_arguments, 2048, 16, lambda x, *_: 3 * x.nbytes, has_backward=True),
     case("x * w, 4096 x 2048", torch.mul, 2048, 1, 32768, 4096),
-]
+]  # fmt: skip

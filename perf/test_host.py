@@ -3,10 +3,8 @@
 import functools
 import itertools
 import os
-import statistics
 import subprocess
 import sys
-import time
 from contextlib import nullcontext
 
 import pytest
@@ -15,11 +13,10 @@ import triton
 import triton.language as tl
 
 import tritonops
-from tritonops import simulator
-from tritonops.runtime import router
 
 from .case import DEVICE
 from .cases import gelu
+from .timing import host_ratio
 
 x, y, matrix = (torch.randn(shape, device=DEVICE) for shape in [(16,), (16,), (4, 4)])
 leaf, long = x.clone().requires_grad_(), torch.randn(1 << 16, device=DEVICE)
@@ -86,28 +83,11 @@ for label, members in [("1,000", thousand), ("10,000", ten_thousand)]:
     CALLS[f"pack of {label}"] = functools.partial(tritonops.pack, members), theirs
 
 
-def seconds(function, count):
-    start = time.perf_counter()
-    for _ in range(count):
-        function()
-    return (time.perf_counter() - start) / count
-
-
 @pytest.mark.parametrize("name", CALLS)
 def test_host_time(name, save):
-    (ours, theirs), count, rounds = CALLS[name], 2 if ",000" in name else 200, []
-    router.native(waits=True)
-    switch = (
-        functools.partial(tritonops.enabled, include=["add"]) if "switch" in name else nullcontext
-    )
-    with simulator.dry():
-        for _ in range(25):  # in turns, so that a busy machine slows both alike
-            with switch():
-                seconds(ours, 3)
-                own = seconds(ours, count)
-            rounds.append((own, own / seconds(theirs, count)))
-    own, ratio = map(statistics.median, zip(*rounds, strict=True))
-    save("host", name, seconds=own, ratio=ratio)
+    switch = functools.partial(tritonops.enabled, include=["add"])
+    count, context = 2 if ",000" in name else 200, switch if "switch" in name else nullcontext
+    save("host", name, **host_ratio(*CALLS[name], count, context))
 
 
 FIRST_CALL = """

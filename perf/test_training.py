@@ -30,25 +30,25 @@ def sized(config):
     return config
 
 
-WAYS = {
-    "eager": contextlib.nullcontext,
-    "enable()": tritonops.enabled,
-    'enable(include="all")': lambda: tritonops.enabled(include="all"),
-    'backend="tritonops"': contextlib.nullcontext,
-}
+# Liger Kernel comes last, since its patch stays.
+WAYS = ["eager", "fuse_model", "torch.compile", "enable()", 'backend="tritonops"', "Liger"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("config", [gpt2, llama])
+@pytest.mark.parametrize("way", WAYS)
 def test_training_step(config, way, benchmark, save):
+    if way == "Liger" and not pytest.importorskip("perf.liger").patch(config().model_type):
+        pytest.skip("Liger Kernel has no patch for it")
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(sized(config())).bfloat16()
         tokens = torch.randint(model.config.vocab_size, (1, 8) if IS_REHEARSAL else (16, 1024))
     optimiser, losses = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
-    if "backend" in way:
-        model = torch.compile(model, backend=compile_graph)
+    if way == "fuse_model":
+        tritonops.fuse_model(model)
+    elif way == "torch.compile" or "backend" in way:
+        model = torch.compile(model, backend=compile_graph if "backend" in way else "inductor")
 
     def step():
         loss = model(input_ids=tokens, labels=tokens).loss
@@ -56,7 +56,7 @@ def test_training_step(config, way, benchmark, save):
         optimiser.step(), optimiser.zero_grad()
         losses.append(loss.item())
 
-    with WAYS[way]():
+    with tritonops.enabled() if way == "enable()" else contextlib.nullcontext():
         benchmark.pedantic(step, rounds=7, warmup_rounds=3)
     row = f"{config.__name__}, {way}"
     save("training", row, seconds=benchmark.stats.stats.median, losses=[losses[0], losses[-1]])

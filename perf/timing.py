@@ -1,9 +1,13 @@
-"""Device time, from replays of a CUDA graph so that no host time is in it."""
+"""Device time, from replays of a CUDA graph so that no host time is in it, and host time."""
 
 import statistics
 import time
+from contextlib import nullcontext
 
 import torch
+
+from tritonops import simulator
+from tritonops.runtime import router
 
 from .case import IS_REHEARSAL, distinct_bytes
 
@@ -57,3 +61,25 @@ def copy_ceiling():
     target = torch.empty_like(source)
     moved = 2 * source.nbytes
     return moved / Replay(target.copy_, [(source,)], moved).seconds_per_call(9)
+
+
+def host_ratio(ours, theirs, count, context=nullcontext):
+    """Our seconds a call, and those over PyTorch's. The simulator runs no kernel meanwhile."""
+
+    def seconds(function, count):
+        start = time.perf_counter()
+        for _ in range(count):
+            function()
+        return (time.perf_counter() - start) / count
+
+    router.native(waits=True)
+    rounds = []
+    with simulator.dry():
+        for _ in range(25):  # in turns, so that a busy machine slows both alike
+            with context():
+                seconds(ours, 3)
+                own = seconds(ours, count)
+            rounds.append((own, own / seconds(theirs, count)))
+    return dict(
+        zip(["seconds", "ratio"], map(statistics.median, zip(*rounds, strict=True)), strict=True)
+    )

@@ -13,7 +13,8 @@ def outcome(case, function):
     small = min(case.small, 64) if case.kind == "rows" else case.small
     args = case.make(small) if DEVICE == "cpu" else case.timed_arguments()
     result = case.calling(function)(*args)
-    written = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf._version]
+    given = tree_leaves(args[0] if case.kind == "clipped" else args)  # PyTorch writes the gradients
+    written = [leaf for leaf in given if torch.is_tensor(leaf) and leaf._version]
     return written or tree_leaves(result)
 
 

@@ -31,7 +31,9 @@ TARGETS |= {
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.kind in TARGETS], ids=lambda case: case.name
+)  # the others take several launches, and have tests of their own
 @pytest.mark.sweep(every=6)
 def test_traffic(case):
     args = case.make(case.small)
@@ -89,7 +91,7 @@ def test_permutations_with_short_dimensions_keep_lanes_busy(order):
 def test_heavy_functions_leave_registers_for_more_warps(name):
     (case,) = (case for case in CASES if case.name == name)
     with simulator.record() as recorded:
-        case.ours(*case.make(1))
+        case.ours(*case.make(2))
     assert recorded[0].resources["REG"] <= 40
 
 

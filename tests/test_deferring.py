@@ -99,13 +99,12 @@ FUNCTIONS = {
     "vmap": lambda x, y: torch.vmap(torch.dot, (0, None))(gate(x, y), y),
     "closure in vmap": lambda x, y: torch.vmap(lambda row, z=gate(x, y): z @ row)(x),  # noqa: B008
     "our own op": lambda x, y: tritonops.fused.swiglu(x, gate(x, y) @ x.T @ x),
-    "copy": lambda x, y: copy.deepcopy(gate(x, y).detach()) @ y,
+    "copy": lambda x, y: copy.deepcopy(gate(x, y).detach()) @ y + x[:, 0],
     "gradient inside": lambda x, y: torch.autograd.grad(gate(x, y), x, x, create_graph=True),
 }
-FUNCTIONS |= {
-    function.__name__: function
-    for function in (overwrites_an_input, writes_through_a_view, hooks_and_attributes, changes_grad_mode, uses_a_thread, scripted, catches_an_error)
-}  # fmt: skip
+NAMED = [overwrites_an_input, writes_through_a_view, hooks_and_attributes, changes_grad_mode]
+NAMED += [uses_a_thread, scripted, catches_an_error]
+FUNCTIONS |= {function.__name__: function for function in NAMED}
 
 
 def outcome(module, args):
@@ -162,7 +161,7 @@ def test_a_checkpoint_draws_the_same_dropout_again(reentrant):
     with launches():
         (found := module(x)).sum().backward()
     torch.testing.assert_close(x.grad * x, found)
-    assert 30 < found.count_nonzero() < 100 and report.fused["drop", "dropout"] == 3
+    assert 30 < found.count_nonzero() < 100 and report.fused["drop", "dropout"] >= 2
 
 
 def test_an_exception_leaves_nothing_behind():

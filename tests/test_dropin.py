@@ -56,6 +56,7 @@ def test_every_other_op_that_the_switch_lists_is_reached():
     with tritonops.enabled(include="all") as report:
         x.clone().fill_(1), torch.cat([x, x]), torch._foreach_neg([x]), torch.eye(4, device=DEVICE)
         x.tril(), x.triu(), x.trace(), x.diag_embed(), x.diagonal_scatter(x[0]), x.diag()
+        F.layer_norm(x, [4]).softmax(1).log_softmax(1)
     assert {covered[name].op for name in report.kernel_calls} >= listed
 
 

@@ -11,14 +11,20 @@ from tests.support import DEVICE, ROOT, launches
 from tritonops import registry
 
 
-@pytest.mark.parametrize("name", ["gaussian_process", "eigh_backward", "adamw", "flat_parameters"])
+@pytest.mark.parametrize("name", ["gaussian_process", "eigh_backward", "lion", "flat_parameters"])
 def test_example(name):
     with launches():
         importlib.import_module(f"examples.{name}").main(DEVICE)
 
 
+@pytest.mark.slow
+def test_fine_tuning_real_weights():
+    with launches():
+        importlib.import_module("examples.fine_tune").main(DEVICE)
+
+
 def test_demo(capsys):
-    with launches(6 * 7):
+    with launches():
         runpy.run_path(str(ROOT / "examples/demo.py"))
     assert ("simulator" in capsys.readouterr().out) == (DEVICE == "cpu")
 

@@ -46,10 +46,11 @@ def assert_trains_alike(change, *, spares_logits=True, **options):
         assert {"rsqrt", "silu", "cat"} <= ops and (SPARED in ops) == spares_logits
 
 
-@pytest.mark.parametrize(
-    "make",
-    [models.handwritten, models.llama, models.gpt2, models.bert, models.vit, models.t5, models.mixture_of_experts, models.resnet, models.lstm],
-)  # fmt: skip
+MODELS = [models.handwritten, models.llama, models.gpt2, models.bert, models.vit, models.t5]
+MODELS += [models.mixture_of_experts, models.resnet, models.lstm]
+
+
+@pytest.mark.parametrize("make", MODELS)
 @pytest.mark.sweep(every=9)
 def test_training(make):
     reports = []

@@ -61,6 +61,7 @@ from typing import Any
 from torch import Tensor
 
 from . import fused as fused
+from . import optim as optim
 from . import registry as registry
 from . import simulator as simulator
 from . import strides as strides
@@ -81,7 +82,9 @@ def stub_parameter(parameter):
 
 def stub():
     imports, classes = [], []
-    for name in sorted(set(tritonops.__all__) - {"fused", "registry", "simulator", "strides"}):
+    for name in sorted(
+        set(tritonops.__all__) - {"fused", "optim", "registry", "simulator", "strides"}
+    ):
         op = getattr(tritonops, name)
         if not hasattr(op, "__signature__"):
             module = inspect.getmodule(getattr(inspect.unwrap(op), "__code__", op)).__name__

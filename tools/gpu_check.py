@@ -83,7 +83,7 @@ def main(folder, minutes=9):
     with mock.patch.dict(os.environ, TRITONOPS_ROUTER="python"):
         verdicts = [run_tests(folder, "smoke", until(1), *WORKERS, SMOKE)]
     run([sys.executable, "-m", "perf.peers"], Path(os.devnull), until(3))
-    timings = ["perf/test_kernels.py", "perf/test_training.py", "perf/test_host.py"]
+    timings = [f"perf/test_{name}.py" for name in ("training", "kernels", "host")]
     options = ["--benchmark-quiet", f"--results={results}", "-m", "not simulator"]
     verdicts.append(run_tests(folder, "timings", until(6), *options, *timings))
     if results.exists():

@@ -19,12 +19,12 @@ from .tiles import (
 @triton.jit
 def read(operands, tile, TILING: tl.constexpr, SPEC: tl.constexpr):
     """An argument of the scalar function: a tensor, or a pair of them for a complex number."""
+    operand = operands[0 if SPEC.operand < 0 else SPEC.operand]
     if SPEC.format is None and SPEC.walk is not None:
         value = (places_of(tile, TILING, TILING.walks[SPEC.walk]),)
     elif SPEC.format is None:
-        value = as_parts(operands[SPEC.operand])
+        value = as_parts(operand)
     else:
-        operand = operands[SPEC.operand]
         if SPEC.walk is None:
             stored = (tl.load(operand),)
             if SPEC.format.parts == 2:

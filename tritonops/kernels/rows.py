@@ -121,7 +121,10 @@ def read(operands, part, indices, TILING: tl.constexpr, SPEC: tl.constexpr, IS_W
         if SPEC.format is None:
             value = (offsets,)
         else:
-            if WALK.by_row or WALK.by_col:
+            if WALK.by_row and not WALK.by_col and TILING.rows.block == 1:
+                # As a scalar, which Triton does not load again for each element of a thread.
+                stored = tl.load(operands[SPEC.operand] + tl.max(offsets))
+            elif WALK.by_row or WALK.by_col:
                 stored = tl.load(operands[SPEC.operand] + offsets, mask_of(part, WALK))
             else:
                 stored = tl.load(operands[SPEC.operand] + offsets)

@@ -65,12 +65,15 @@ class Watcher(TorchFunctionMode):
             result = self.batches[-1].note(func, args, kwargs, self.forward.name)
             if result is not NotImplemented:
                 return result
+        given = args
         if has_deferred:
             args = (*map(_with_real, args),)
             kwargs = {name: _with_real(value) for name, value in kwargs.items()}
         if kind is Role.WRITE:
             self._before_write(func, args, kwargs)
-        elif kind is not Role.PRODUCT and kind is not Role.VIEW:
+            result = func(*args, **kwargs)
+            return given[0] if args and result is args[0] else result
+        if kind is not Role.PRODUCT and kind is not Role.VIEW:
             self._run_readers((args, kwargs))
         return func(*args, **kwargs)
 

@@ -1,0 +1,132 @@
+"""What `fuse_model`, the losses over a linear layer and the optimisers cost and save."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tritonops
+from tritonops import simulator
+
+from . import steps
+from .case import DEVICE
+from .hollow import as_on_a_gpu
+from .list_cases import gpt2
+from .memory import peak_bytes
+from .timing import host_ratio
+
+TINY = steps.decoder("llama", 4, 32, 64, 2, 1, 16, 96)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("way", steps.WAYS)
+@pytest.mark.parametrize("name", steps.MODELS)
+def test_step(name, way, save):
+    if way == "Liger":
+        pytest.importorskip("liger_kernel")
+    printed = subprocess.check_output([sys.executable, "-m", "perf.steps", name, way], text=True)
+    if figures := json.loads(printed.splitlines()[-1]):
+        save("steps", name, **{way: figures})
+
+
+@pytest.mark.parametrize("work", ["training step", "decoded token"])
+def test_host_time(work, save):
+    tokens = torch.randint(96, (1, 8), device=DEVICE)
+
+    def runner(way):
+        model = steps.build(TINY, way, DEVICE).float()
+        if work == "training step":
+            return lambda: (model(tokens, labels=tokens).loss.backward(), model.zero_grad())
+        return torch.no_grad()(lambda: model(tokens[:, :1]))
+
+    save("host", f"fuse_model, a {work}", **host_ratio(runner("fuse_model"), runner("eager"), 3))
+
+
+FIRST_STEP = """
+import time, torch, tritonops
+from perf import steps
+torch.cuda.is_available() or tritonops.simulator.install()
+settings = steps.decoder("llama", {layers}, 128, 256, 2, 1, 64, 1024)
+model = steps.build(settings, "fuse_model", "{device}")
+tokens = torch.randint(1024, (2, 32), device="{device}")
+start = time.perf_counter()
+with tritonops.simulator.dry():
+    model(tokens, labels=tokens).loss.backward()
+print(time.perf_counter() - start)
+"""
+
+
+@pytest.mark.parametrize("layers", [2, 32])
+def test_first_step_with_cold_caches(layers, tmp_path, save):
+    tritonops.runtime.router.native(waits=True)
+    command = [sys.executable, "-c", FIRST_STEP.format(layers=layers, device=DEVICE)]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)})
+    save("first call", f"fuse_model, a step of {layers} layers", seconds=float(printed))
+
+
+def plain_loss(x, weight, target):
+    return F.cross_entropy(F.linear(x, weight).float(), target)
+
+
+def chunked_by_pytorch(x, weight, target):
+    return F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
+
+
+def ligers(x, weight, target):
+    from .liger import linear_cross_entropy
+
+    return linear_cross_entropy(x, weight, target)
+
+
+LOSSES = {"eager": plain_loss, "torch.compile": torch.compile(plain_loss)}
+LOSSES |= {"PyTorch's chunks": chunked_by_pytorch} if hasattr(F, "linear_cross_entropy") else {}
+LOSSES |= {"Liger": ligers} if find_spec("liger_kernel") else {}
+LOSSES |= {"tritonops": tritonops.fused.linear_cross_entropy}
+
+
+@pytest.mark.parametrize("who", LOSSES)
+def test_linear_cross_entropy(who, save):
+    def arguments(tokens, width, words, dtype=torch.bfloat16):
+        torch.manual_seed(0)
+        x, weight = torch.randn(tokens, width), torch.randn(words, width) * width**-0.5
+        leaves = [t.bfloat16().to(DEVICE, dtype).requires_grad_() for t in (x, weight)]
+        return *leaves, torch.randint(words, (tokens,), device=DEVICE)
+
+    def outcome(loss, *args):
+        return (found := loss(*args)), *torch.autograd.grad(found, args[:2])
+
+    def peak(tokens):
+        x, weight, _ = args = arguments(tokens, 256, 16384)
+        with simulator.dry(), as_on_a_gpu():
+            outcome(LOSSES[who], *args)
+            found = peak_bytes(lambda: outcome(LOSSES[who], *args))
+        return (found - x.nbytes - 3 * weight.nbytes) / (8192 * 16384 * 2)
+
+    figures = {"peak": peak(8192)} | ({"tenfold": peak(81920)} if who == "tritonops" else {})
+    exact = outcome(plain_loss_in_double, *arguments(512, 64, 1024, torch.float64))
+    pairs = zip(outcome(LOSSES[who], *arguments(512, 64, 1024)), exact, strict=True)
+    errors = [((a - b).norm() / b.norm()).item() for a, b in pairs]
+    save("linear loss", who, **figures, errors=errors)
+
+
+def plain_loss_in_double(x, weight, target):
+    return F.cross_entropy(F.linear(x, weight), target)
+
+
+def adamw(module, shapes, **options):
+    params = [torch.nn.Parameter(torch.zeros(shape, device=DEVICE)) for shape in shapes]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    return module.AdamW(params, **options)
+
+
+def test_host_time_of_adamw(save):
+    """On GPT-2's list, shrunk so that PyTorch's kernel takes no time on the CPU."""
+    shapes = [[4] * param.ndim for param in gpt2(96)]
+    ours, theirs = adamw(tritonops.optim, shapes), adamw(torch.optim, shapes, fused=True)
+    save("host", "AdamW's step", **host_ratio(ours.step, theirs.step, 5))
