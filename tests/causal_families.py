@@ -18,12 +18,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tritonops
 from tests.support import DEVICE
+from tritonops.models.deferred import Deferred
 
 NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SIZES = {
     32: "hidden_size d_model n_embd n_embed emb_dim dim embedding_size embedding_dim embed_dim "
     "word_embed_proj_dim attention_hidden_size lru_width input_embedding_size "
-    "output_embedding_size hidden_size_per_layer_input kv_lora_rank q_lora_rank",
+    "qk_head_dim output_embedding_size hidden_size_per_layer_input kv_lora_rank q_lora_rank",
     64: "intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim "
     "encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size dim_ff "
     "intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size mamba_d_ssm "
@@ -31,22 +32,26 @@ SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
     "encoder_attention_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads "
-    "linear_num_value_heads num_decoder_layers num_encoder_layers",
-    16: "head_dim d_head v_head_dim qk_head_dim kv_channels linear_key_head_dim "
+    "num_experts_per_token linear_num_value_heads num_decoder_layers num_encoder_layers",
+    16: "head_dim d_head v_head_dim qk_rope_head_dim qk_nope_head_dim kv_channels linear_key_head_dim "
     "linear_value_head_dim mamba_d_head mamba_head_dim global_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size "
-    "chunk_size mamba_chunk_size",
+    8: "rotary_dim state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads "
     "mamba_num_heads",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    96: "vocab_size vocab_size_per_layer_input",
+    1: "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    96: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in SIZES.items() for name in names.split()}
+FILLED_IN = "head_dim num_key_value_heads n_routed_experts num_experts_per_tok"
 ACTIVATIONS = tuple({kind[0] if isinstance(kind, tuple) else kind for kind in ACT2CLS.values()})
 
 
 def shrunk(settings):
     def small(name, value):
+        if name == "per_layer_config" and value:
+            return {1: shrunk(value[max(value)])}
+        if value is None and name in FILLED_IN.split():
+            return SIZES[name]
         if isinstance(value, dict):
             return shrunk(value)
         if isinstance(value, list) and len(value) == layers:
@@ -104,9 +109,7 @@ def outcome(name):
     report = tritonops.fuse_model(model)
     found, grads = step(model, tokens)
     fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
-    spares_logits = any("logits" in op for _, op in report.fused) and not any(
-        op == "linear" for _, op, _ in report.left
-    )
+    spares_logits = type(found.logits) is Deferred
     pairs = (found.loss, expected.loss), (grads, wanted), (found.logits, expected.logits)
     return {
         "matches": all(bool((a - b).norm() <= 1e-4 * b.norm()) for a, b in pairs),

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..dispatch.cache import Bounded
 from ..runtime.surroundings import Surroundings, present_state
 from .deferred import Call
-from .pieces import Node
-from .regions import Region
+from .pieces import Node, Value
+from .regions import Region, regions_of
 from .report import Ledger
 
-_regions: Bounded[Region] = Bounded(4096)
+_regions: Bounded[list[Region]] = Bounded(4096)
 
 
 class Group:
@@ -60,16 +60,16 @@ class Group:
         ):
             for call in self.calls if self.outlives_batch else ():
                 call.require_unchanged()
-            if (region := _regions.get(key := (*nodes, *alive))) is None:
-                region = _regions.keep(key, Region([Node(*node) for node in nodes], alive))
-            found = region.run([x for _, x in tensors.values()], self.surroundings.hooks)
-            for result, value in zip(results, found, strict=True):
+            if (regions := _regions.get(key := (*nodes, *alive))) is None:
+                regions = _regions.keep(key, regions_of([Node(*node) for node in nodes], alive))
+            known: dict[Value, Tensor] = dict(tensors.values())
+            for region in regions:
+                region.run(known, self.surroundings.hooks)
+                self._record(region, self.batch.ledger)
+            for result, value in zip(results, map(known.__getitem__, alive), strict=True):
                 result.become(value, may_turn and id(value) not in tensors)
-        self._record(region, self.batch.ledger)
 
     def _record(self, region: Region, ledger: Ledger) -> None:
-        for n in region.products:
-            ledger.left[self.calls[n].module, "linear", "its logits were read"] += 1
         for n, name in zip(region.works, region.names, strict=True):
             if region.reason:
                 ledger.left[self.calls[n].module, name, region.reason] += 1

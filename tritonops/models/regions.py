@@ -15,24 +15,44 @@ from .pieces import Node, Piece, Value
 from .saving import adopt, saving
 
 ALONE = "it is alone, and one pass in PyTorch too"
+STORED = "its logits were read, or no plain cross-entropy took them"
 # Alone, anything else gains nothing, and `relu` or `softmax` would save one more tensor.
 _WORTH_ALONE = "norm", "gelu", "silu", "mish", "dropout", "cross_entropy"
 
 
-class Region:
-    """It gives the values that are `alive`. Views among them stay views, of what it computes."""
+def regions_of(nodes: Sequence[Node], alive: Sequence[Value]) -> list["Region"]:
+    """In the order to run them. A product comes alone, and rows are normalised before they are cut.
 
-    def __init__(self, nodes: Sequence[Node], alive: Sequence[Value]) -> None:
-        self.nodes, self.alive = nodes, alive
-        self.needed = self._ancestors(alive)
-        self.products = [n for n in self.needed if nodes[n].outcome.is_product]
+    A kernel that did both would need float32 buffers, which cost more than one stored result.
+    """
+    regions, done = [], set[int]()
+    needed = _ancestors(nodes, alive, done)
+    for n in needed:
+        outcome, inputs = nodes[n]
+        early = [n] if outcome.is_product else []
+        if outcome.is_view and outcome.results[0][2].numel() < outcome.inputs[0][2].numel():
+            early = _ancestors(nodes, inputs[:1], done)
+            early *= any(nodes[m].outcome.reduces for m in early)
+        if early:
+            used = (x for m in needed if m not in early for x in nodes[m].inputs)
+            wanted = [x for x in dict.fromkeys([*alive, *used]) if _maker(x) in early]
+            regions.append(Region(nodes, wanted, done))
+            done = {*done, *early}
+    return [*regions, Region(nodes, alive, done)]
+
+
+class Region:
+    """It gives the `wanted` values. Views among them stay views, of what it computes."""
+
+    def __init__(self, nodes: Sequence[Node], wanted: Sequence[Value], done: set[int]) -> None:
+        self.nodes, self.done, self.needed = nodes, done, _ancestors(nodes, wanted, done)
         self.views: list[int] = []
-        stored = [x for x in dict.fromkeys(map(self._base, alive)) if not self._is_given(x)]
+        stored = [x for x in dict.fromkeys(map(self._base, wanted)) if _maker(x) in self.needed]
         self.views = sorted({*self.views})
-        calls = [n for n in self._ancestors(stored) if n not in self.products]
+        calls = _ancestors(nodes, stored, done)
         self.works = [n for n in calls if not nodes[n].outcome.is_view]
         self.names = [name_of(nodes[n].outcome.entry.function).strip("_") for n in self.works]
-        self.reason: str | None = ALONE  # that PyTorch makes the calls
+        self.reason: str | None = STORED if self.names == ["linear"] else ALONE
         self.bytes_saved = 0
         if len(self.works) > 1 or any(w in name for name in self.names for w in _WORTH_ALONE):
             self.whole = Piece(nodes, calls, stored)
@@ -40,21 +60,14 @@ class Region:
             self.reason = self._refusal()
             self.bytes_saved = self._bytes_saved()
 
-    def run(self, tensors: Sequence[Tensor], hooks: Any) -> list[Tensor]:
-        """`hooks` are those for saved tensors that the model has set."""
-        known: dict[Value, Tensor] = dict(enumerate(tensors))
-        self._play(self.products, known)
+    def run(self, known: dict[Value, Tensor], hooks: Any) -> None:
+        """Adds to `known`. `hooks` are those for saved tensors that the model has set."""
         if self.reason is None:
             self.reason = self._launch(known, hooks)
-        self._play(self.needed if self.reason else self.views, known)
-        return [known[value] for value in self.alive]
-
-    def _play(self, calls: Iterable[int], known: dict[Value, Tensor]) -> None:
-        for n in calls:
+        for n in self.needed if self.reason else self.views:
             outcome, inputs = self.nodes[n]
-            if not outcome.is_product or (n, 0) not in known:
-                for k, result in enumerate(outcome.play([known[x] for x in inputs])):
-                    known[n, k] = result
+            for k, result in enumerate(outcome.play([known[x] for x in inputs])):
+                known[n, k] = result
 
     def _launch(self, known: dict[Value, Tensor], hooks: Any) -> str | None:
         op, values = self.whole.op, (*[known[x] for x in self.whole.inputs], *self.whole.numbers)
@@ -94,35 +107,21 @@ class Region:
         The norm's piece passes that input on, and so sums its two gradients itself.
         """
         for value in reversed(stored):
-            head = [n for n in self._ancestors([value]) if n in calls]
+            head = _ancestors(self.nodes, [value], self.done)
             tail = [n for n in calls if n not in head]
-            shared = {x for n in tail for x in self.nodes[n].inputs if self._maker(x) in head}
+            shared = {x for n in tail for x in self.nodes[n].inputs if _maker(x) in head}
             reduces = [any(self.nodes[n].outcome.reduces for n in part) for part in (head, tail)]
             if shared == {value} and reduces == [False, True]:
-                early = [x for x in stored if self._maker(x) in head]
+                early = [x for x in stored if _maker(x) in head]
                 late = [value, *(x for x in stored if x not in early)]
                 return [Piece(self.nodes, head, early), Piece(self.nodes, tail, late)]
         return []
 
-    def _ancestors(self, values: Iterable[Value]) -> list[int]:
-        found = {*map(self._maker, values)}
-        for n in reversed(range(len(self.nodes))):
-            if n in found:
-                found.update(map(self._maker, self.nodes[n].inputs))
-        return sorted(found - {-1})
-
     def _base(self, value: Value) -> Value:
-        while not isinstance(value, int) and self.nodes[value[0]].outcome.is_view:
-            self.views.append(value[0])
-            value = self.nodes[value[0]].inputs[0]
+        while (n := _maker(value)) in self.needed and self.nodes[n].outcome.is_view:
+            self.views.append(n)
+            value = self.nodes[n].inputs[0]
         return value
-
-    @staticmethod
-    def _maker(value: Value) -> int:
-        return -1 if isinstance(value, int) else value[0]
-
-    def _is_given(self, value: Value) -> bool:
-        return isinstance(value, int) or value[0] in self.products
 
     def _meta(self, value: Any) -> Meta:
         return self.nodes[value[0]].outcome.results[value[1]]  # type: ignore[no-any-return]
@@ -132,6 +131,19 @@ class Region:
         apart = [meta for outcome in outcomes for meta in (*outcome.inputs, *outcome.results)]
         together = [*self.whole.examples, *map(self._meta, self.whole.results)]
         return sum(map(bytes_of, apart)) - sum(map(bytes_of, together))
+
+
+def _maker(value: Value) -> int:
+    return -1 if isinstance(value, int) else value[0]
+
+
+def _ancestors(nodes: Sequence[Node], values: Iterable[Value], done: set[int]) -> list[int]:
+    """The calls that are still to be made for these values."""
+    found = {*map(_maker, values)}
+    for n in reversed(range(len(nodes))):
+        if n in found and n not in done:
+            found.update(map(_maker, nodes[n].inputs))
+    return sorted(found - done - {-1})
 
 
 def bytes_of(meta: Any) -> int:
