@@ -32,8 +32,10 @@ SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
     "encoder_attention_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads "
-    "num_experts_per_token linear_num_value_heads num_decoder_layers num_encoder_layers",
-    16: "head_dim d_head v_head_dim qk_rope_head_dim qk_nope_head_dim kv_channels linear_key_head_dim "
+    "num_experts_per_token "
+    "linear_num_value_heads num_decoder_layers num_encoder_layers",
+    16: "head_dim d_head v_head_dim qk_rope_head_dim qk_nope_head_dim kv_channels "
+    "linear_key_head_dim "
     "linear_value_head_dim mamba_d_head mamba_head_dim global_head_dim",
     8: "rotary_dim state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads "

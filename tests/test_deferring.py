@@ -49,6 +49,14 @@ def overwrites_an_input(x, y):
     return found + x
 
 
+def overwrites_an_input_unseen(x, y):
+    x = x @ torch.eye(8, dtype=x.dtype, device=DEVICE)
+    found = (x + y).tanh() @ y
+    with torch.no_grad():
+        tritonops.mul_(x, 0)
+    return found
+
+
 def writes_through_a_view(x, y):
     whole = gate(x, y)
     part = whole[:, :4]
@@ -103,7 +111,7 @@ FUNCTIONS = {
     "gradient inside": lambda x, y: torch.autograd.grad(gate(x, y), x, x, create_graph=True),
 }
 NAMED = [overwrites_an_input, writes_through_a_view, hooks_and_attributes, changes_grad_mode]
-NAMED += [uses_a_thread, scripted, catches_an_error]
+NAMED += [overwrites_an_input_unseen, uses_a_thread, scripted, catches_an_error]
 FUNCTIONS |= {function.__name__: function for function in NAMED}
 
 

@@ -181,6 +181,20 @@ def test_trainer_with_accumulation_evaluation_and_our_optimiser(tmp_path):
     assert report.fused["lm_head", SPARED] == 4 and "logits were read" not in str(report)
 
 
+@pytest.mark.slow
+def test_accelerate_wraps_and_unwraps_forward_for_mixed_precision():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    report = tritonops.fuse_model(model := llama())
+    found, expected = (accelerator.prepare(m)(TOKENS, labels=TOKENS) for m in (model, llama()))
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert type(found.logits) is Deferred and report.fused["lm_head", SPARED] == 1
+    torch.testing.assert_close(found.logits, expected.logits, rtol=2**-6, atol=2**-8)
+    unwrapped = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    torch.testing.assert_close(unwrapped(TOKENS).logits, llama()(TOKENS).logits)
+
+
 def test_generation():
     report = tritonops.fuse_model(model := llama().eval())
     options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True}

@@ -181,7 +181,7 @@ class _Layer:
         self, chunks: Sequence[_Chunk], dtype: torch.dtype, tensors: Values, needs: Any
     ) -> None:
         self.chunks, self.dtype, self.tensors, self.needs = chunks, dtype, tensors, needs
-        self.weight, self.bias = (x if x is None else x.to(dtype) for x in tensors[1:3])
+        self.weight, self.bias = tensors[1].to(dtype), _cast(tensors[2], dtype)
         self.wide = torch.promote_types(dtype, torch.float32)
         self.grads: list[Any] = [None] * len(tensors)
         if needs[0]:
@@ -233,6 +233,10 @@ class _Layer:
             _add_product(self.grads[1], grad.T, self.input, beta=int(not is_first))
         if self.needs[2]:
             self._add(2, _column_sums(grad, self.wide))
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None else tensor.to(dtype)
 
 
 def _filled(chunk: _Chunk, tensors: Values) -> list[Any]:
@@ -326,7 +330,7 @@ def _differentiably(ctx: Any, tensors: Values, needs: Any, grads: Values) -> lis
     tensors = (
         *[x.view_as(x) if is_needed else x for x, is_needed in zip(tensors, needs, strict=True)],
     )
-    input, weight, bias = (x if x is None else x.to(ctx.dtype) for x in tensors[:3])
+    input, weight, bias = (_cast(x, ctx.dtype) for x in tensors[:3])
     results, given = [], []
     for chunk, kept in zip(ctx.chunks, ctx.kept, strict=True):
         logits = functional.linear(input[chunk.rows], weight, bias)

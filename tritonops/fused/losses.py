@@ -32,7 +32,7 @@ def cross_entropy(
     is_autocast = torch.is_autocast_enabled(input.device.type) if not input.is_meta else False
     dtype = torch.promote_types(input.dtype, torch.float32) if is_autocast else input.dtype
     dtype = torch.promote_types(dtype, target.dtype)
-    return _cross_entropy(input, target, dim, dtype, *options)
+    return _cross_entropy(input, target, dim, dtype, *options)  # type: ignore[no-any-return]
 
 
 def linear_cross_entropy(
@@ -61,7 +61,7 @@ def linear_cross_entropy(
     args = target, (weight,), ignored, label_smoothing, softcap
     options: Any = {"linear_bias": linear_bias, "chunk_bytes": chunk_bytes}
     if reduction == "none":
-        return linear_loss(_capped_losses, input, linear_weight, *args, **options)
+        return linear_loss(_capped_losses, input, linear_weight, *args, **options)  # type: ignore[no-any-return]
     count = fused_count(target, weight, ignored) if reduction == "mean" else None
     return total_linear_loss(_capped_losses, count, input, linear_weight, *args, **options)
 
@@ -102,7 +102,7 @@ def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
 def _picked(x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
     found = x.gather(-1, target.long().unsqueeze(-1)).squeeze(-1) - norm
     is_valid = (target >= 0) & (target < x.shape[-1])
-    return found * torch.where(is_valid, 1.0, math.nan)  # so that the gradients are NaN too
+    return torch.mul(found, torch.where(is_valid, 1.0, math.nan))  # so gradients are NaN too
 
 
 def token_losses(

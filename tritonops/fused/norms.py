@@ -19,7 +19,7 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    return _rms_norm(input, _rank("rms_norm", input, normalized_shape), weight, eps)
+    return _rms_norm(input, _rank("rms_norm", input, normalized_shape), weight, eps)  # type: ignore[no-any-return]
 
 
 def layer_norm(
@@ -30,7 +30,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    return _layer_norm(input, _rank("layer_norm", input, normalized_shape), weight, bias, eps)
+    return _layer_norm(input, _rank("layer_norm", input, normalized_shape), weight, bias, eps)  # type: ignore[no-any-return]
 
 
 @fuse

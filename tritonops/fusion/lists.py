@@ -15,15 +15,16 @@ def foreach_alike(
 ) -> None:
     """Each call is its arguments and its `out=` lists. Calls that record one tape share a launch.
 
-    The last arguments are lists of tensors, in each of which all have one dtype and device, and
-    either all have dimensions or none has.
+    The last arguments are lists of tensors, in each of which all are on one device, and either
+    all have dimensions or none has.
     """
     shared: dict[Any, list[Values]] = {}
     for args, outs in calls:
         lists = [x for x in args if type(x) is list and x and isinstance(x[0], Tensor)]
         fixed = args[: len(args) - len(lists)]
         found = function._finder.find((*fixed, *[column[0] for column in lists]), ())
-        if found is None or found.reads_layout:
+        is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
+        if found is None or found.reads_layout or is_mixed:
             for member in members_of(function._name, (*lists, *outs)):
                 function(*fixed, *member[: len(lists)], out=member[len(lists) :])
             continue

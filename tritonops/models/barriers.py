@@ -44,5 +44,5 @@ def _install(before_compiled: Callable[[], None]) -> None:
             before_compiled()
         return enter(callback)
 
-    Function.apply = classmethod(apply_to_real)  # type: ignore[assignment,method-assign]
+    Function.apply = classmethod(apply_to_real)
     eval_frame._callback_from_stance = enter_compiled

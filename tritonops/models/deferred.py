@@ -63,7 +63,8 @@ class Deferred(Tensor):
         """Outside a model's forward, where only its logits are still deferred."""
         if args and type(first := args[0]) is Deferred and first.group:
             if func is Tensor.float:  # as mixed-precision trainers do to every output
-                return first.group.batch.note(func, args, kwargs or {}, first.source[0].module)
+                found = first.group.batch.note(func, args, kwargs or {}, first.source[0].module)
+                return real(first).float() if found is NotImplemented else found
             if func is Tensor.register_hook:  # as FSDP does
                 hooks = vars(first).setdefault("hooks", OrderedDict())
                 hooks[(handle := RemovableHandle(hooks)).id] = args[1]
@@ -89,8 +90,7 @@ class Deferred(Tensor):
         for hook in vars(self).pop("hooks", {}).values():
             result.register_hook(hook)
         del self.group, self.source
-        is_held = self._use_count() > 1
-        if may_turn and not is_held:
+        if may_turn and self._use_count() == 1:  # type: ignore[attr-defined]
             torch._C._swap_tensor_impl(self, result)
             self.__class__ = Tensor  # type: ignore[assignment]
         else:

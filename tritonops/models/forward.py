@@ -1,5 +1,6 @@
 """What stands in for a module's `forward`."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..runtime.device import INTERPRETED, device_type
 from ..runtime.plan import Values
-from ..runtime.surroundings import dynamo_callback, has_users_mode
+from ..runtime.surroundings import dynamo_callback, has_function_mode, has_users_mode
 from ..runtime.torch_state import eager_state
 from .barriers import barriers
 from .report import Ledger
@@ -70,6 +71,17 @@ class Forward:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.plain)
 
+    @property
+    def __func__(self) -> Any:
+        """For libraries that wrap the function of a method, and bind it again."""
+
+        @functools.wraps(type(self.module).forward)
+        def unbound(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            own = forward_of(module) or type(module).forward.__get__(module)
+            return own(*args, **kwargs)
+
+        return unbound
+
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__self__", "__globals__"):
             return getattr(self.plain, name)
@@ -78,7 +90,8 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _thread.is_plain or dynamo_callback():
             return self.plain(*args, **kwargs)
-        if watcher := _thread.watcher:
+        # It is off while a backward pass that the model's own code began recomputes a checkpoint.
+        if (watcher := _thread.watcher) and has_function_mode():
             return watcher.run(self, args, kwargs)
         try:
             if reason := self._stands_aside((*args, *kwargs.values())):
@@ -89,7 +102,7 @@ class Forward:
             with barriers(_run_all), _thread.watcher:
                 return _thread.watcher.run(self, args, kwargs)
         finally:
-            _thread.watcher, _thread.is_plain = None, False
+            _thread.watcher, _thread.is_plain = watcher, False
 
     def _stands_aside(self, values: Values) -> str | None:
         if self.reason == "undone":
@@ -103,6 +116,12 @@ class Forward:
         if is_one_token and not torch.is_grad_enabled():
             return "it decodes one token, which waits for the host and not for memory"
         return None
+
+
+def forward_of(module: nn.Module) -> Forward | None:
+    """Found by its other attribute, since something else may have wrapped `forward`."""
+    found = getattr(vars(module).get("_replicate_for_data_parallel"), "__self__", None)
+    return found if isinstance(found, Forward) else None
 
 
 def _run_all() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from .forward import Forward
+from .forward import Forward, forward_of
 from .report import Ledger, ModelReport
 
 Selector = str | type[nn.Module]
@@ -30,7 +30,7 @@ def fuse_model(
     included = modules.keys() if include is None else _selected("include", include, modules)
     excluded = _selected("exclude", exclude, modules)
     _undo(modules.values())
-    ledger, untouched, vocabularies = Ledger(), {}, _vocabularies(modules.values())
+    ledger, untouched, vocabularies = Ledger(), dict[str, str](), _vocabularies(modules.values())
     for name, module in modules.items():
         if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
             continue
@@ -43,9 +43,7 @@ def fuse_model(
 
 def _undo(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        # Found by its other attribute, since something else may have wrapped `forward` since.
-        replicate = vars(module).get("_replicate_for_data_parallel")
-        if isinstance(forward := getattr(replicate, "__self__", None), Forward):
+        if forward := forward_of(module):
             forward.remove()
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..fused.linear import total_linear_loss
 from ..fused.losses import fused_count, token_losses, widened
 from ..fusion.capture.recording import name_of
+from ..runtime.torch_state import autocast_dtype
 from .deferred import Call, Deferred
 from .groups import Group
 from .outcomes import Outcome
@@ -82,7 +83,8 @@ def _chain(call: Call) -> list[Call]:
         if len(sources) != 1 or not _keeps_rows(call):
             return []
         chain.append(call := sources.pop()[0])
-    return chain[::-1] if not call.outcome.entry.keywords[:-1] else []
+    is_plain = all(bias.shape == call.tensors[1].shape[:1] for bias in call.tensors[2:])
+    return chain[::-1] if is_plain and call.outcome.entry.autocast == autocast_dtype() else []
 
 
 def _keeps_rows(call: Call) -> bool:
@@ -120,9 +122,8 @@ def _outlive(group: Group, loss: Tensor) -> None:
                 first = int(call.outcome.is_product)  # the hidden states stay as they are
                 if any(map(may_change, call.inputs[first:])):
                     call.require_unchanged()
-                    call.inputs[first:] = [
-                        x.clone() if may_change(x) else x for x in call.inputs[first:]
-                    ]
+                    own: Any = call.inputs[first:]
+                    call.inputs[first:] = [x.clone() if may_change(x) else x for x in own]
                     call.versions = [x._version for x in call.tensors]
 
     def may_change(x: Any) -> bool:

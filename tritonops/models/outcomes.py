@@ -22,6 +22,7 @@ from ..fusion.compiler.tracing import Request, trace_once
 from ..planning.refusals import Unsupported
 from ..runtime.device import device_type
 from ..runtime.plan import Values
+from ..runtime.surroundings import storage_of
 
 Meta = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...], bool]  # and `requires_grad`
 NO_KERNEL = "no kernel of ours does that"
@@ -125,7 +126,7 @@ def _try(
         outcome.is_product = True
         return outcome
     # A reshape may be a view or a copy, and a dropout may be nothing.
-    key = general, outcome.is_view
+    key = general, outcome.is_view, *[0 < number < 1 for number in numbers]
     if isinstance(traits := _traits.get(key) or _traits.keep(key, _traced(outcome, kinds)), str):
         return _traits.keep(general, traits) if traits == NO_KERNEL else traits  # type: ignore[return-value]
     for name, value in traits.items():
@@ -142,13 +143,12 @@ def _faked(entry: Entry, metas: tuple[Meta, ...]) -> Outcome:
         result = Player(iter(fakes), len(fakes), iter(())).play(entry)
         leaves, structure = pytree.tree_flatten(result)
         same = next((n for n, fake in enumerate(fakes) if fake is result), None)
-        aliased = [any(torch._C._is_alias_of(x, fake) for fake in fakes) for x in leaves]
-        is_view = all(torch._C._is_alias_of(x, fakes[0]) for x in leaves)
-        if not leaves or (any(aliased) and not is_view and same is None):
+        storages = {*map(storage_of, leaves)}
+        is_view = storages == {storage_of(fakes[0])}
+        if not leaves or (storages & {*map(storage_of, fakes)} and not is_view and same is None):
             raise NotData
         results = (*map(meta_of, leaves),)
-    structure = None if structure.is_leaf() else structure
-    return Outcome(entry, metas, results, structure, same, is_view)
+    return Outcome(entry, metas, results, None if structure.is_leaf() else structure, same, is_view)
 
 
 def _traced(outcome: Outcome, kinds: tuple[Kind, ...]) -> dict[str, bool] | str:

@@ -80,7 +80,7 @@ def _shared(tape: Tape) -> tuple[TapeOp, Values]:
     guesses = (
         None
         if type(number) is int and number > 1 and name_of(entry.function) in _TAKE_SIZES
-        else number  # type: ignore[operator]
+        else number
         for entry in tape.entries
         for number in entry.literals
     )

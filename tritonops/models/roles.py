@@ -12,7 +12,8 @@ class Role(enum.Enum):
     VIEW = "costs nothing, and has a gradient that costs nothing"
     PRODUCT = "reads its tensors, and is no work for our kernels"
     WRITE = "changes its first tensor"
-    OPAQUE = "may do anything"
+    EXPOSURE = "may change any of its tensors, or let other code do so"
+    OPAQUE = "reads its tensors, in a way that no tape holds"
     CANDIDATE = "may be put off"
 
 
@@ -23,8 +24,9 @@ _NAMES = {
     "scaled_dot_product_attention grouped_mm _grouped_mm",
     Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ "
     "__imod__ __ipow__ __iand__ __ior__ __ixor__",
-    Role.OPAQUE: "data_ptr const_data_ptr storage untyped_storage record_stream __repr__ "
-    "__format__ __deepcopy__ __reduce_ex__ __dlpack__ empty_like new_empty",
+    Role.EXPOSURE: "data_ptr __dlpack__ numpy",
+    Role.OPAQUE: "const_data_ptr storage untyped_storage record_stream __repr__ __format__ "
+    "__deepcopy__ __reduce_ex__ empty_like new_empty",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _OWN_MODULES = None, "torch", "torch._tensor", "torch._C._nn", "torch._C._special"
@@ -37,11 +39,14 @@ def role(function: Any) -> Role:
     if on_tapes in ("kind", "layout"):
         return Role.QUESTION
     if schema := getattr(function, "_schema", None):
-        return Role.WRITE if schema.is_mutable else Role.OPAQUE
+        return Role.EXPOSURE if schema.is_mutable else Role.OPAQUE
+    module = getattr(function, "__module__", None)
+    if _ROLES.get(name) is Role.EXPOSURE or str(module).startswith("torch.distributed"):
+        return Role.EXPOSURE
     if on_tapes not in ("op", "factory"):
         return Role.OPAQUE
     if name.endswith("_") and not name.endswith("__"):
         return Role.WRITE
-    if getattr(function, "__module__", None) not in _OWN_MODULES or on_tapes == "factory":
+    if module not in _OWN_MODULES or on_tapes == "factory":
         return Role.OPAQUE
     return _ROLES.get(name, Role.CANDIDATE)

@@ -59,7 +59,7 @@ class Watcher(TorchFunctionMode):
             with torch._C.DisableTorchFunctionSubclass() if has_deferred else _NOTHING:
                 return func(*args, **kwargs)
         if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
-            kind = Role.WRITE
+            kind = Role.EXPOSURE
         is_candidate = kind is Role.CANDIDATE or kind is Role.VIEW or self._is_head(func, args)
         if is_candidate and self._is_deferring():
             result = self.batches[-1].note(func, args, kwargs, self.forward.name)
@@ -69,13 +69,14 @@ class Watcher(TorchFunctionMode):
         if has_deferred:
             args = (*map(_with_real, args),)
             kwargs = {name: _with_real(value) for name, value in kwargs.items()}
-        if kind is Role.WRITE:
-            self._before_write(func, args, kwargs)
-            result = func(*args, **kwargs)
-            return given[0] if args and result is args[0] else result
-        if kind is not Role.PRODUCT and kind is not Role.VIEW:
-            self._run_readers((args, kwargs))
-        return func(*args, **kwargs)
+        if kind is Role.PRODUCT or kind is Role.VIEW:
+            return func(*args, **kwargs)
+        touched = args[0] if kind is Role.WRITE and args else (args, kwargs)
+        self._run_readers(touched)
+        if saved.aliases and (kind is Role.WRITE or kind is Role.EXPOSURE):
+            keep_from_write(_storages(touched))
+        result = func(*args, **kwargs)
+        return given[0] if args and result is args[0] else result
 
     def _is_deferring(self) -> bool:
         batch = self.batches[-1]
@@ -87,13 +88,6 @@ class Watcher(TorchFunctionMode):
         if func is not functional.linear or len(args) < 2 or not torch.is_grad_enabled():
             return False
         return bool(args[1].ndim == 2 and args[1].shape[0] in self.forward.vocabularies)
-
-    def _before_write(self, func: Any, args: Values, kwargs: dict[str, Any]) -> None:
-        is_first = args and "out" not in kwargs and not hasattr(func, "_schema")
-        written = args[0] if is_first else (args, kwargs)
-        self._run_readers(written)
-        if saved.aliases:
-            keep_from_write(_storages(written))
 
     def _run_readers(self, values: Any) -> None:
         """Make the deferred calls that read memory which is about to be exposed or changed."""

@@ -99,7 +99,7 @@ def _bessel_k(input, ORDER: tl.constexpr, IS_SCALED: tl.constexpr):
     log, harmonic = libdevice.log(0.5 * x) + EULER, like(x, 0.0)
     term, near = (0.5 * x, 1 / x) if ORDER else (tl.zeros_like(x) + 1, tl.zeros_like(x))
     for k in range(1, 15):
-        following = harmonic + 1 / k.to(tl.float64)
+        following = harmonic + like(x, 1.0) / k
         near += term * (log - 0.5 * (harmonic + following) if ORDER else harmonic - log)
         term, harmonic = term * x * x / (4 * k * (k + ORDER)), following
     far = 0.3 / tl.sqrt(2 * x)

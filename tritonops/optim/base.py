@@ -1,8 +1,10 @@
 """What every optimiser shares: its state, clipping, rounding, and the one launch of its rule."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +19,6 @@ from .rounding import key_of, stochastically
 Group = dict[str, Any]
 ROUNDINGS = "nearest", "stochastic", "kahan"
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")
-
-
-class _Members(NamedTuple):
-    """Parameters of one group for which the rule does the same."""
-
-    group: Group
-    names: Sequence[str]  # of the state, where "step" and "key" are not written by the rule
-    rows: list[list[Tensor]]  # for each, itself, its gradient and its state
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -84,7 +78,7 @@ class Optimizer(torch.optim.Optimizer):
             params, grads = self._checked_gradients()
             clips = grads and any(group["max_grad_norm"] is not None for group in self.param_groups)
             self.grad_norm = norm_of(params, grads) if clips else None
-            self._run(self._members())
+            foreach_alike(_stepped, [self._call(*alike) for alike in self._alike()])
         return loss
 
     def _check(self, group: Group) -> None:
@@ -115,55 +109,57 @@ class Optimizer(torch.optim.Optimizer):
                 raise RuntimeError(f"{name}: takes no sparse gradient, got {grad.layout}")
         return params, grads
 
-    def _members(self) -> list[_Members]:
-        found, place = dict[Any, _Members](), 0
+    def _alike(self) -> Iterator[tuple[Group, list[Tensor], list[int]]]:
+        """Parameters with gradients that one launch can take, and their places in the optimiser."""
+        first = 1
         for group in self.param_groups:
-            plain, rounding = [*self.state_names(group)], group["rounding"]
-            extra = ["step"] * ("step" not in plain) + ["compensation"] * (rounding == "kahan")
-            for param in group["params"]:
-                place += 1
-                if (grad := param.grad) is None:
-                    continue
-                draws = rounding != "nearest" and param.dtype == torch.bfloat16
-                names = plain + extra if draws else plain
-                row = [param, grad, *self._state_of(param, names, group)]
-                if type(param) not in PLAIN_TENSORS or param.is_complex():
-                    row[1] = shards.placed_like(grad, param)
-                    row = [*map(shards.local, row)]
-                if draws:
-                    row.append(key_of(group["seed"], place))
-                key = id(group), param.device, not row[0].ndim, *[x.dtype for x in row]
-                if key not in found:
-                    found[key] = _Members(group, names + ["key"] * draws, [])
-                found[key].rows.append(row)
-        return [*found.values()]
+            params, places = group["params"], defaultdict[Any, list[int]](list)
+            for n, param in enumerate(params):
+                if (grad := param.grad) is not None:
+                    places[
+                        type(param), param.dtype, grad.dtype, param.device, not param.ndim
+                    ].append(n)
+            for own in places.values():
+                yield group, [params[n] for n in own], [first + n for n in own]
+            first += len(params)
 
-    def _state_of(self, param: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
-        state = self.state[param] if names else {}
-        found = [*map(state.get, names)]
-        if not any([x is None for x in found]):  # noqa: C419 - a list is the quicker
-            return found  # type: ignore[return-value]
-        has_begun = any(x is not None for x in found)
-        for name in (name for name in names if state.get(name) is None):
-            if name == "step":
-                device = param.device if group.get("capturable") or group.get("fused") else "cpu"
-                state[name] = torch.full((), has_begun, dtype=torch.float32, device=device)
-            else:
-                state[name] = torch.zeros_like(param)
-        return [state[name] for name in names]
+    def _call(self, group: Group, params: list[Tensor], places: list[int]) -> Any:
+        """The arguments of `_stepped`, and the lists that it writes."""
+        names, rounding = [*self.state_names(group)], group["rounding"]
+        if draws := rounding != "nearest" and params[0].dtype == torch.bfloat16:
+            names += ["step"] * ("step" not in names) + ["compensation"] * (rounding == "kahan")
+        state, grads = self._state_of(params, names, group), [param.grad for param in params]
+        columns: Any = [params, grads, *state.values()]
+        if type(params[0]) not in PLAIN_TENSORS or params[0].is_complex():
+            columns[1] = map(shards.placed_like, grads, params)
+            columns = [[*map(shards.local, column)] for column in columns]
+        written = [
+            column for name, column in zip(names, columns[2:], strict=True) if name != "step"
+        ]
+        if "step" in state:
+            _advance(state["step"])
+        if draws:
+            names, columns = [*names, "key"], [*columns, [key_of(group["seed"], n) for n in places]]
+        norm = None if group["max_grad_norm"] is None else self.grad_norm
+        norm = None if norm is None else norm.to(params[0].device)
+        return (self, group, names, norm, *columns), (columns[0], *written)
 
-    def _run(self, all_members: Sequence[_Members]) -> None:
-        calls = []
-        for group, names, rows in all_members:
-            columns = [*map(list, zip(*rows, strict=True))]
-            state = dict(zip(names, columns[2:], strict=True))
-            if steps := state.get("step"):
-                _advance(steps)
-            written = [column for name, column in state.items() if name not in ("step", "key")]
-            norm = None if group["max_grad_norm"] is None else self.grad_norm
-            norm = None if norm is None else norm.to(rows[0][0].device)
-            calls.append(((self, group, names, norm, *columns), (columns[0], *written)))
-        foreach_alike(_stepped, calls)
+    def _state_of(
+        self, params: list[Tensor], names: Sequence[str], group: Group
+    ) -> dict[str, list[Tensor]]:
+        states = [*map(self.state.__getitem__, params)] if names else []
+        with contextlib.suppress(KeyError):
+            return {name: [state[name] for state in states] for name in names}
+        is_on_device = group.get("capturable") or group.get("fused")
+        for param, state in zip(params, states, strict=True):
+            has_begun = any(name in state for name in names)
+            for name in (name for name in names if name not in state):
+                if name == "step":
+                    device = param.device if is_on_device else "cpu"
+                    state[name] = torch.full((), has_begun, dtype=torch.float32, device=device)
+                else:
+                    state[name] = torch.zeros_like(param)
+        return self._state_of(params, names, group)
 
 
 def _advance(steps: list[Tensor]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .base import Optimizer
 
 
-class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(Optimizer, torch.optim.Adam):
     """As `torch.optim.Adam`, with the further arguments of `Optimizer`."""
 
     def state_names(self, group: dict[str, Any]) -> list[str]:
@@ -32,11 +32,11 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
         return param - size * state["exp_avg"] / (square.sqrt() * unbias + group["eps"])  # type: ignore[no-any-return]
 
 
-class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Adam, torch.optim.AdamW):
     """As `torch.optim.AdamW`, with the further arguments of `Optimizer`."""
 
 
-class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Optimizer, torch.optim.SGD):
     """As `torch.optim.SGD`, with the further arguments of `Optimizer`."""
 
     def state_names(self, group: dict[str, Any]) -> list[str]:

@@ -13,7 +13,8 @@ from torch.utils._device import DeviceContext
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _included_keys = torch._C._dispatch_tls_local_include_set
 is_outside_function = torch._C._is_fwd_grad_enabled  # an `autograd.Function` turns this off
-storage_of = torch._C._storage_address
+storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+has_function_mode = torch._C._is_torch_function_mode_enabled
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
@@ -41,7 +42,7 @@ class Surroundings:
     def __init__(self) -> None:
         self.state = present_state()
         self.is_grad_enabled, self.is_outside_function, self.hooks = self.state[:3]
-        self.keys = _included_keys(), torch._C._dispatch_tls_local_exclude_set()
+        self.excluded_keys = torch._C._dispatch_tls_local_exclude_set()
         self.is_inference = torch.is_inference_mode_enabled()
         self.stream = torch.cuda.current_stream() if torch.cuda._initialized else None
 
@@ -50,7 +51,9 @@ class Surroundings:
         with contextlib.ExitStack() as stack:
             stack.enter_context(temporarily_clear_interpreter_stack())
             stack.enter_context(torch.inference_mode(self.is_inference))
-            stack.enter_context(torch._C._ForceDispatchKeyGuard(*self.keys))
+            stack.enter_context(
+                torch._C._ForceDispatchKeyGuard(_included_keys(), self.excluded_keys)
+            )
             stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
             stack.enter_context(forward_ad._set_fwd_grad_enabled(self.is_outside_function))
             if _hooks(False) != self.hooks:
