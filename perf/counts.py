@@ -7,12 +7,14 @@ our kernels, or one of `PEERS` for that one's on sm_90. Each needs a process to 
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tritonops import simulator
+from tritonops.simulator.driver import Launcher
 
 from .case import distinct_bytes
 from .cases import CASES
@@ -81,7 +83,8 @@ def main(who, pattern=""):
         if who in found and (who != "eager" or case.kind == "rows"):
             try:
                 if who == "torch.compile":
-                    found[who][0](*case.make(case.small))  # which tunes it
+                    with mock.patch.object(Launcher, "run", lambda *_: None):
+                        found[who][0](*case.make(case.small))  # which tunes it
             except torch._dynamo.exc.TorchDynamoException as error:
                 print(f"{who} fails on {case.name}: {str(error).splitlines()[0]}", file=sys.stderr)
                 continue

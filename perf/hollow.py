@@ -1,7 +1,6 @@
 """Run a step of real size with no GPU: large tensors are allocated, and hardly any is computed."""
 
 import contextlib
-import math
 from unittest import mock
 
 import torch
@@ -13,9 +12,9 @@ from tritonops.simulator.driver import Launcher
 
 from .case import distinct_bytes
 from .counts import moves_bytes
+from .sample import sampled
 
 LARGE = 2**18  # elements
-SAMPLE = 128  # programs of a launch that run, or a 256th of them if that is fewer
 PRODUCTS = "mm", "attention"
 
 
@@ -30,8 +29,15 @@ class Hollow(TorchDispatchMode):
         super().__init__()
         self.bytes, self.launches = 0, {}
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func.namespace == "torch_nn":  # PyTorch's chunked loss, which is written in Python
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         is_large = any(x.numel() >= LARGE and x.is_floating_point() for x in tensors)
         if not is_large or not moves_bytes(func):
@@ -52,13 +58,11 @@ class Hollow(TorchDispatchMode):
 
     @contextlib.contextmanager
     def sampling(self):
-        def run(launcher, grid, arguments, memory, find_more):
-            key = launcher, grid, sum(end - begin for begin, end in memory)
+        def run(launcher, grid, *rest):
+            key = launcher, grid, *sorted(size for _, size in rest[1])
             if key not in self.launches:
-                count = min(SAMPLE, math.ceil(grid[0] / 256))
-                done = launcher.program.run((count, 1, 1), arguments, memory, find_more, True)
-                sectors = done.loads.launch_sectors + done.stores.launch_sectors
-                self.launches[key] = 32 * sectors * math.prod(grid) // count
+                done, scale = sampled(launcher, grid, *rest)
+                self.launches[key] = round(32 * scale * sum(x.launch_sectors for x in done))
             self.bytes += self.launches[key]
 
         with mock.patch.object(Launcher, "run", run):

@@ -4,20 +4,29 @@ Its autotuner takes the configuration with the fewest memory requests and sector
 names of torch 2.14, and patching them holds for the whole process.
 """
 
+from unittest import mock
+
 from torch._inductor import config, graph, scheduler, utils
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from triton.backends.compiler import GPUTarget
 
-from tritonops import simulator
+from tritonops.simulator.driver import Launcher
+
+from .sample import sampled
 
 H100 = hints.DeviceProperties("cpu", None, 132, 90, 9, 65536, 2048, 1024, 32)
 
 
 def cost(*, fn, **_):
-    with simulator.record() as launches:
+    costs = []
+
+    def run(*launch):
+        sides, scale = sampled(*launch)
+        costs.extend(scale * (side.requests + side.request_sectors) for side in sides)
+
+    with mock.patch.object(Launcher, "run", run):
         fn()
-    sides = [side for launch in launches for side in (launch.loads, launch.stores)]
-    return float(sum(side.requests + side.request_sectors for side in sides))
+    return sum(costs)
 
 
 def install():

@@ -15,7 +15,7 @@ from tritonops import simulator
 
 from . import steps
 from .case import DEVICE
-from .hollow import as_on_a_gpu
+from .hollow import Hollow, as_on_a_gpu
 from .list_cases import gpt2
 from .memory import peak_bytes
 from .timing import host_ratio
@@ -24,6 +24,7 @@ TINY = steps.decoder("llama", 4, 32, 64, 2, 1, 16, 96)
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 @pytest.mark.parametrize("way", steps.WAYS)
 @pytest.mark.parametrize("name", steps.MODELS)
 def test_step(name, way, save):
@@ -89,6 +90,7 @@ LOSSES |= {"Liger": ligers} if find_spec("liger_kernel") else {}
 LOSSES |= {"tritonops": tritonops.fused.linear_cross_entropy}
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("who", LOSSES)
 def test_linear_cross_entropy(who, save):
     def arguments(tokens, width, words, dtype=torch.bfloat16):
@@ -102,7 +104,8 @@ def test_linear_cross_entropy(who, save):
 
     def peak(tokens):
         x, weight, _ = args = arguments(tokens, 256, 16384)
-        with simulator.dry(), as_on_a_gpu():
+        # The CPU's bfloat16 product has a float32 buffer of its own.
+        with simulator.dry(), as_on_a_gpu(), Hollow():
             outcome(LOSSES[who], *args)
             found = peak_bytes(lambda: outcome(LOSSES[who], *args))
         return (found - x.nbytes - 3 * weight.nbytes) / (8192 * 16384 * 2)

@@ -196,13 +196,14 @@ def test_the_error_is_no_more_than_eagers(kind):
 
 @pytest.mark.simulator
 def test_peak_memory_is_one_chunk_whatever_the_tokens():
-    def peak(tokens):
-        (x, weight), target = leaves((tokens, 8), (16384, 8), dtype=bf16), targets(tokens)
+    def peak(tokens):  # in float32, since the CPU's bfloat16 product has a buffer of its own
+        x, weight = leaves((tokens, 8), (8192, 8), dtype=torch.float32)
+        target = targets(tokens)
         with simulator.dry():
             found = peak_bytes(lambda: fused.linear_cross_entropy(x, weight, target).backward())
-        return found - x.nbytes - 3 * weight.nbytes
+        return found - x.nbytes - 2 * weight.nbytes
 
-    assert peak(2048) <= 0.17 * 8192 * 16384 * 2 and peak(8192) <= 1.01 * peak(2048)
+    assert peak(8192) <= min(0.15 * 8192 * 8192 * 4, 1.01 * peak(2048))
 
 
 def test_logprobs_and_entropy():
