@@ -33,15 +33,16 @@ SIZES = {
     "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
     "encoder_attention_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads "
     "num_experts_per_token "
-    "linear_num_value_heads num_decoder_layers num_encoder_layers",
+    "linear_num_heads linear_num_value_heads num_decoder_layers num_encoder_layers",
     16: "head_dim d_head v_head_dim qk_rope_head_dim qk_nope_head_dim kv_channels "
-    "linear_key_head_dim "
+    "rel_extent linear_head_dim linear_key_head_dim "
+    ""
     "linear_value_head_dim mamba_d_head mamba_head_dim global_head_dim",
     8: "rotary_dim state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads "
     "mamba_num_heads",
     1: "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    96: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    96: "vocab_size unpadded_vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in SIZES.items() for name in names.split()}
 FILLED_IN = "head_dim num_key_value_heads n_routed_experts num_experts_per_tok"
@@ -64,7 +65,9 @@ def shrunk(settings):
             return 0.0
         if isinstance(value, int):
             return (
-                min(value, 1) if name.endswith(("token_id", "_index")) else SIZES.get(name, value)
+                min(value, 1)
+                if name.endswith(("token_id", "_index"))
+                else SIZES.get(name.removeprefix("swa_"), value)
             )
         return value
 

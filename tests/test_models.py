@@ -77,6 +77,7 @@ def test_training_under_the_backend(make):
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_the_backend_quarters_the_pointwise_bytes_of_gpt2(record_property):
     model, loss_of = models.gpt2()
     with Pointwise() as eager:

@@ -262,7 +262,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(200))
-@pytest.mark.sweep(every=200)
+@pytest.mark.slow
 def test_random_graphs(seed):
     def function(*values):
         rng, values = random.Random(seed), [values[0], values[0] + values[1]]

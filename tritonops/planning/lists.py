@@ -97,7 +97,8 @@ def _launch(members: Sequence[ListMember], turns: Sequence[int]) -> ListLaunch:
 
 
 def _tiles(work: Work) -> int:
-    return int(triton.cdiv(tiling.RULES.list_accesses, len(work.views)))
+    moving = sum(any(view.strides) for view in work.views.values())
+    return int(triton.cdiv(tiling.RULES.list_accesses, max(moving, 1)))
 
 
 def _writes(members: Sequence[ListMember], count: int) -> bool:
