@@ -64,9 +64,10 @@ print(time.perf_counter() - start)
 
 @pytest.mark.parametrize("layers", [2, 32])
 def test_first_step_with_cold_caches(layers, tmp_path, save):
-    tritonops.runtime.router.native(waits=True)
+    # The router's build would go on in the background, and into the next measurement.
+    cold = {"TRITON_CACHE_DIR": str(tmp_path), "TRITONOPS_ROUTER": "python"}
     command = [sys.executable, "-c", FIRST_STEP.format(layers=layers, device=DEVICE)]
-    printed = subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)})
+    printed = subprocess.check_output(command, env=os.environ | cold)
     save("first call", f"fuse_model, a step of {layers} layers", seconds=float(printed))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from . import fused as fused
+from . import optim as optim
 from . import registry as registry
 from . import simulator as simulator
 from . import strides as strides
@@ -31,6 +32,8 @@ from .dropin.switch import enable as enable
 from .dropin.switch import enabled as enabled
 from .fusion.fuse import fuse as fuse
 from .fusion.graphs.engine import Engine as Engine
+from .fusion.graphs.report import backend_report as backend_report
+from .models.fuse_model import fuse_model as fuse_model
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
 from .ops.copies import copy_ as copy_
@@ -53,45 +56,53 @@ __all__ = ['Engine', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'a
     'add_', 'addcdiv', 'addcdiv_', 'addcmul', 'addcmul_', 'angle', 'arccos', 'arccos_', 'arccosh',
     'arccosh_', 'arcsin', 'arcsin_', 'arcsinh', 'arcsinh_', 'arctan', 'arctan2', 'arctan2_',
     'arctan_', 'arctanh', 'arctanh_', 'as_flat', 'asin', 'asin_', 'asinh', 'asinh_', 'atan',
-    'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'band_part', 'batch_diag', 'bitwise_and',
-    'bitwise_and_', 'bitwise_left_shift', 'bitwise_left_shift_', 'bitwise_not', 'bitwise_not_',
-    'bitwise_or', 'bitwise_or_', 'bitwise_right_shift', 'bitwise_right_shift_', 'bitwise_xor',
-    'bitwise_xor_', 'cat', 'ceil', 'ceil_', 'celu', 'celu_', 'clamp', 'clamp_', 'clamp_max',
-    'clamp_max_', 'clamp_min', 'clamp_min_', 'clip', 'clip_', 'clone', 'conj_physical',
+    'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'backend_report', 'band_part', 'batch_diag',
+    'bitwise_and', 'bitwise_and_', 'bitwise_left_shift', 'bitwise_left_shift_', 'bitwise_not',
+    'bitwise_not_', 'bitwise_or', 'bitwise_or_', 'bitwise_right_shift', 'bitwise_right_shift_',
+    'bitwise_xor', 'bitwise_xor_', 'cat', 'ceil', 'ceil_', 'celu', 'celu_', 'clamp', 'clamp_',
+    'clamp_max', 'clamp_max_', 'clamp_min', 'clamp_min_', 'clip', 'clip_', 'clone', 'conj_physical',
     'conj_physical_', 'contiguous', 'copy_', 'copysign', 'copysign_', 'cos', 'cos_', 'cosh',
     'cosh_', 'deg2rad', 'deg2rad_', 'diag', 'diag_add', 'diag_add_', 'diag_embed', 'diag_fill',
-    'diag_fill_', 'diag_fill_band', 'diagonal_copy', 'diagonal_scatter', 'disable', 'div', 'div_',
-    'divide', 'divide_', 'elementwise', 'elu', 'elu_', 'elu_backward', 'enable', 'enabled', 'eq',
-    'eq_', 'erf', 'erf_', 'erfc', 'erfc_', 'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_',
-    'expm1', 'expm1_', 'eye', 'fill_', 'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters',
-    'float_power', 'float_power_', 'floor', 'floor_', 'floor_divide', 'floor_divide_', 'fmax',
-    'fmin', 'fmod', 'fmod_', 'frac', 'frac_', 'frexp', 'fuse', 'fused', 'gcd', 'gcd_', 'ge', 'ge_',
-    'gelu', 'gelu_', 'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_',
-    'gt', 'gt_', 'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_',
-    'hardsigmoid_backward', 'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh',
-    'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_',
-    'is_packed', 'isfinite', 'isinf', 'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp',
-    'ldexp_', 'le', 'le_', 'leaky_relu', 'leaky_relu_', 'leaky_relu_backward', 'lerp', 'lerp_',
-    'less', 'less_', 'less_equal', 'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10', 'log10_',
-    'log1p', 'log1p_', 'log2', 'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward', 'logaddexp',
-    'logaddexp2', 'logical_and', 'logical_and_', 'logical_not', 'logical_not_', 'logical_or',
-    'logical_or_', 'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward', 'logsigmoid',
-    'lt', 'lt_', 'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum', 'mish', 'mish_',
-    'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma', 'mvlgamma_', 'nan_to_num',
-    'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_', 'negative', 'negative_',
-    'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'pack', 'positive', 'pow', 'pow_',
-    'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_', 'registry', 'relu', 'relu6', 'relu6_',
-    'relu_', 'remainder', 'remainder_', 'round', 'round_', 'rsqrt', 'rsqrt_', 'rsub', 'selu',
-    'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_', 'sigmoid_backward', 'sign', 'sign_', 'signbit',
-    'silu', 'silu_', 'silu_backward', 'simulator', 'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_',
-    'softplus', 'softplus_backward', 'softshrink', 'softshrink_backward', 'special_bessel_j0',
-    'special_bessel_j1', 'special_bessel_y0', 'special_bessel_y1', 'special_entr', 'special_erfcx',
-    'special_i1', 'special_log_ndtr', 'special_modified_bessel_i0', 'special_modified_bessel_i1',
-    'special_spherical_bessel_j0', 'special_xlog1py', 'sqrt', 'sqrt_', 'square', 'square_', 'stack',
-    'strides', 'sub', 'sub_', 'subtract', 'subtract_', 'tan', 'tan_', 'tanh', 'tanh_',
-    'tanh_backward', 'threshold', 'threshold_', 'threshold_backward', 'to', 'total_numel', 'trace',
-    'tril', 'tril_', 'triu', 'triu_', 'true_divide', 'true_divide_', 'trunc', 'trunc_', 'unpack',
-    'unpack_into', 'where', 'xlogy', 'xlogy_']
+    'diag_fill_', 'diag_fill_band', 'diagonal_copy', 'diagonal_scatter', 'digamma', 'digamma_',
+    'disable', 'div', 'div_', 'divide', 'divide_', 'elementwise', 'elu', 'elu_', 'elu_backward',
+    'enable', 'enabled', 'eq', 'eq_', 'erf', 'erf_', 'erfc', 'erfc_', 'erfinv', 'erfinv_', 'exp',
+    'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_', 'fill_diagonal_', 'fix', 'fix_',
+    'flatten_parameters', 'float_power', 'float_power_', 'floor', 'floor_', 'floor_divide',
+    'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_', 'frexp', 'fuse',
+    'fuse_model', 'fused', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_', 'gelu_backward', 'greater',
+    'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_', 'hardshrink', 'hardshrink_backward',
+    'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward', 'hardswish', 'hardswish_',
+    'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_',
+    'hypot', 'hypot_', 'i0', 'i0_', 'is_packed', 'isfinite', 'isinf', 'isnan', 'isneginf',
+    'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu', 'leaky_relu_',
+    'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal', 'less_equal_', 'lgamma',
+    'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2', 'log2_', 'log_', 'log_sigmoid',
+    'log_sigmoid_backward', 'logaddexp', 'logaddexp2', 'logical_and', 'logical_and_', 'logical_not',
+    'logical_not_', 'logical_or', 'logical_or_', 'logical_xor', 'logical_xor_', 'logit', 'logit_',
+    'logit_backward', 'logsigmoid', 'lt', 'lt_', 'masked_fill', 'masked_fill_', 'max', 'maximum',
+    'min', 'minimum', 'mish', 'mish_', 'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_',
+    'mvlgamma', 'mvlgamma_', 'nan_to_num', 'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_',
+    'neg', 'neg_', 'negative', 'negative_', 'nextafter', 'nextafter_', 'not_equal', 'not_equal_',
+    'optim', 'pack', 'positive', 'pow', 'pow_', 'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_',
+    'registry', 'relu', 'relu6', 'relu6_', 'relu_', 'remainder', 'remainder_', 'round', 'round_',
+    'rsqrt', 'rsqrt_', 'rsub', 'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_',
+    'sigmoid_backward', 'sign', 'sign_', 'signbit', 'silu', 'silu_', 'silu_backward', 'simulator',
+    'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_', 'softplus', 'softplus_backward', 'softshrink',
+    'softshrink_backward', 'special_bessel_j0', 'special_bessel_j1', 'special_bessel_y0',
+    'special_bessel_y1', 'special_chebyshev_polynomial_t', 'special_chebyshev_polynomial_u',
+    'special_chebyshev_polynomial_v', 'special_chebyshev_polynomial_w', 'special_entr',
+    'special_erfcx', 'special_hermite_polynomial_h', 'special_hermite_polynomial_he', 'special_i0e',
+    'special_i1', 'special_i1e', 'special_laguerre_polynomial_l', 'special_legendre_polynomial_p',
+    'special_log_ndtr', 'special_modified_bessel_i0', 'special_modified_bessel_i1',
+    'special_modified_bessel_k0', 'special_modified_bessel_k1', 'special_ndtri',
+    'special_scaled_modified_bessel_k0', 'special_scaled_modified_bessel_k1',
+    'special_shifted_chebyshev_polynomial_t', 'special_shifted_chebyshev_polynomial_u',
+    'special_shifted_chebyshev_polynomial_v', 'special_shifted_chebyshev_polynomial_w',
+    'special_spherical_bessel_j0', 'special_xlog1py', 'special_zeta', 'sqrt', 'sqrt_', 'square',
+    'square_', 'stack', 'strides', 'sub', 'sub_', 'subtract', 'subtract_', 'tan', 'tan_', 'tanh',
+    'tanh_', 'tanh_backward', 'threshold', 'threshold_', 'threshold_backward', 'to', 'total_numel',
+    'trace', 'tril', 'tril_', 'triu', 'triu_', 'true_divide', 'true_divide_', 'trunc', 'trunc_',
+    'unpack', 'unpack_into', 'where', 'xlogy', 'xlogy_']
 
 class _Pointwise:
     def foreach(self, *args: Any, **kwargs: Any) -> Any:
@@ -389,6 +400,14 @@ class _deg2rad_(_Pointwise):
     def __call__(self, input: Tensor | complex) -> Tensor:
         """As PyTorch's `deg2rad_`, in one launch for any layout."""
 deg2rad_: _deg2rad_
+class _digamma(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `digamma`, in one launch for any layout."""
+digamma: _digamma
+class _digamma_(_Pointwise):
+    def __call__(self, input: Tensor | complex) -> Tensor:
+        """As PyTorch's `digamma_`, in one launch for any layout."""
+digamma_: _digamma_
 class _div(_Pointwise):
     def __call__(self, input: Tensor | complex, other: Tensor | complex, *, rounding_mode: str | None = None, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `div`, in one launch for any layout."""
@@ -1133,6 +1152,22 @@ class _special_bessel_y1(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_bessel_y1`, in one launch for any layout."""
 special_bessel_y1: _special_bessel_y1
+class _special_chebyshev_polynomial_t(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_chebyshev_polynomial_t`, in one launch for any layout."""
+special_chebyshev_polynomial_t: _special_chebyshev_polynomial_t
+class _special_chebyshev_polynomial_u(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_chebyshev_polynomial_u`, in one launch for any layout."""
+special_chebyshev_polynomial_u: _special_chebyshev_polynomial_u
+class _special_chebyshev_polynomial_v(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_chebyshev_polynomial_v`, in one launch for any layout."""
+special_chebyshev_polynomial_v: _special_chebyshev_polynomial_v
+class _special_chebyshev_polynomial_w(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_chebyshev_polynomial_w`, in one launch for any layout."""
+special_chebyshev_polynomial_w: _special_chebyshev_polynomial_w
 class _special_entr(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_entr`, in one launch for any layout."""
@@ -1141,10 +1176,34 @@ class _special_erfcx(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_erfcx`, in one launch for any layout."""
 special_erfcx: _special_erfcx
+class _special_hermite_polynomial_h(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_hermite_polynomial_h`, in one launch for any layout."""
+special_hermite_polynomial_h: _special_hermite_polynomial_h
+class _special_hermite_polynomial_he(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_hermite_polynomial_he`, in one launch for any layout."""
+special_hermite_polynomial_he: _special_hermite_polynomial_he
+class _special_i0e(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_i0e`, in one launch for any layout."""
+special_i0e: _special_i0e
 class _special_i1(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_i1`, in one launch for any layout."""
 special_i1: _special_i1
+class _special_i1e(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_i1e`, in one launch for any layout."""
+special_i1e: _special_i1e
+class _special_laguerre_polynomial_l(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_laguerre_polynomial_l`, in one launch for any layout."""
+special_laguerre_polynomial_l: _special_laguerre_polynomial_l
+class _special_legendre_polynomial_p(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_legendre_polynomial_p`, in one launch for any layout."""
+special_legendre_polynomial_p: _special_legendre_polynomial_p
 class _special_log_ndtr(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_log_ndtr`, in one launch for any layout."""
@@ -1157,6 +1216,42 @@ class _special_modified_bessel_i1(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_modified_bessel_i1`, in one launch for any layout."""
 special_modified_bessel_i1: _special_modified_bessel_i1
+class _special_modified_bessel_k0(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_modified_bessel_k0`, in one launch for any layout."""
+special_modified_bessel_k0: _special_modified_bessel_k0
+class _special_modified_bessel_k1(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_modified_bessel_k1`, in one launch for any layout."""
+special_modified_bessel_k1: _special_modified_bessel_k1
+class _special_ndtri(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_ndtri`, in one launch for any layout."""
+special_ndtri: _special_ndtri
+class _special_scaled_modified_bessel_k0(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_scaled_modified_bessel_k0`, in one launch for any layout."""
+special_scaled_modified_bessel_k0: _special_scaled_modified_bessel_k0
+class _special_scaled_modified_bessel_k1(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_scaled_modified_bessel_k1`, in one launch for any layout."""
+special_scaled_modified_bessel_k1: _special_scaled_modified_bessel_k1
+class _special_shifted_chebyshev_polynomial_t(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_shifted_chebyshev_polynomial_t`, in one launch for any layout."""
+special_shifted_chebyshev_polynomial_t: _special_shifted_chebyshev_polynomial_t
+class _special_shifted_chebyshev_polynomial_u(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_shifted_chebyshev_polynomial_u`, in one launch for any layout."""
+special_shifted_chebyshev_polynomial_u: _special_shifted_chebyshev_polynomial_u
+class _special_shifted_chebyshev_polynomial_v(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_shifted_chebyshev_polynomial_v`, in one launch for any layout."""
+special_shifted_chebyshev_polynomial_v: _special_shifted_chebyshev_polynomial_v
+class _special_shifted_chebyshev_polynomial_w(_Pointwise):
+    def __call__(self, x: Tensor | complex, n: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_shifted_chebyshev_polynomial_w`, in one launch for any layout."""
+special_shifted_chebyshev_polynomial_w: _special_shifted_chebyshev_polynomial_w
 class _special_spherical_bessel_j0(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_spherical_bessel_j0`, in one launch for any layout."""
@@ -1165,6 +1260,10 @@ class _special_xlog1py(_Pointwise):
     def __call__(self, input: Tensor | complex, other: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_xlog1py`, in one launch for any layout."""
 special_xlog1py: _special_xlog1py
+class _special_zeta(_Pointwise):
+    def __call__(self, input: Tensor | complex, other: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_zeta`, in one launch for any layout."""
+special_zeta: _special_zeta
 class _sqrt(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `sqrt`, in one launch for any layout."""

@@ -98,7 +98,8 @@ def _launch(members: Sequence[ListMember], turns: Sequence[int]) -> ListLaunch:
 
 def _tiles(work: Work) -> int:
     moving = sum(any(view.strides) for view in work.views.values())
-    return int(triton.cdiv(tiling.RULES.list_accesses, max(moving, 1)))
+    least = max(tiling.RULES.list_accesses, len(work.operands))  # each is a cell to read
+    return int(triton.cdiv(least, max(moving, 1)))
 
 
 def _writes(members: Sequence[ListMember], count: int) -> bool:
