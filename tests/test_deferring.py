@@ -108,6 +108,7 @@ FUNCTIONS = {
     "closure in vmap": lambda x, y: torch.vmap(lambda row, z=gate(x, y): z @ row)(x),  # noqa: B008
     "our own op": lambda x, y: tritonops.fused.swiglu(x, gate(x, y) @ x.T @ x),
     "copy": lambda x, y: copy.deepcopy(gate(x, y).detach()) @ y + x[:, 0],
+    "random": lambda x, y: (torch.manual_seed(0), gate(x, y) * torch.rand_like(x))[1],
     "gradient inside": lambda x, y: torch.autograd.grad(gate(x, y), x, x, create_graph=True),
 }
 NAMED = [overwrites_an_input, writes_through_a_view, hooks_and_attributes, changes_grad_mode]

@@ -112,7 +112,7 @@ def token_losses(
     (x, norm), classes = _shifted(x), x.shape[-1]
 
     def weighted(shares: Any) -> Tensor:
-        terms = (norm.unsqueeze(-1) - x) * shares
+        terms: Tensor = (norm.unsqueeze(-1) - x) * shares
         return (terms if weight is None else terms * weight).sum(-1)
 
     if target.is_floating_point():

@@ -161,6 +161,8 @@ def _traced(outcome: Outcome, kinds: tuple[Kind, ...]) -> dict[str, bool] | str:
         # For an index out of range, the model's owner expects PyTorch's error.
         if Gathered in map(type, program.steps) and outcome.entry.function not in _LOSSES:
             return NO_KERNEL
+        if traced.draws and "dropout" not in name_of(outcome.entry.function):
+            return "it draws PyTorch's own random numbers"
         return {
             "is_pointwise": program.is_pointwise,
             "reduces": bool(program.reductions),
