@@ -29,7 +29,9 @@ def surface():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, value)
             if inspect.isclass(value):
-                members = (member for member in vars(value) if member[0] != "_")
+                # PyTorch copies an optimiser's `step` into its class when one is first made.
+                copied = {"step"} if optim.Optimizer in value.__mro__[1:] else set()
+                members = (member for member in vars(value).keys() - copied if member[0] != "_")
                 yield from (described(f"{path}.{m}", getattr(value, m)) for m in members)
 
 

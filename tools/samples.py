@@ -36,4 +36,4 @@ def sample(name, dtype, device="cpu"):
     if name.startswith(("bitwise", "gcd", "lcm")):
         dtype = getattr(torch, f"int{8 * dtype.itemsize}")
     args = arguments(name, torch.complex64 if name == "conj_physical" else dtype, device)
-    return [args[0] + 1] if name == "acosh" else args
+    return [args[0] + 1, *args[1:]] if name in ("acosh", "special_zeta") else args

@@ -12,13 +12,13 @@ from ..fusion.capture.recording import name_of
 from ..planning.builder import PLAIN_TENSORS
 from ..runtime.draws import KEYS
 from ..runtime.plan import Values
-from ..runtime.surroundings import Surroundings
 from ..runtime.torch_state import autocast_dtype, eager_state, in_forward_mode
 from . import logits
 from .deferred import Call, Deferred, real, results_of
 from .groups import Group
 from .outcomes import NotData, Outcome, Signature, encode, meta_of, outcome_of
 from .report import Ledger
+from .surroundings import Surroundings
 
 GROUP_LIMIT = 64  # calls, so that a long recurrence repeats its kernels
 

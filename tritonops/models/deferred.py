@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
 from ..fusion.compiler.tracing import gradients
-from ..runtime.surroundings import is_outside_function
 from .outcomes import Outcome
 from .roles import Role, role
+from .surroundings import is_outside_function
 
 Source = tuple["Call", int]  # one of a call's results
 

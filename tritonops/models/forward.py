@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ..runtime.device import INTERPRETED, device_type
 from ..runtime.plan import Values
-from ..runtime.surroundings import dynamo_callback, has_function_mode, has_users_mode
 from ..runtime.torch_state import eager_state
 from .barriers import barriers
 from .report import Ledger
+from .surroundings import dynamo_callback, has_function_mode, has_users_mode
 from .watcher import Watcher
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..dispatch.cache import Bounded
-from ..runtime.surroundings import Surroundings, present_state
 from .deferred import Call
-from .pieces import Node, Value
-from .regions import Region, regions_of
+from .making.pieces import Node, Value
+from .making.regions import Region, regions_of
 from .report import Ledger
+from .surroundings import Surroundings, present_state
 
 _regions: Bounded[list[Region]] = Bounded(4096)
 

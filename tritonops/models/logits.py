@@ -13,8 +13,8 @@ from ..fusion.capture.recording import name_of
 from ..runtime.torch_state import autocast_dtype
 from .deferred import Call, Deferred
 from .groups import Group
+from .making.regions import bytes_of
 from .outcomes import Outcome
-from .regions import bytes_of
 
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
 

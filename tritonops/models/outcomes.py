@@ -22,7 +22,7 @@ from ..fusion.compiler.tracing import Request, trace_once
 from ..planning.refusals import Unsupported
 from ..runtime.device import device_type
 from ..runtime.plan import Values
-from ..runtime.surroundings import storage_of
+from .surroundings import storage_of
 
 Meta = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...], bool]  # and `requires_grad`
 NO_KERNEL = "no kernel of ours does that"

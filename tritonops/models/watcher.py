@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ..runtime.plan import Values
-from ..runtime.surroundings import present_state, storage_of
 from .batches import Batch
 from .deferred import Deferred, real
+from .making.saving import keep_from_write, saved
 from .roles import Role, role
-from .saving import keep_from_write, saved
+from .surroundings import present_state, storage_of
 
 
 class Watcher(TorchFunctionMode):

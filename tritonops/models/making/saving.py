@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.plan import Values
-from ..runtime.surroundings import storage_of
+from ...runtime.plan import Values
+from ..surroundings import storage_of
 
 
 class _Saved(threading.local):

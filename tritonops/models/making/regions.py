@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fusion.capture.recording import name_of
-from ..planning.refusals import Refusal, Unsupported
-from ..runtime.plan import Keeping
-from .outcomes import Meta
+from ...fusion.capture.recording import name_of
+from ...planning.refusals import Refusal, Unsupported
+from ...runtime.plan import Keeping
+from ..outcomes import Meta
 from .pieces import Node, Piece, Value
 from .saving import adopt, saving
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..dispatch.cache import Bounded
-from ..fusion.capture.recording import name_of
-from ..fusion.capture.tape import Entry, Tape
-from ..fusion.compiler.program import Load
-from ..fusion.tape_op import TapeOp
-from ..runtime.plan import Values
-from .outcomes import Meta, Outcome, example_of, kind_of
+from ...dispatch.cache import Bounded
+from ...fusion.capture.recording import name_of
+from ...fusion.capture.tape import Entry, Tape
+from ...fusion.compiler.program import Load
+from ...fusion.tape_op import TapeOp
+from ...runtime.plan import Values
+from ..outcomes import Meta, Outcome, example_of, kind_of
 
 Value = int | tuple[int, int]  # one of a group's real tensors, or a result of one of its calls
 _TAKE_SIZES = {"view", "reshape", "expand", "repeat", "narrow", "unflatten", "__getitem__"}
