@@ -234,3 +234,37 @@ def test_the_demo(capsys):
     with launches():
         runpy.run_path(str(ROOT / "examples/demo.py"))
     assert torch.cuda.get_device_name() in capsys.readouterr().out
+
+
+def test_a_fused_model_and_its_optimiser():
+    def losses(device, module, **options):
+        torch.manual_seed(0)
+        layers = torch.nn.Embedding(24, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 24)
+        model, tokens = Classifier(*layers).to(device), torch.arange(16).to(device)
+        report, found = device == "cuda" and tritonops.fuse_model(model), []
+        optimiser = module.AdamW(model.parameters(), 0.1, **options)
+        for _ in range(4):
+            (loss := model(tokens)).backward()
+            optimiser.step(), optimiser.zero_grad(), found.append(loss.item())
+        assert not report or len(report.fused) == 3
+        return found
+
+    torch.testing.assert_close(
+        losses("cuda", tritonops.optim, max_grad_norm=1e9),
+        losses("cpu", torch.optim),
+        rtol=1e-4,
+        atol=0,
+    )
+
+
+class Classifier(torch.nn.Sequential):
+    def forward(self, tokens):
+        return torch.nn.functional.cross_entropy(super().forward(tokens), tokens)
+
+
+def test_stochastic_rounding_takes_its_key_from_the_host():
+    weights = torch.ones(4096, dtype=torch.bfloat16).cuda().requires_grad_()
+    weights.grad = torch.ones(4096, dtype=torch.bfloat16).cuda()
+    with launches(1):
+        tritonops.optim.SGD([weights], 2**-10, rounding="stochastic").step()
+    assert 900 < (weights.cpu() < 1).sum() < 1150  # a quarter of the way to the next value

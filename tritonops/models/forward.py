@@ -63,13 +63,18 @@ class Forward:
             Forward(replica, self.name, self.reason, self.vocabularies, self.ledger).install()
         return replica
 
+    def plain(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
     @property
-    def plain(self) -> Any:
+    def _bound(self) -> Any:
         return self.inner or type(self.module).forward.__get__(self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.plain)
+        return inspect.signature(self._bound)
 
     @property
     def __func__(self) -> Any:
@@ -84,7 +89,7 @@ class Forward:
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__self__", "__globals__"):
-            return getattr(self.plain, name)
+            return getattr(self._bound, name)
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
