@@ -69,10 +69,19 @@ def is_quick(sample, dtype):
     return is_dense and first.numel() < 3000 and all(t.shape == first.shape for t in others)
 
 
+def within_limits(info, sample):
+    """A degree, and zeta's arguments, are taken up to the 2 ** 20 that the docs state."""
+    if "polynomial" in info.name or "zeta" in info.name:
+        for x in tensors_in(sample.args, sample.input if "zeta" in info.name else ()):
+            if (is_beyond := ~(x.double().abs() <= 2**20)).any():
+                x.masked_fill_(is_beyond, 3)
+    return sample
+
+
 def inputs_of(info, dtype, quick):
     for n, sample in enumerate(info.reference_inputs(DEVICE, dtype)):
         if not quick or n == 0 or is_quick(sample, dtype):
-            yield sample
+            yield within_limits(info, sample)
     if not quick:
         for sample in info.sample_inputs(DEVICE, dtype):
             yield sample.noncontiguous()
@@ -121,7 +130,7 @@ def assert_close(info, sample, result, n, expected):
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape), sample
     if result.dtype not in (*FLOATS, *COMPLEX):
         return assert_same(result, expected)
-    limits = tolerances(info, result.dtype)
+    limits, dtype = tolerances(info, result.dtype), result.dtype
     result, expected = (
         t.to(torch.promote_types(t.dtype, torch.float64)) for t in (result, expected)
     )
@@ -131,7 +140,9 @@ def assert_close(info, sample, result, n, expected):
     is_close = torch.isclose(result, expected, equal_nan=True, **limits)
     if not is_close.all():
         widened = sample.transform(lambda t: widen(t) if isinstance(t, torch.Tensor) else t)
-        expected = expected.where(is_close, call(info.op, widened)[n].to(expected.dtype))
+        exact = call(info.op, widened)[n].to(expected.dtype)
+        exact = exact.where(exact.to(dtype).isfinite(), exact.to(dtype))  # which may overflow
+        expected = expected.where(is_close, exact)
     torch.testing.assert_close(
         result, expected, equal_nan=True, **limits, msg=lambda m: f"{m}\n{sample}"
     )
