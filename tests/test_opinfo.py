@@ -70,10 +70,10 @@ def is_quick(sample, dtype):
 
 
 def within_limits(info, sample):
-    """A degree, and zeta's arguments, are taken up to the 2 ** 20 that the docs state."""
+    """A loop runs as long as a degree, or zeta's argument: too long for the simulator."""
     if "polynomial" in info.name or "zeta" in info.name:
         for x in tensors_in(sample.args, sample.input if "zeta" in info.name else ()):
-            if (is_beyond := ~(x.double().abs() <= 2**20)).any():
+            if (is_beyond := ~(x.double().abs() <= 2**9)).any():
                 x.masked_fill_(is_beyond, 3)
     return sample
 
