@@ -257,6 +257,29 @@ def test_a_fused_model_and_its_optimiser():
     )
 
 
+@pytest.mark.parametrize("rounding", ["nearest", "kahan"])
+def test_a_captured_step_follows_its_gradients_step_count_and_learning_rate(rounding):
+    def trained(is_captured):
+        torch.manual_seed(0)
+        params = [rand(n, dtype=torch.bfloat16, requires_grad=True) for n in (5, 300)]
+        lr, graph = torch.tensor(0.1).cuda(), torch.cuda.CUDAGraph()
+        options = {"capturable": True, "max_grad_norm": 1.0, "rounding": rounding}
+        optimiser = tritonops.optim.AdamW(params, lr, **options)
+        for param in params:
+            param.grad = param.detach().clone()
+        optimiser.step()
+        if is_captured:
+            with torch.cuda.graph(graph), launches():
+                optimiser.step()
+        for _ in range(3):
+            lr.mul_(0.5), [param.grad.copy_(rand(len(param))) for param in params]
+            graph.replay() if is_captured else optimiser.step()
+        assert [optimiser.state[param]["step"].item() for param in params] == [4, 4]
+        return torch.cat(params)
+
+    assert_same(trained(True), trained(False))
+
+
 class Classifier(torch.nn.Sequential):
     def forward(self, tokens):
         return torch.nn.functional.cross_entropy(super().forward(tokens), tokens)

@@ -206,6 +206,54 @@ def test_peak_memory_is_one_chunk_whatever_the_tokens():
     assert peak(8192) <= min(0.15 * 8192 * 8192 * 4, 1.01 * peak(2048))
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "classes, options", [(50257, {}), (1000, {"softcap": 2.0, "label_smoothing": 0.1})]
+)
+def test_one_launch_gives_a_chunks_losses_and_overwrites_it_with_its_gradient(classes, options):
+    (x, weight), target = leaves((8, 2), (classes, 2), dtype=torch.float32), targets(8)
+    target[:3] = torch.tensor([0, classes - 1, -100])
+    with simulator.record() as recorded:
+        loss = fused.linear_cross_entropy(x, weight, target, **options)
+    (launch,) = (launch for launch in recorded if launch.dram_bytes > 4 * classes)
+    assert launch.dram_bytes <= 2.02 * 8 * classes * 4 and not launch.resources.get("STACK")
+    expected = eager_loss(x, weight, target, **options)
+    torch.testing.assert_close(
+        *([t, *torch.autograd.grad(t, (x, weight))] for t in (loss, expected))
+    )
+
+
+@pytest.mark.parametrize("rows", [lambda x: x, lambda x: x.flip(0)], ids=["own", "others"])
+def test_a_gradient_that_reads_picked_logits_gets_them_before_they_are_overwritten(rows):
+    (x, weight), target = leaves((3, 2), (9000, 2)), targets(3, 1, classes=9000)
+
+    def loss(logits, target):
+        return (logits * rows(logits).gather(-1, target)).sum(-1).square()
+
+    ours, eager = (
+        (lambda x, w: fused.linear_loss(loss, x, w, target)),
+        lambda x, w: loss(x @ w.T, target),
+    )
+    assert_matches_eager(ours, eager, x, weight, **ANY)
+
+
+@pytest.mark.slow
+def test_over_two_billion_logits():
+    """Only the last rows count, so that eager can check them. They begin past 2³¹."""
+    classes, tokens = 2**17, 2**14 + 8
+    (x, weight), target = leaves((tokens, 2), (classes, 2), dtype=bf16), targets(tokens)
+    target[:-8] = -100
+    logits = (x @ weight.T).detach().requires_grad_()
+    with launches():
+        losses = fused.cross_entropy(logits, target, reduction="none")
+        (grad,) = torch.autograd.grad(losses, logits, torch.ones_like(losses))
+    last = logits[-8:].detach().float().requires_grad_()
+    expected = F.cross_entropy(last, target[-8:], reduction="none")
+    assert_same(losses[-8:], expected.bfloat16(), exact=False)
+    assert_same(grad[-8:], torch.autograd.grad(expected.sum(), last)[0].bfloat16(), exact=False)
+    assert not losses[:-8].any() and not grad[:-8].any()
+
+
 def test_logprobs_and_entropy():
     (x, weight, bias), target = leaves((2, 4, 6), (11, 6), (11,)), targets(2, 4)
     bias.data[5], target[target == 5] = -math.inf, 0

@@ -4,6 +4,7 @@ A seed picks an op, dtypes, layouts and a destination. Its cases vary sizes, dat
 so share a few compiled kernels.
 """
 
+import contextlib
 import random
 
 import pytest
@@ -17,11 +18,30 @@ from tritonops.planning.merging import FEW
 
 CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 5
 REAL = [torch.bool, *INTEGERS, *FLOATS, torch.float32, torch.bfloat16]
+REFUSALS = RuntimeError, IndexError
 # Each rounds once, or not at all, so that the results must be equal to the bit.
 UNARY = ["neg", "abs", "sign", "floor", "logical_not", "isnan", "relu", "clone", "square"]
 BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "eq", "lt", "bitwise_xor", "copy_"]
 MATRIX = ["tril", "triu", "tril_", "triu_", "diag_fill", "diag_add", "diag_add_", "batch_diag"]
 LISTS = ["cat", "stack", "pack", "unpack_into", "foreach"]
+VIEWS = {
+    "whole": lambda x: x,
+    "flip": lambda x: x.flip(0, -1),
+    "transpose": lambda x: x.transpose(0, -1),
+    "step": lambda x: x[..., ::2],
+    "roll": lambda x: x.roll(3, -1),
+    "halves": lambda x: torch.cat(x.chunk(2, -1)[::-1], -1),
+    "flatten": lambda x: x.flatten(-2),
+    "tril": lambda x: x.tril(1),
+}
+REDUCTIONS = {
+    "none": lambda x, dim: x * x,
+    "amax": lambda x, dim: x.amax(dim),
+    "argmin": lambda x, dim: x.argmin(dim),
+    "count": lambda x, dim: (x > 0).sum(dim),
+    "all": lambda x, dim: (x > -2).all((0, dim) if dim % x.ndim else dim),
+    "shifted": lambda x, dim: x - x.amin(dim, keepdim=True),
+}
 
 
 class Recipe:
@@ -148,10 +168,34 @@ def list_calls(rng):
         yield name, [*first, *tensors], None
 
 
+def fused_calls(rng):
+    view, reduction = rng.choice([*VIEWS]), rng.choice([*REDUCTIONS])
+    name, rank, dim = f"{reduction} of {view}", rng.randint(2, 4), rng.choice([0, -1, -1])
+    recipe, destination = Recipe(rng, rank, rng.choice(REAL), True), rng.random()
+    recipe.dropped = 0
+
+    def function(x, dim):
+        return REDUCTIONS[reduction](VIEWS[view](x), dim)
+
+    OURS.setdefault(name, tritonops.fuse(function))
+    REFERENCES[name] = lambda *args, out=None: (
+        function(*args) if out is None else out.copy_(function(*args))
+    )
+    for shape in shapes(rng, rank):
+        x, out = recipe(shape), None
+        with contextlib.suppress(*REFUSALS):
+            if destination < 0.5:
+                like = function(on_cpu(x), dim)
+                out = Recipe(random.Random(destination), like.ndim, like.dtype)(like.shape)
+        yield name, [x, dim], out
+
+
 def launches_of(name, args, result):
     touched = result.diagonal(args[-1], -2, -1) if name == "diag_add_" else result
     if not touched.numel():
         return [0]
+    if " of " in name:  # an index takes two folds, and a cut row or a long reduction a buffer
+        return range(1, 7)
     if name in ("cat", "stack") and len(args) <= FEW:
         return [1]
     # A list takes one for each layout that it has, and a slot of a flat buffer is aligned or not.
@@ -166,8 +210,8 @@ def check(name, args, out):
     options, twin_options = ({} if out is None else {"out": o} for o in (out, twins[id(out)]))
     try:
         expected = reference(*(twins[id(arg)] for arg in args), **twin_options)
-    except (RuntimeError, NotImplementedError):
-        with launches(0), pytest.raises(RuntimeError):
+    except REFUSALS as error:
+        with launches(0), pytest.raises(IndexError if type(error) is IndexError else RuntimeError):
             ours(*args, **options)
         return
     with launches(any_number=True) as seen:
@@ -186,5 +230,6 @@ def check(name, args, out):
 def test_stress(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    for call in rng.choice([pointwise_calls] * 6 + [matrix_calls] * 3 + [list_calls])(rng):
+    kinds = [pointwise_calls] * 6 + [matrix_calls] * 3 + [list_calls]
+    for call in (fused_calls if seed % 5 == 4 else rng.choice(kinds))(rng):
         check(*call)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from ..fusion.compiler.tracing import gradients
+from ..fusion.compiler.tracing import RESULT, gradients
 from ..fusion.fuse import FusedOp, fuse
 from ..planning.builder import PLAIN_TENSORS
 from ..runtime.plan import Keeping, Values
@@ -86,6 +86,7 @@ class _Chunk(NamedTuple):
     op: Any
     values: Values  # the op's after the logits, with each tensor as a `slice` at its place
     options: Values
+    result: Any  # the dtype and shape of its first
 
 
 @functools.lru_cache(maxsize=64)
@@ -162,7 +163,8 @@ def _record(
         if not isinstance(found := op.find(values, op.options(values), False), Replay):
             return None
         places = found.plan.result if isinstance(found.plan.result, tuple) else [found.plan.result]
-        shapes = [found.plan.extras[place - found.plan.count].shape for place in places]  # type: ignore[operator,union-attr]
+        results: Any = [found.plan.extras[place - found.plan.count] for place in places]  # type: ignore[operator]
+        shapes = [result.shape for result in results]
         if any(shape[:1] != logits.shape[:1] for shape in shapes):
             got = f"{', '.join(str([*shape]) for shape in shapes)} for {len(logits)} rows"
             raise RuntimeError(f"linear_loss: loss must give one value a row, got {got}")
@@ -170,7 +172,8 @@ def _record(
             slice(tensors.setdefault(id(x), (len(tensors), x))[0]) if isinstance(x, Tensor) else x
             for x in values[1:]
         ]
-        chunks.append(_Chunk(slice(first, first + len(logits)), op, (*rest,), op.options(values)))
+        rows = slice(first, first + len(logits))
+        chunks.append(_Chunk(rows, op, (*rest,), op.options(values), results[0]))
     return chunks, [x for _, x in tensors.values()], structure
 
 
@@ -198,22 +201,41 @@ class _Layer:
                 torch.addmm(self.bias, self.input, self.weight.T, out=logits)
             yield chunk, (logits, *_filled(chunk, self.tensors))
 
+    def evaluate(self, chunk: _Chunk, values: Values, scale: Tensor | None) -> Keeping:
+        """The chunk's results. Given a `scale`, that is pulled back as each row's gradient too."""
+        if scale is not None:
+            grads = (scale.to(chunk.result.dtype).expand(chunk.result.shape),)
+            wanted = (*self._wanted(chunk), RESULT)
+            if found := chunk.op.gradients(values, grads, wanted, overwrites_first=True):
+                self._pass_on(chunk, values[0], found[:-1])
+                return Keeping(found[-1:], ())
+        found = chunk.op.untracked(values, chunk.options)
+        found, kept = found if type(found) is Keeping else (found, ())
+        if scale is not None:
+            self.pull_back(chunk, values + kept, grads)
+        return Keeping(found if isinstance(found, tuple) else (found,), kept)
+
     def pull_back(self, chunk: _Chunk, values: Values, grads: Values) -> None:
-        places = {n: 3 + x.stop for n, x in enumerate(chunk.values, 1) if isinstance(x, slice)}
-        wanted = (0,) * any(self.needs[:3]) + (*[n for n in places if self.needs[places[n]]],)
+        wanted = (*self._wanted(chunk),)
         found = chunk.op.gradients(values, grads, wanted, overwrites_first=True)
         if found is None:
             values = (
                 *[x.detach().requires_grad_() if n in wanted else x for n, x in enumerate(values)],
             )
             found = chunk.op.derivative.backward(values, chunk.options, grads, wanted)
-        for n, grad in zip(wanted, found, strict=True):
-            if n and grad is not None:
-                self._add(places[n], grad)
-            elif not n:
-                self._through_layer(
-                    chunk.rows, torch.zeros_like(values[0]) if grad is None else grad
-                )
+        self._pass_on(chunk, values[0], found)
+
+    def _wanted(self, chunk: _Chunk) -> list[int]:
+        """Which of its values need gradients."""
+        needs = [isinstance(x, slice) and self.needs[3 + x.stop] for x in chunk.values]
+        return [n for n, is_needed in enumerate([any(self.needs[:3]), *needs]) if is_needed]
+
+    def _pass_on(self, chunk: _Chunk, logits: Tensor, grads: Values) -> None:
+        for n, grad in zip(self._wanted(chunk), grads, strict=True):
+            if not n:
+                self._through_layer(chunk.rows, torch.zeros_like(logits) if grad is None else grad)
+            elif grad is not None:
+                self._add(3 + chunk.values[n - 1].stop, grad)
 
     def _add(self, place: int, grad: Tensor) -> None:
         known = self.grads[place]
@@ -269,18 +291,14 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.chunks, ctx.dtype, ctx.divisor, ctx.kept, results = chunks, dtype, divisor, [], []
         with torch.autocast(tensors[0].device.type, enabled=False):
             layer = _Layer(chunks, dtype, tensors, needs)
+            ctx.scale = None
             if any(needs):
                 is_half = dtype == torch.float16
                 ctx.scale = torch.full_like(divisor, FLOAT16_SCALE) if is_half else 1 / divisor
             for chunk, values in layer:
-                found = chunk.op.untracked(values, chunk.options)
-                found, kept = found if type(found) is Keeping else (found, ())
-                results.append(found if isinstance(found, tuple) else (found,))
+                found, kept = layer.evaluate(chunk, values, ctx.scale)
+                results.append(found)
                 ctx.kept.append(kept)
-                if any(needs):
-                    layer.pull_back(
-                        chunk, values + kept, (ctx.scale.to(found.dtype).expand(found.shape),)
-                    )
         ctx.ready = layer.grads if any(needs) else None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)

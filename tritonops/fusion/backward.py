@@ -15,6 +15,7 @@ from ..planning.operands import View
 from ..runtime.plan import Plan, Values
 from ..strides import dimension_order
 from .compiler.program import Load, Program, Result
+from .compiler.tracing import RESULT
 from .schedule.planner import Planner, arguments_of
 
 
@@ -27,7 +28,8 @@ def backward_op(name: str, program: Program, count: int, wanted: Values) -> Op:
         planner, made, places = planned(
             builder, program, given, count, wanted, sizes, overwrites_first
         )
-        return replace(builder.plan(planner.works([*made], [*made.values()])), result=places)
+        works = planner.works([*made], [*made.values()], is_one_launch=RESULT in wanted)
+        return replace(builder.plan(works), result=places)
 
     return Op(name, plan, lambda *_: None, inputs=sys.maxsize)
 
@@ -52,7 +54,7 @@ def planned(
         if isinstance(step := program.steps[result.value.value_index], Load):
             places.append(step.argument)
             continue
-        if result.order is not None:  # which spares autograd a copy
+        if result.order is not None and n != RESULT:  # which spares autograd a copy
             result = result._replace(order=dimension_order(given[n].shape, given[n].strides))
         if overwrites_first and not n and program.results.count(program.results[0]) == 1:
             made[result] = builder.destination(0, "input")

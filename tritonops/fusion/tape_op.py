@@ -25,7 +25,7 @@ from .capture.fakes import Example
 from .capture.tape import Tape
 from .compiler import randomness
 from .compiler.log import Decomposing
-from .compiler.tracing import Request, Trace, gradients, trace
+from .compiler.tracing import RESULT, Request, Trace, gradients, trace
 from .schedule.planner import Planner, arguments_of
 
 PATH_LIMIT = 16  # traces that differ only in their guards
@@ -94,6 +94,7 @@ class TapeOp(Op):
         """For the `wanted` values, or None if no kernel covers this.
 
         With `overwrites_first`, the first value's gradient takes its place where that is safe.
+        `RESULT` among the wanted is given only if one launch can do all that.
         """
         values, kept = values[: self.count], values[self.count :]
         layouts = [(v.shape, v.stride()) if isinstance(v, Tensor) else None for v in values]
@@ -103,6 +104,7 @@ class TapeOp(Op):
             found = None
             with contextlib.suppress(Unsupported):
                 traced, sizes = self.trace(values, grads, wanted)
+                require(RESULT not in wanted or not traced.draws)  # it has no key yet
                 found = (
                     backward_op(self.name, traced.program, self.count + len(grads), wanted),
                     sizes,
@@ -111,6 +113,8 @@ class TapeOp(Op):
         if found and overwrites_first:
             with contextlib.suppress(OverlapError):  # which comes before any launch
                 return found[0](values + grads + kept, (True, *found[1]))  # type: ignore[no-any-return]
+        if RESULT in wanted:
+            return None
         return found and found[0](values + grads + kept, (False, *found[1]))  # type: ignore[no-any-return]
 
     def replay(self, values: Values) -> list[Tensor]:

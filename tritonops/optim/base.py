@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..fusion.fuse import fuse
 from ..fusion.lists import foreach_alike
+from ..ops.publish import foreaches
 from ..planning.builder import PLAIN_TENSORS
 from . import shards
 from .clipping import norm_of, scale_of
@@ -166,7 +167,7 @@ def _advance(steps: list[Tensor]) -> None:
     if steps[0].is_cpu:
         torch._foreach_add_(steps, _ONE, alpha=1.0)  # a number would be wrapped for each
     else:
-        torch._foreach_add_(steps, 1)
+        foreaches["add_"]((steps, 1), ())
 
 
 @fuse

@@ -30,6 +30,7 @@ from .symbols import Sizes, Symbols, example_size
 # Whether these do anything depends on dtypes alone.
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"}
 _CASTS |= {"dropout", "__pos__"}
+RESULT = -1  # as the last of `wanted`, it asks for the first result too
 
 
 class Request(NamedTuple):
@@ -200,7 +201,9 @@ def _play(log: Log, request: Request, values: list[Any]) -> tuple[list[Any], boo
         ]
         with log:
             log.is_backward = True
-            results = gradients(results, grads, [values[n] for n in request.wanted], False)
+            inputs = [values[n] for n in request.wanted if n != RESULT]
+            own = results[: RESULT in request.wanted]
+            results = [*gradients(results, grads, inputs, False), *own]
     return [None if result is None else log.nodes[id(result)] for result in results], reads_layout
 
 

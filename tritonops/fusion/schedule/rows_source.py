@@ -83,6 +83,7 @@ class RowsSource(Source):
         stores = dict(enumerate(self.task.stores))
         wide = {n: s for n, s in stores.items() if s.op or self.tiling.walks[n].by_col}
         last = max([*self.levels, *(self.levels[store.node] + 1 for store in wide.values())])
+        self._compute(self.task.first_picks().values(), LINES)  # as the rows may be overwritten
         if self.tiling.is_peeled:
             self._emit("ends = ends_of(lines, span, TILING)")
         for level in range(1, last + 1):

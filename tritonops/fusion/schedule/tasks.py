@@ -95,6 +95,19 @@ class Task:
     def folds(self) -> list[Fold]:
         return [node for node in self.nodes if isinstance(node, Fold)]
 
+    def first_picks(self) -> dict[Read, int]:
+        """Gathered elements, one a row, that a program can read before it walks its whole rows."""
+        if self.share or not self.folds:
+            return {}
+        by_col, waits = self.variation()[1], list[bool]()
+        for node in self.nodes:
+            waits.append(isinstance(node, Fold) or any(waits[n] for n in operands_of(node)))
+        return {
+            node: n
+            for node, n in self.nodes.items()
+            if isinstance(node, Read) and node.offset.picks and not by_col[n] and not waits[n]
+        }
+
     def variation(self) -> tuple[list[bool], list[bool]]:
         """For each node, whether it changes from row to row, and whether along the row."""
         by_row, by_col = list[bool](), list[bool]()

@@ -1,5 +1,6 @@
 """A task's launch: of the pointwise kernel where that serves, and otherwise of a `rows` kernel."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from .pairs import in_pairs
 from .rows_source import RowsSource
 from .sizing import Sized
 from .source import inlined, scalar_function
-from .tasks import Call, Count, Fold, Given, Node, Read, Task, operands_of
+from .tasks import Call, Count, Fold, Given, Node, Read, Store, Task, operands_of
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,18 @@ class Works:
         for n, store in enumerate(given):
             for other in given[:n]:
                 self.builder.keep_apart(self.view(task, store), self.view(task, other))
-            for read in task.reads:
+            for read in (x for x in task.reads if not self._picks_from(task, x, store)):
                 may_coincide = not read.offset.picks and all(store.offset.strides)
                 self.builder.keep_apart(self.view(task, store), self.view(task, read), may_coincide)
         return bool(given)
+
+    def _picks_from(self, task: Task, read: Read, store: Store) -> bool:
+        """Whether it takes an element of the row that is stored, and does so before the store."""
+        if read.memory != store.memory or read not in task.first_picks():
+            return False
+        (start, strides, picks), (col, *more) = read.offset, task.cols or ()
+        # Since the store covers the tensor, a pick past the row would also be past the tensor.
+        is_whole = math.prod(task.sizes) == math.prod(self.memories[store.memory].shape)
+        row = Linear(start, (*strides[:col], picks[0][1], *strides[col + 1 :]))
+        is_forward = not more and len(picks) == 1 and picks[0][1] > 0
+        return is_whole and is_forward and not store.op and row == store.offset
