@@ -1,4 +1,6 @@
 import gc
+import sys
+import unittest
 from collections import Counter
 from unittest import mock
 
@@ -22,6 +24,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# PyTorch's OpInfo database imports expecttest, only for the base of a class that is not used here.
+sys.modules.setdefault("expecttest", unittest)
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import DEVICE, have_same_strides, launches
 from tritonops import fuse
-
-op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 NAMES = """
 sum mean amax amin max min argmax argmin var std var_mean std_mean norm linalg.vector_norm

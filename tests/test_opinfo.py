@@ -1,23 +1,18 @@
 """Every op that has a twin, on PyTorch's own sample, reference and error inputs."""
 
-import sys
-import unittest
 import warnings
 
 import pytest
 import torch
 from torch.testing._comparison import default_tolerances
+from torch.testing._internal.common_device_type import precisionOverride
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import tritonops
 from tests.support import COMPLEX, DEVICE, FLOATS, TARGET, assert_same, have_same_strides, launches
 from tritonops.ops.publish import formulas
 from tritonops.planning.formats import FORMATS
-
-# PyTorch's OpInfo database imports expecttest, only for the base of a class that is not used here.
-sys.modules.setdefault("expecttest", unittest)
-from torch.testing._internal.common_device_type import precisionOverride  # noqa: E402
-from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")
