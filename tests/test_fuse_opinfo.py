@@ -25,7 +25,7 @@ OPS = [
     and op.variant_test_name not in ("binary", "nuc")  # pointwise, and an SVD
 ]
 # A scatter along more than the row.
-PYTORCHS_BACKWARD = {"gather", "index_select", "take_along_dim", "nn.functional.embedding"}
+PYTORCHS_BACKWARD = {"gather", "index_select", "take_along_dim", "nn.functional.embedding", "trace"}
 
 
 def widened(x):
@@ -44,6 +44,10 @@ def widened(x):
 )
 @pytest.mark.sweep(every=1000)
 def test_samples(op, dtype):
+    def function(x, rest, named):
+        return [*tree_leaves(op.op(x, *rest, **named))]
+
+    fused = fuse(function)  # once, so that nothing kept from one sample may spoil the next
     needs_gradient = dtype.is_floating_point and dtype in op.supported_backward_dtypes(DEVICE)
     for sample in op.sample_inputs(
         DEVICE, dtype, requires_grad=needs_gradient and op.supports_autograd
@@ -51,13 +55,13 @@ def test_samples(op, dtype):
         if sample.kwargs.keys() & {"max_norm", "sparse"}:  # a write to the table; a sparse gradient
             continue
         args = sample.input, sample.args, sample.kwargs
-
-        def function(x, rest, named):
-            return [*tree_leaves(op.op(x, *rest, **named))]
-
+        if op.name == "narrow" and isinstance(sample.args[1], torch.Tensor):
+            with pytest.raises(RuntimeError, match="depends on a tensor's data"):
+                fused(*args)
+            continue
         expected = function(*args)
         with launches(any_number=True) as seen:
-            found = fuse(function)(*args)
+            found = fused(*args)
         assert seen or not any(x.numel() for x in expected), sample.summary()
         assert [(x.dtype, x.shape) for x in found] == [(x.dtype, x.shape) for x in expected]
         exact = function(*(wide := tree_map_only(torch.Tensor, widened, args)))

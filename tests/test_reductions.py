@@ -270,8 +270,9 @@ def test_random_graphs(seed):
             values.append(rng.choice(STEPS)(rng, values[-1], rng.choice(values)))
         return values[-1] * values[1], values[-2].sum(any_dims(rng, values[-2]))
 
-    rng = random.Random(seed)
-    shape = [rng.choice([1, 2, 3, 70]), rng.choice([1, 4, 5]), rng.choice([2, 6, 16, 260])]
-    shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1]])
-    args = (scattered(rng, each, f64).requires_grad_() for each in shapes)
-    check(function, *args, forward=None, backward=None)
+    rng, op = random.Random(seed), fuse(function)
+    for _ in range(2):
+        shape = [rng.choice([1, 2, 3, 70]), rng.choice([1, 4, 5]), rng.choice([2, 6, 16, 260])]
+        shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1]])
+        args = (scattered(rng, each, f64).requires_grad_() for each in shapes)
+        assert_matches_eager(op, function, *args, forward=None, backward=None)

@@ -82,6 +82,36 @@ def test_bits_viewed_as_another_dtype(dtype):
         assert_same(fuse(function)(x), function(x))
 
 
+BY_SIZE = {
+    "split": lambda x: sum(piece.sum() for piece in x.split(4)) * 2,
+    "chunk": lambda x: x.chunk(3)[-1] * 2,
+    "rows": lambda x: torch.stack([row * 2 for row in x + 1]),
+    "unused pieces": lambda x: x.chunk(2)[0].sum() + 1,
+    "a dtype": lambda x: x.to((x[1:].sum(1).squeeze() * x.half().sum(1)[1:]).dtype) * 2,
+}
+
+
+@pytest.mark.parametrize("name", BY_SIZE)
+@pytest.mark.sweep(every=2)
+def test_pieces_and_dtypes_follow_each_calls_sizes(name):
+    op = fuse(BY_SIZE[name])
+    for rows in (5, 2, 9, 1, 4, 5, 2):
+        x = rand(rows, 4).round()
+        for _ in range(3):  # by then, without running the function
+            with launches():
+                assert_same(op(x), BY_SIZE[name](x))
+
+
+def test_the_length_of_a_range_follows_its_step():
+    def function(x, step):
+        return x * len(torch.arange(0, 1, step, device=DEVICE))
+
+    op, x = fuse(function), rand(4)
+    for step in (0.5, 0.25, 0.125):
+        with launches():
+            assert_same(op(x, step), function(x, step))
+
+
 def test_a_lookup_in_a_table_and_indices_out_of_range():
     table, ids = rand(10, 16), torch.tensor([[3, 0], [9, 3]], device=DEVICE)
     check(lambda table, ids: F.layer_norm(table[ids - 10], (16,)), table, ids)

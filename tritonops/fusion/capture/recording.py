@@ -9,6 +9,7 @@ import linecache
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -133,6 +134,7 @@ class Recorder(TorchFunctionMode):
         self.indices = {id(tensor): n for n, tensor in enumerate(self.inputs)}
         self.entries: list[Entry] = []
         self.numbers: list[float] = []  # those that are inputs
+        self.sizes: list[float] = []  # those of them that a shape may depend on
         self.met: list[float] = []  # all that the present call takes
         self.alive: list[weakref.ref[Pending]] = []
         self.is_grad_enabled = torch.is_grad_enabled()
@@ -207,6 +209,8 @@ class Recorder(TorchFunctionMode):
         for place, number in enumerate(self.met):
             if literals[place] is not number:
                 self.numbers.append(number)
+                if type(number) is int or "range" in name_of(func):
+                    self.sizes.append(number)
                 if literals[place] is not None:
                     literals, entry = (*literals[:place], None, *literals[place + 1 :]), None
         self.entries.append(entry := entry or Entry(*key, literals, _users_place()))
@@ -214,6 +218,8 @@ class Recorder(TorchFunctionMode):
             self._try(entry)
             self.following[key] = entry
             self.tapes.count += 1
+        if entry.structure is not None and entry.structure.type in (tuple, list):
+            entry = self.entries[-1] = self._of_present_length(entry)
         self.following = entry.following
         if entry.structure is None:
             return self._pending()
@@ -222,6 +228,19 @@ class Recorder(TorchFunctionMode):
         return entry.structure.unflatten(
             [self._pending() if has else None for has in entry.has_tensors]
         )
+
+    def _of_present_length(self, entry: Entry) -> Entry:
+        """The number of pieces from a `split` or the like depends on sizes. Each has an entry."""
+        if (key := self._layouts()) not in entry.following:
+            self._try(own := replace(entry, following={}))
+            entry.following[key] = entry.following.setdefault(len(own.has_tensors), own)
+            self.tapes.count += 1
+        return entry.following[key]  # type: ignore[no-any-return]
+
+    def _layouts(self) -> Values:
+        """All that a pending tensor's sizes and strides depend on, beside the tape."""
+        self.reads_layout = True
+        return *[(tensor.shape, tensor.stride()) for tensor in self.inputs], *self.sizes
 
     def _literal(self, number: float) -> float | None:
         """A number to compile in: one that the calling code spells out. A wrong guess is undone."""
@@ -238,40 +257,40 @@ class Recorder(TorchFunctionMode):
         return pending  # type: ignore[no-any-return]
 
     def _try(self, entry: Entry) -> None:
-        result = self._catch_up()
+        args, result = self._catch_up().last
+        dtypes = {x.dtype for x in pytree.tree_leaves(args) if isinstance(x, Tensor)}
+        entry.mixes_dtypes = len(dtypes - {torch.bool}) > 1
         if not isinstance(result, Tensor):
             leaves, entry.structure = pytree.tree_flatten(result)
             entry.has_tensors = (*[leaf is not None for leaf in leaves],)
             if not all(isinstance(leaf, Tensor | None) for leaf in leaves):
                 raise Unrecordable(f"it asks for {name_of(entry.function)} of a tensor")
 
-    def _catch_up(self) -> Any:
-        """Play what is new on fake tensors. Gives the last call's result."""
+    def _catch_up(self) -> Player:
+        """Play what is new on fake tensors."""
 
         def fakes() -> Iterator[Tensor]:
             return (Example.of(tensor).empty(tensor.requires_grad) for tensor in self.inputs)
 
-        result = None
         try:
             with faking():
                 self.player = self.player or Player(fakes(), self.given, iter(self.numbers))
                 for entry in self.entries[self.played :]:
-                    result, self.played = self.player.play(entry), self.played + 1
+                    self.player.play(entry)
+                    self.played += 1
         except _DATA_DEPENDENT as error:
             raise self._refusal(f"{error.func} depends on a tensor's data") from None
         except Exception:
             raise Unrecordable() from None  # so that the error is PyTorch's own
-        return result
+        return self.player
 
     def _answer(self, func: Any, values: Values, keywords: Values, role: str) -> Any:
         """A question about a pending tensor."""
         facts = [v.place if type(v) is Pending else self._fact(v) for v in values]
-        if role == "layout":
-            facts += [(tensor.shape, tensor.stride()) for tensor in self.inputs]
-            facts += [number for number in self.numbers if type(number) is int]
+        if role == "layout" or any(entry.mixes_dtypes for entry in self.entries):
+            facts += self._layouts()
         if (key := ("answer", func, keywords, *facts)) not in self.following:
-            self._catch_up()
-            tensors = self.player.tensors  # type: ignore[union-attr]
+            tensors = self._catch_up().tensors
             fakes = [tensors[v.place] if type(v) is Pending else v for v in values]
             self.following[key] = call(func, fakes, keywords)
             self.tapes.count += 1
@@ -307,7 +326,6 @@ class Recorder(TorchFunctionMode):
         return Recording(tape, values, structure, is_repeatable, self.reads_layout)
 
     def _tape(self, results: Sequence[int]) -> Tape:
-        self._catch_up()
-        tensors = self.player.tensors  # type: ignore[union-attr]
+        tensors = self._catch_up().tensors
         differentiable = (*(tensors[n].requires_grad for n in results),)
         return Tape((*self.entries,), self.given, (*self.kinds,), (*results,), differentiable)

@@ -40,6 +40,7 @@ class Entry:
     place: str = ""  # in the user's source, for errors
     structure: pytree.TreeSpec | None = None  # of its result, unless that is one tensor
     has_tensors: tuple[bool, ...] = ()  # for each leaf of that, which is otherwise None
+    mixes_dtypes: bool = False  # then the one that it gives depends on which tensors are 0-dim
     following: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -67,6 +68,7 @@ class Player:
     def __init__(self, inputs: Iterator[Tensor], given: int, numbers: Iterator[float]) -> None:
         self.inputs, self.numbers, self.device = inputs, numbers, device_type() or "cpu"
         self.tensors = [next(inputs) for _ in range(given)]
+        self.last: tuple[list[Any], Any] = [], None  # the last call's arguments and result
 
     def play(self, entry: Entry) -> Any:
         literals = (next(self.numbers) if known is None else known for known in entry.literals)
@@ -81,6 +83,7 @@ class Player:
                 result = call(entry.function, args, entry.keywords)
         leaves = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
         self.tensors += [leaf for leaf in leaves if leaf is not None]
+        self.last = args, result
         return result
 
     def _decode(self, argument: Any, numbers: Iterator[float]) -> Any:

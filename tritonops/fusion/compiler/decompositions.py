@@ -98,6 +98,11 @@ def variance(
 
 @_decomposes(aten.argmax.default, extreme=torch.amax)
 @_decomposes(aten.argmin.default, extreme=torch.amin)
+def place_of_extreme(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    torch._check(x.dtype != torch.bool)  # which PyTorch refuses, but not for fake tensors
+    return first_extreme(x, *args, **kwargs)
+
+
 def first_extreme(x: Tensor, dim: Any = None, keepdim: bool = False, *, extreme: Any) -> Tensor:
     if dim is None or not x.ndim:
         found = first_extreme(x.reshape(-1), 0, extreme=extreme)
