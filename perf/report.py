@@ -102,9 +102,8 @@ def multiples(results):
 
 def steps(results):
     def cell(row, way, key):
-        share = (
-            f" ({row[way][key] / row['eager'][key]:.0%})" * (way != "eager") if way in row else ""
-        )
+        is_compared = way != "eager" and {way, "eager"} <= row.keys()
+        share = f" ({row[way][key] / row['eager'][key]:.0%})" if is_compared else ""
         return f"{row[way][key] / 1e9:.1f}{share}" if way in row else "-"
 
     ways, figures = ["eager", "Liger", "fuse_model"], {"bytes": "moved", "peak": "at the peak"}

@@ -171,7 +171,7 @@ def nll_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, *rest: An
     reduction, ignored, total_weight = rest
     dim, is_counted = min(x.ndim - 1, 1), target != ignored
     share = grad / total_weight if reduction == 1 else grad
-    share = share if weight is None else share * weight[torch.where(is_counted, target, 0)]
+    share = share if weight is None else share * aten.index(weight, [target * is_counted])
     share = torch.where(is_counted, -share, 0)
     share = share.masked_fill(is_counted & ((target < 0) | (target >= x.shape[dim])), math.nan)
     target, share = (t.unsqueeze(dim) if x.ndim > 1 else t for t in (target, share))
