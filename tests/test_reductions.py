@@ -59,6 +59,7 @@ def both_ways(function, *shapes):
 def test_one_pass_each_way(function, shapes, most, count):
     size, recorded = both_ways(function, *shapes)
     assert len(recorded) == count and sum(launch.dram_bytes for launch in recorded) <= most * size
+    assert all(launch.coalescing >= 0.9 for launch in recorded if launch.dram_bytes > size)
 
 
 @pytest.mark.simulator

@@ -124,6 +124,9 @@ def read(operands, part, indices, TILING: tl.constexpr, SPEC: tl.constexpr, IS_W
             if WALK.by_row and not WALK.by_col and TILING.rows.block == 1:
                 # As a scalar, which Triton does not load again for each element of a thread.
                 stored = tl.load(operands[SPEC.operand] + tl.max(offsets))
+            elif WALK.by_row and not WALK.by_col and not TILING.transposed:
+                inside = tl.max(part[1].to(tl.int32), 1) > 0  # nor a tensor of one dimension
+                stored = tl.load(operands[SPEC.operand] + tl.max(offsets, 1), inside)[:, None]
             elif WALK.by_row or WALK.by_col:
                 stored = tl.load(operands[SPEC.operand] + offsets, mask_of(part, WALK))
             else:
