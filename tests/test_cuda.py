@@ -280,6 +280,24 @@ def test_a_captured_step_follows_its_gradients_step_count_and_learning_rate(roun
     assert_same(trained(True), trained(False))
 
 
+def test_a_linear_loss_sums_bfloat16_products_in_float32_with_no_wait():
+    x, weight = (rand(n, 16, dtype=torch.bfloat16, requires_grad=True) for n in (64, 40))
+    target = torch.arange(64).cuda() % 40
+
+    def gradients():
+        loss = tritonops.fused.linear_cross_entropy(x, weight, target, chunk_bytes=640)
+        return torch.autograd.grad(loss, (x, weight))
+
+    with launches():
+        found = gradients()
+    plain = [t.detach().cpu().requires_grad_() for t in (x, weight)]
+    expected = torch.autograd.grad(F.cross_entropy(F.linear(*plain).float(), target.cpu()), plain)
+    for ours, eagers in zip(found, expected, strict=True):
+        assert_same(ours, eagers, exact=False)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), launches():  # which fails on a synchronisation
+        gradients()
+
+
 class Classifier(torch.nn.Sequential):
     def forward(self, tokens):
         return torch.nn.functional.cross_entropy(super().forward(tokens), tokens)

@@ -84,6 +84,12 @@ def _copy(target, source, non_blocking=False):
     return aten.copy_.default.redispatch(keys, target, source, non_blocking)
 
 
+def _widening_addmm(total, a, b, out_dtype, *, out, **factors):
+    """Which the CPU lacks."""
+    assert a.dtype == b.dtype and out.dtype == out_dtype and total.dtype in (a.dtype, out_dtype)
+    return _compute(aten.addmm.out, *(x.to(out_dtype) for x in (total, a, b)), out=out, **factors)
+
+
 def _register(kernels):
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
@@ -111,6 +117,7 @@ def install():
             op = getattr(getattr(aten, name), overload or "default")
             if not op.is_view:
                 kernels[op] = functools.partial(_compute, op)
+    kernels[aten.addmm.dtype_out] = _widening_addmm
     _libraries.update(all=_register(kernels), copy=_register({aten.copy_.default: _copy}))
     torch.backends.cudnn.enabled = False
     for kind in ("flash", "mem_efficient", "cudnn"):
