@@ -19,6 +19,8 @@ FUNCTIONS = {
     "softmax": softmax.LigerSoftmaxFunction.apply,
     "cross_entropy": lambda x, t: cross_entropy.LigerCrossEntropyFunction.apply(x, t, None)[0],
 }
+if torch.cuda.is_available():
+    del FUNCTIONS["cross_entropy"]  # it waits for the device, so no CUDA graph can time it
 
 SUM_OFF_CUDA = "grad_weight += torch.mm(grad_logits_chunk.t(), _input_chunk).float()"
 SUM_ON_CUDA = "grad_weight.addmm_(grad_logits_chunk.t(), _input_chunk)"
