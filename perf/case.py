@@ -27,7 +27,8 @@ class Case:
     has_backward: bool = False  # then the last argument is the result's gradient
 
     def timed_arguments(self):
-        return self.make(self.small if IS_REHEARSAL else self.full)
+        least = 2 if self.kind == "rows" else self.small  # whose counts need thousands
+        return self.make(least if IS_REHEARSAL else self.full)
 
     def calling(self, function):
         def both_ways(*args):
