@@ -28,6 +28,17 @@ def test_a_small_view_that_spans_more_than_32_bits():
         assert_same(tritonops.tril_(x, -1)[:2], small.tril(-1)[:2])
 
 
+def test_a_loss_of_rows_that_span_more_than_32_bits():
+    x = torch.empty_strided((3, 64), (2**30 + 64, 1), dtype=torch.bfloat16, device=DEVICE)
+    x, target = x.copy_(rand(3, 64)).requires_grad_(), torch.tensor([0, 63, 9], device=DEVICE)
+    with launches():
+        loss = tritonops.fused.cross_entropy(x, target)
+        (grad,) = torch.autograd.grad(loss, x)
+    expected = torch.nn.functional.cross_entropy(x.float(), target)
+    assert_same(loss, expected.bfloat16(), exact=False)
+    assert_same(grad, *torch.autograd.grad(expected, x), exact=False)
+
+
 @pytest.mark.parametrize("stride, bits", [(2**31 - 80, "i32"), (2**31 - 48, "i64")])
 def test_offsets_are_64_bit_only_when_needed(stride, bits):
     @tritonops.elementwise
