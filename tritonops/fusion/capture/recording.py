@@ -205,7 +205,7 @@ class Recorder(TorchFunctionMode):
         key = func, arguments, keywords, torch.is_grad_enabled(), autocast_dtype()
         known: Any = self.following.get(key)
         entry = known
-        literals = entry.literals if entry else (*map(self._literal, self.met),)
+        literals = entry.literals if entry else (*[self._literal(func, x) for x in self.met],)
         for place, number in enumerate(self.met):
             if literals[place] is not number:
                 self.numbers.append(number)
@@ -242,10 +242,11 @@ class Recorder(TorchFunctionMode):
         self.reads_layout = True
         return *[(tensor.shape, tensor.stride()) for tensor in self.inputs], *self.sizes
 
-    def _literal(self, number: float) -> float | None:
+    def _literal(self, func: Any, number: float) -> float | None:
         """A number to compile in: one that the calling code spells out. A wrong guess is undone."""
         is_spelled = any(number is constant for constant in _users_frame().f_code.co_consts)
         is_size = self.reads_layout and any(number in tensor.shape for tensor in self.inputs)
+        is_size &= "pow" not in name_of(func)  # torch 2.11 cannot differentiate a symbol's power
         is_given = is_size or any(number is argument for argument in self.arguments)
         return number if is_spelled and not is_given else None
 
