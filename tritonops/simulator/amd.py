@@ -8,6 +8,7 @@ import functools
 import re
 from typing import Any
 
+from triton._C import libtriton
 from triton._C.libtriton import llvm
 
 from .machine import HERE, Code, build, machine
@@ -22,7 +23,7 @@ _NOISE = re.compile(
 )
 _ACCESS = re.compile(
     rf"(?P<head>.*?\b(?:load (?:atomic |volatile )*(?P<loaded>{_TYPE}), "
-    rf"|store (?:atomic |volatile )*(?P<stored>{_TYPE}) .*, |atomicrmw \w+ |cmpxchg ))"
+    rf"|store (?:atomic |volatile )*(?P<stored>{_TYPE}) .*?, |atomicrmw \w+ |cmpxchg ))"
     r"ptr addrspace\((?P<space>[13])\) (?P<pointer>[%@][\w.]+|\w+[\w ]*\(.*\))"
     rf"(?P<rest>(?:, (?P<updated>{_TYPE}))?.*, align (?P<alignment>\d+))"
 )
@@ -49,6 +50,15 @@ def _intrinsics() -> ctypes.CDLL:
     return ctypes.CDLL(build(source, "g++", "-xc++", "-std=c++17", "-O2"), ctypes.RTLD_GLOBAL)
 
 
+@functools.cache
+def _register_x86() -> None:
+    """Triton 3.9's `init_targets` leaves it out, and 3.6 hides LLVM's own functions."""
+    llvm.init_targets()
+    for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter"):
+        if register := getattr(ctypes.CDLL(libtriton.__file__), f"LLVMInitializeX86{part}", None):
+            register()
+
+
 def code_of(ir: str, contracts: bool) -> Code:
     _intrinsics()
     ir, sites = _instrumented(_without_lane_reads(_NOISE.sub("", ir)))
@@ -61,8 +71,8 @@ def code_of(ir: str, contracts: bool) -> Code:
     ir = re.sub(r"(?m)^(@\S+ = )linkonce_odr \w+ ", r"\1internal ", ir) + _RUNTIME + _entry(ir)
 
     def assemble(ir: str) -> str:
-        llvm.init_targets()
-        count = llvm.translate_to_asm.__doc__.count("arg") - 4  # which varies with Triton
+        _register_x86()
+        count = llvm.translate_to_asm.__doc__.count(": ") - 4  # which varies with Triton
         options: list[Any] = [[], contracts, False, False][:count]
         text = llvm.translate_to_asm(ir, "x86_64-pc-linux-gnu", "x86-64-v3", "", *options)
         return re.sub(r"(?m)^\s*\.(file|addrsig|prefalign).*", "", text)  # which gas may not know
