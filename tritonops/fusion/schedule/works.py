@@ -160,7 +160,8 @@ class Works:
         """Whether it takes an element of the row that is stored, and does so before the store."""
         if read.memory != store.memory or read not in task.first_picks():
             return False
-        (start, strides, picks), (col, *more) = read.offset, task.cols or ()
+        start, strides, picks = read.offset
+        col, *more = sorted(task.cols or frozenset[int]())
         # Since the store covers the tensor, a pick past the row would also be past the tensor.
         is_whole = math.prod(task.sizes) == math.prod(self.memories[store.memory].shape)
         row = Linear(start, (*strides[:col], picks[0][1], *strides[col + 1 :]))
