@@ -12,6 +12,7 @@ from typing import Any
 from ..dispatch.op import Op
 from ..planning.builder import PlanBuilder
 from ..planning.operands import View
+from ..planning.refusals import require
 from ..runtime.plan import Plan, Values
 from ..strides import dimension_order
 from .compiler.program import Load, Program, Result
@@ -28,7 +29,8 @@ def backward_op(name: str, program: Program, count: int, wanted: Values) -> Op:
         planner, made, places = planned(
             builder, program, given, count, wanted, sizes, overwrites_first
         )
-        works = planner.works([*made], [*made.values()], is_one_launch=RESULT in wanted)
+        works = planner.works([*made], [*made.values()])
+        require(RESULT not in wanted or len(works) == 1, "several launches")
         return replace(builder.plan(works), result=places)
 
     return Op(name, plan, lambda *_: None, inputs=sys.maxsize)

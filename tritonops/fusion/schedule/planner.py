@@ -62,15 +62,10 @@ class Planner:
         return View(-1, result.value.dtype, value.shape, strides)
 
     def works(
-        self,
-        results: Sequence[Result],
-        views: Sequence[View],
-        keeps: bool = False,
-        is_one_launch: bool = False,
+        self, results: Sequence[Result], views: Sequence[View], keeps: bool = False
     ) -> list[Work]:
         """`keeps` has them store the long rows' reductions too, which `kept_views` then gives."""
         self.schedule(results, views, keeps)
-        require(not is_one_launch or len(self.tasks) == 1, "several launches")
         require(not self.builder.is_list or not self.sized.buffers, "launches that must take turns")
         for index in dict.fromkeys(
             s.memory for task in self.tasks for s in task.stores if s.memory < 0
