@@ -269,7 +269,7 @@ def test_a_captured_step_follows_its_gradients_step_count_and_learning_rate(roun
             param.grad = param.detach().clone()
         optimiser.step()
         if is_captured:
-            with torch.cuda.graph(graph), launches():
+            with torch.cuda.graph(graph), launches(4):  # two for the norm, the counts, the update
                 optimiser.step()
         for _ in range(3):
             lr.mul_(0.5), [param.grad.copy_(rand(len(param))) for param in params]
@@ -288,7 +288,7 @@ def test_a_linear_loss_sums_bfloat16_products_in_float32_with_no_wait():
         loss = tritonops.fused.linear_cross_entropy(x, weight, target, chunk_bytes=640)
         return torch.autograd.grad(loss, (x, weight))
 
-    with launches():
+    with launches(11):  # the count, 8 chunks, and the scaling of 2 gradients
         found = gradients()
     plain = [t.detach().cpu().requires_grad_() for t in (x, weight)]
     expected = torch.autograd.grad(F.cross_entropy(F.linear(*plain).float(), target.cpu()), plain)

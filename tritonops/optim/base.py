@@ -143,7 +143,9 @@ class Optimizer(torch.optim.Optimizer):
             names, columns = [*names, "key"], [*columns, [key_of(group["seed"], n) for n in places]]
         norm = None if group["max_grad_norm"] is None else self.grad_norm
         norm = None if norm is None else norm.to(params[0].device)
-        return (self, group, names, norm, *columns), (columns[0], *written)
+        # Here, since a fused function that asks for a rank is run for each parameter apart.
+        settings = {name: _as_scalar(value) for name, value in group.items() if name != "params"}
+        return (self, settings, names, norm, *columns), (columns[0], *written)
 
     def _state_of(
         self, params: list[Tensor], names: Sequence[str], group: Group
@@ -187,8 +189,7 @@ def _stepped(
         grad = grad * scale_of(norm, group["max_grad_norm"])
     if is_compensated := "compensation" in state:
         param = param + state["compensation"]
-    settings = {name: _as_scalar(value) for name, value in group.items() if name != "params"}
-    param = optimiser.update(param, grad, state, settings)
+    param = optimiser.update(param, grad, state, group)
     if is_compensated:
         exact, param = param, param.bfloat16().float()
         state["compensation"] = torch.where(param.isfinite(), exact - param, 0)
