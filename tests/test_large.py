@@ -33,6 +33,7 @@ def test_a_loss_of_rows_that_span_more_than_32_bits():
     x, target = x.copy_(rand(3, 64)).requires_grad_(), torch.tensor([0, 63, 9], device=DEVICE)
     with launches():
         loss = tritonops.fused.cross_entropy(x, target)
+    with launches():
         (grad,) = torch.autograd.grad(loss, x)
     expected = torch.nn.functional.cross_entropy(x.float(), target)
     assert_same(loss, expected.bfloat16(), exact=False)

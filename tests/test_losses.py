@@ -246,6 +246,7 @@ def test_over_two_billion_logits():
     logits = (x @ weight.T).detach().requires_grad_()
     with launches():
         losses = fused.cross_entropy(logits, target, reduction="none")
+    with launches():
         (grad,) = torch.autograd.grad(losses, logits, torch.ones_like(losses))
     last = logits[-8:].detach().float().requires_grad_()
     expected = F.cross_entropy(last, target[-8:], reduction="none")
