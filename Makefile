@@ -9,7 +9,7 @@ PYTHON = .venv/bin/python
 ENVIRONMENT = .venv/ready
 endif
 
-.PHONY: demo test test-full lint docs perf gpu-check
+.PHONY: demo test test-full mutants lint docs perf gpu-check
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/demo.py
@@ -22,6 +22,9 @@ test-full: $(ENVIRONMENT)
 	TRITONOPS_SIMULATOR_TARGET=gfx942 $(PYTEST) -n auto --dist worksteal -p tools.journal \
 		--journal=$(OUT)/gfx942.journal
 
+mutants: $(ENVIRONMENT)
+	$(PYTHON) -m tools.mutants
+
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
@@ -33,10 +36,11 @@ docs: $(ENVIRONMENT)
 perf: $(ENVIRONMENT)
 	$(PYTHON) -m perf.peers
 	rm -f $(OUT)/perf.json
-	$(PYTEST) perf --benchmark-quiet --results=$(OUT)/perf.json
+	$(PYTEST) perf --results=$(OUT)/perf.json
 
-gpu-check: $(ENVIRONMENT)
-	$(PYTHON) -m tools.gpu_check $(OUT) $(MINUTES)
+# It installs nothing, as a machine with a GPU may have no network.
+gpu-check:
+	$(if $(ENVIRONMENT),$(if $(wildcard $(ENVIRONMENT)),$(PYTHON),python3),$(PYTHON)) -m tools.gpu_check $(OUT) $(MINUTES)
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv

@@ -1,8 +1,9 @@
-"""Fine-tune a pretrained model with and without `fuse_model`, and generate from both."""
+"""Fine-tune a pretrained model through `fuse_model` and `tritonops.optim`, beside the plain one."""
 
 import copy
 
 import torch
+from torch.profiler import profile
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tritonops
@@ -10,28 +11,48 @@ import tritonops
 TEXT = "A kernel that is bound by memory gets faster only by moving fewer bytes."
 
 
-def tuned(model, tokenizer):
-    """Each step's loss, and what it then writes."""
-    tokens = tokenizer(TEXT, return_tensors="pt").input_ids.to(model.device)
-    optimiser, losses = torch.optim.AdamW(model.parameters(), 5e-5), []
-    for _ in range(4):
-        (loss := model(tokens, labels=tokens).loss).backward()
-        optimiser.step(), optimiser.zero_grad(), losses.append(loss.item())
-    prompt, options = tokens[:, :5], {"max_new_tokens": 12, "do_sample": False}
-    written = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-    return losses, tokenizer.decode(written[0])
+def backward(model, tokens):
+    model.zero_grad()
+    loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    return loss.item()
 
 
-def main(device, name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+def worst_gradient(model, plain):
+    """The largest relative difference of any one parameter's gradient."""
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    return max(((a.grad - b.grad).norm() / b.grad.norm()).item() for a, b in pairs)
+
+
+def continuation(model, tokenizer, prompt):
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 12, "do_sample": False}
+    return tokenizer.decode(model.generate(prompt, **options)[0])
+
+
+def main(device, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=3):
     tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids.to(device)
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    report = tritonops.fuse_model(model := copy.deepcopy(plain))
-    before, after = tuned(plain, tokenizer), tuned(model, tokenizer)
-    for label, (losses, text) in (("plain", before), ("fused", after)):
-        print(label, *(f"{loss:.5f}" for loss in losses), repr(text))
-    print(report)
-    torch.testing.assert_close(after[0], before[0], rtol=1e-3, atol=0)
-    assert after[1] == before[1]
+    model = copy.deepcopy(plain)
+
+    report = tritonops.fuse_model(model)
+    ours = tritonops.optim.AdamW(model.parameters(), 5e-5, max_grad_norm=1.0)
+    theirs = torch.optim.AdamW(plain.parameters(), 5e-5)
+
+    for step in range(steps):
+        with profile(record_shapes=True, profile_memory=True) as profiler:
+            loss = backward(model, tokens)
+            ours.step()  # which clips without changing the gradients
+        plain_loss = backward(plain, tokens)
+        difference = worst_gradient(model, plain)
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        theirs.step()
+        print(f"{step}: loss {loss:.5f}, plain {plain_loss:.5f}, gradients {difference:.1e} off")
+        assert difference < 1e-3
+
+    text = continuation(model, tokenizer, tokens[:, :5])
+    assert text == continuation(plain, tokenizer, tokens[:, :5])
+    print(repr(text), report, profiler.key_averages().table(row_limit=5), sep="\n")
 
 
 if __name__ == "__main__":

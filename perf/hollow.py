@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritonops.fused import linear
+from tritonops.fused import chunks
 from tritonops.simulator.driver import Launcher
 
 from .case import distinct_bytes
@@ -75,4 +75,4 @@ def like(tensor, device="cpu"):
 
 def as_on_a_gpu():
     """There a product adds to a wider sum by itself, where the CPU must widen its operands."""
-    return mock.patch.object(linear, "_add_product", lambda *_, **__: None)
+    return mock.patch.object(chunks, "add_matmul", lambda *_, **__: None)

@@ -90,6 +90,8 @@ def test_host_time(name, save):
     save("host", name, **host_ratio(*CALLS[name], count, context))
 
 
+# The router's build would go on in the background, and into the next measurement.
+ALONE = {"TRITONOPS_ROUTER": "python"}
 FIRST_CALL = """
 import time, torch, tritonops, tritonops.simulator
 from perf.cases import gelu
@@ -109,5 +111,5 @@ print(time.perf_counter() - start)
 def test_first_call_with_cold_caches(wrapper, tmp_path, save):
     caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
     command = [sys.executable, "-c", FIRST_CALL.format(device=DEVICE, wrapper=wrapper)]
-    printed = subprocess.check_output(command, env=os.environ | caches, text=True)
+    printed = subprocess.check_output(command, env=os.environ | caches | ALONE, text=True)
     save("first call", wrapper, seconds=float(printed))

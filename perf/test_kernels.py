@@ -16,19 +16,14 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 @pytest.mark.gpu
 @each_case
-def test_device_time(case, benchmark, save):
-    sets, moved = argument_sets(case)
-    functions = implementations(case)
-    ours = Replay(functions.pop("tritonops")[0], sets, moved)
-    benchmark.pedantic(ours, rounds=7)
-    seconds = {"tritonops": benchmark.stats.stats.median / ours.calls}
-    del ours
-    save("kernels", case.name, kind=case.kind, bytes=moved, seconds=seconds)
-    for name, (function, context) in functions.items():
+def test_device_time(case, save):
+    (sets, moved), seconds = argument_sets(case), {}
+    for name, (function, context) in implementations(case).items():
         with context():
             replay = Replay(function, sets, moved)
         seconds[name] = replay.seconds_per_call(7)
-        save("kernels", case.name, seconds=seconds)
+        del replay
+        save("kernels", case.name, kind=case.kind, bytes=moved, seconds=seconds)
 
 
 @pytest.mark.simulator

@@ -1,6 +1,8 @@
 """Whole training steps, host time included."""
 
 import contextlib
+import statistics
+import timeit
 
 import pytest
 import torch
@@ -30,14 +32,21 @@ def sized(config):
     return config
 
 
-# Liger Kernel comes last, since its patch stays.
-WAYS = ["eager", "fuse_model", "torch.compile", "enable()", 'backend="tritonops"', "Liger"]
+# By the names that select them. Liger Kernel comes last, since its patch stays.
+WAYS = {
+    "plain": "eager",
+    "fused": "fuse_model",
+    "inductor": "torch.compile",
+    "switch": "enable()",
+    "backend": 'backend="tritonops"',
+    "liger": "Liger",
+}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [gpt2, llama])
-@pytest.mark.parametrize("way", WAYS)
-def test_training_step(config, way, benchmark, save):
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_training_step(config, way, save):
     if way == "Liger" and not pytest.importorskip("perf.liger").patch(config().model_type):
         pytest.skip("Liger Kernel has no patch for it")
     torch.manual_seed(0)
@@ -57,6 +66,6 @@ def test_training_step(config, way, benchmark, save):
         losses.append(loss.item())
 
     with tritonops.enabled() if way == "enable()" else contextlib.nullcontext():
-        benchmark.pedantic(step, rounds=7, warmup_rounds=3)
+        times = timeit.repeat(step, number=1, repeat=10)[3:]
     row = f"{config.__name__}, {way}"
-    save("training", row, seconds=benchmark.stats.stats.median, losses=[losses[0], losses[-1]])
+    save("training", row, seconds=statistics.median(times), losses=[losses[0], losses[-1]])

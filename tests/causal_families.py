@@ -17,6 +17,7 @@ from transformers.activations import ACT2CLS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tritonops
+from tests.models import differing_gradients
 from tests.support import DEVICE
 from tritonops.models.deferred import Deferred
 
@@ -91,8 +92,8 @@ def step(model, tokens):
     model.train().zero_grad()
     outputs = model(input_ids=tokens, labels=tokens.clone())
     outputs.loss.backward()
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
-    return outputs, torch.cat([grad.flatten() for grad in grads])
+    named = model.named_parameters()
+    return outputs, {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named}
 
 
 def outcome(name):
@@ -109,15 +110,17 @@ def outcome(name):
         expected, wanted = step(plain, tokens)
     except Exception:
         return None
-    if not wanted.isfinite().all():
+    if not all(grad.isfinite().all() for grad in wanted.values()):
         return None
     report = tritonops.fuse_model(model)
     found, grads = step(model, tokens)
     fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
     spares_logits = type(found.logits) is Deferred
-    pairs = (found.loss, expected.loss), (grads, wanted), (found.logits, expected.logits)
+    pairs = (found.loss, expected.loss), (found.logits, expected.logits)
+    differing = differing_gradients(grads, wanted, 1e-4)
     return {
-        "matches": all(bool((a - b).norm() <= 1e-4 * b.norm()) for a, b in pairs),
+        "matches": not differing and all(bool((a - b).norm() <= 1e-4 * b.norm()) for a, b in pairs),
+        "differing": differing,
         "norms and activations": called <= fused,
         "logits": spares_logits,
         "unfused": sorted({type(model.get_submodule(x)).__name__ for x in called - fused}),

@@ -9,14 +9,17 @@ import torch
 import triton
 from hypothesis import HealthCheck, settings
 
+from tools.sweeps import SWEEP_SEED
 from tritonops import simulator
 from tritonops.fusion import tape_op
 from tritonops.runtime import router
+from tritonops.runtime.native import observers
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
+observers.prepare()
 router.native()  # with cold caches, the first tests take the Python path while this is being built
 torch.set_num_threads(1)  # the tests run in several processes
 
@@ -44,14 +47,21 @@ def traces():
         yield spy
 
 
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("failed"):
+        terminalreporter.write_line(f"SWEEP_SEED={SWEEP_SEED} picks the same cases again")
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     places = Counter()
     for item in items:
         if sweep := item.get_closest_marker("sweep"):
-            if places[item.function] % sweep.kwargs["every"]:
+            values = item.callspec.params.values()
+            is_fixed = any(case in values for case in sweep.kwargs.get("always", ()))
+            if not is_fixed and (places[item.function] + SWEEP_SEED) % sweep.kwargs["every"]:
                 item.add_marker(pytest.mark.slow)
-            places[item.function] += 1
+            places[item.function] += not is_fixed
 
 
 def pytest_runtest_setup(item):

@@ -4,11 +4,13 @@ import copy
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tritonops
@@ -92,6 +94,23 @@ def fused_model(rank):
         assert report.fused["blocks.1.mlp.1", "gelu"] == 2
 
 
+def clipping_of_shards(rank):
+    def assert_refused(model, optimiser, name):
+        model(rand(2, 4)).sum().backward()
+        with pytest.raises(RuntimeError, match=name), launches(0):
+            optimiser.step()
+
+    layers = [nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(DEVICE) for _ in range(3)]
+    options = {"lr": 0.1, "max_grad_norm": 1.0}
+    zero = ZeroRedundancyOptimizer(layers[0].parameters(), tritonops.optim.SGD, **options)
+    assert_refused(layers[0], zero, "ZeroRedundancyOptimizer")
+    for layer, is_original in zip(layers[1:], (False, True), strict=True):
+        device = next(layer.parameters()).device
+        model = FullyShardedDataParallel(layer, device_id=device, use_orig_params=is_original)
+        optimiser = tritonops.optim.SGD(model.parameters(), **options)
+        assert_refused(model, optimiser, "FullyShardedDataParallel")
+
+
 if __name__ == "__main__":
     store, rank = sys.argv[1], int(sys.argv[2])
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -99,7 +118,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"  # NCCL needs a GPU for each
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)
-    for check in (bucket, data_parallel, sharded, sharded_loss, fused_model):
+    for check in (bucket, data_parallel, sharded, sharded_loss, fused_model, clipping_of_shards):
         check(rank)
     dist.barrier()
     dist.destroy_process_group()

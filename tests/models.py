@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.support import DEVICE
+from tests.support import DEVICE, assert_as_exact_as
 
 TOKENS = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
 
@@ -118,7 +118,7 @@ def lstm():
 
 
 def train(make, optimiser, steps=3, wrap=lambda model: model):
-    """Each step's loss and gradients."""
+    """A function that gives each step's loss and, by name, its gradients before clipping."""
     torch.manual_seed(0)
     model, loss_of = make()
     optimiser, wrapped, history = optimiser(model.parameters()), wrap(model), []
@@ -128,7 +128,8 @@ def train(make, optimiser, steps=3, wrap=lambda model: model):
             optimiser.zero_grad()
             loss = loss_of(wrapped)
             loss.backward()
-            history.append([loss.detach(), *(p.grad for p in model.parameters())])
+            grads = {name: p.grad.clone() for name, p in model.named_parameters()}
+            history.append({"loss": loss.detach(), **grads})
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             optimiser.step()
         return history
@@ -136,10 +137,36 @@ def train(make, optimiser, steps=3, wrap=lambda model: model):
     return run
 
 
-def assert_same_history(found, expected):
-    """By norm, as two roundings of a small gradient may differ by much of it."""
-    for step, reference in zip(found, expected, strict=True):
-        bound = 0.02 if any(t.dtype == torch.bfloat16 for t in step) else 2e-5
-        torch.testing.assert_close(step[0], reference[0], rtol=bound / 10, atol=0)
-        a, b = (torch.cat([t.double().flatten() for t in ts[1:]]) for ts in (step, reference))
-        assert (a - b).norm() <= bound * b.norm()
+def in_float64(make):
+    """The same weights and inputs, for what a narrower model is judged against."""
+
+    def wide():
+        model, loss_of = make()
+        return model.double(), loss_of
+
+    return wide
+
+
+def differing_gradients(found, expected, bound):
+    """Each by its own norm. One that is zero but for rounding goes by the largest's last place."""
+    noise = 2**-23 * max(x.norm() for name, x in expected.items() if name != "loss")
+    return [
+        name
+        for name, reference in expected.items()
+        if not (found[name] - reference).norm() <= bound * reference.norm() + noise
+    ]
+
+
+def assert_same_history(found, expected, exact=None):
+    """16-bit arithmetic needs the `exact` history too, of `in_float64`."""
+    if exact is None:
+        for step, reference in zip(found, expected, strict=True):
+            assert all(x.itemsize >= 4 for x in step.values())
+            assert not (names := differing_gradients(step, reference, 2e-5)), names
+        return
+    # Over all steps, since one small tensor's error in one step is largely chance.
+    names = [*exact[0]]
+    joined = (
+        [torch.stack([step[n] for step in h]) for n in names] for h in (found, expected, exact)
+    )
+    assert_as_exact_as(*joined, names)

@@ -124,6 +124,18 @@ def assert_same_storage(actual, expected, **options):
     assert_same(storage_of(actual), storage_of(expected), **options)
 
 
+def assert_as_exact_as(found, eagers, exact, names=None):
+    """Each tensor's error against float64 is no more than twice eager's, or than one rounding."""
+    for n, (ours, theirs, best) in enumerate(zip(found, eagers, exact, strict=True)):
+        name = names[n] if names else n
+        assert (ours is None) == (theirs is None), name
+        if ours is not None:
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
+            error, allowed = ((x.detach().double() - best.detach()).norm() for x in (ours, theirs))
+            rounding = torch.finfo(ours.dtype).eps / 2 * best.detach().norm()
+            assert error <= 2 * max(allowed, rounding), f"{name}: {error:.3g}, {allowed:.3g}"
+
+
 def leaves(*shapes, dtype=torch.float64):
     return [rand(*shape, dtype=dtype, requires_grad=True) for shape in shapes]
 

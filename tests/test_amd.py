@@ -11,16 +11,20 @@ from tritonops import simulator
 pytestmark = pytest.mark.simulator
 on_amd = pytest.mark.skipif(TARGET.backend != "hip", reason="holds for AMD's code only")
 SIMULATORS_OWN = "too_far or offset_view or traffic_figures or buffers or unknown_intrinsic"
+SIMULATORS_OWN += " or stops_the_kernel and gather"
 
 
 @pytest.mark.nvidia  # so that they do not start themselves
-@pytest.mark.sweep(every=3)
-@pytest.mark.parametrize("target", ["gfx942", "gfx90a", "gfx1100"])
+@pytest.mark.parametrize(
+    "target", ["gfx942", *(pytest.param(t, marks=pytest.mark.slow) for t in ("gfx90a", "gfx1100"))]
+)
 def test_every_family_runs(target):
-    files = [ROOT / f"tests/test_{name}.py" for name in ("families", "simulator", "amd")]
+    files = [
+        ROOT / f"tests/test_{name}.py" for name in ("families", "simulator", "amd", "assertions")
+    ]
     options = ["-p", "tritonops.simulator.plugin", f"--simulator-target={target}", "-q"]
     printed = run_python("-m", "pytest", *options, *files, "-k", f"families or {SIMULATORS_OWN}")
-    assert printed.splitlines()[-1].startswith("22 passed")
+    assert printed.splitlines()[-1].startswith("24 passed")
 
 
 @triton.jit
@@ -47,6 +51,12 @@ def test_an_unknown_intrinsic_raises_by_name():
 
     with pytest.raises(NotImplementedError, match=r"llvm\.amdgcn\.(mfma|wmma)"):
         product[(1,)](torch.ones(32, 32).half())
+
+
+@on_amd
+def test_grids_and_buffers_are_limited_as_by_hip():
+    with pytest.raises(simulator.DeviceFault, match="HIP"):
+        masked_copy[(2**32 // (4 * TARGET.warp_size),)](torch.ones(5), torch.ones(256), 5)
 
 
 def test_a_process_has_one_target():

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests import cuda_stand_in
 from tests.kinds import KINDS, assert_agrees_with_cpu, shifted
-from tests.support import ROOT, assert_same, launches, rand, run_python
+from tests.support import ROOT, assert_as_exact_as, assert_same, launches, rand, run_python
 from tritonops import fuse
 from tritonops.fusion.backend import compile_graph
 
@@ -309,3 +309,36 @@ def test_stochastic_rounding_takes_its_key_from_the_host():
     with launches(1):
         tritonops.optim.SGD([weights], 2**-10, rounding="stochastic").step()
     assert 900 < (weights.cpu() < 1).sum() < 1150  # a quarter of the way to the next value
+
+
+def test_a_linear_loss_with_float16_accumulation_on(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    x, weight = (rand(n, 16, dtype=torch.float16, requires_grad=True) for n in (16, 40))
+    target = torch.arange(16).cuda()
+
+    def eager(x, weight):
+        logits = F.linear(x, weight)
+        loss = F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target)
+        return torch.autograd.grad(loss, weight)
+
+    with launches():
+        loss = tritonops.fused.linear_cross_entropy(x, weight, target, chunk_bytes=640)
+        found = torch.autograd.grad(loss, weight)
+    assert_as_exact_as(found, eager(x, weight), eager(x.double(), weight.double()))
+
+
+def test_a_residual_streams_gradient_is_whole_on_autograds_own_thread():
+    def gradient(function):
+        torch.manual_seed(0)
+        x, weight = (rand(*shape, requires_grad=True) for shape in [(4, 8), (8,)])
+        y, total = function(x, x.detach(), weight)
+        return torch.autograd.grad(y.sin().sum(), total, retain_graph=True), torch.autograd.grad(
+            y.sin().sum(), x
+        )
+
+    def eager(x, residual, weight):
+        return F.rms_norm(total := x + residual, [8], weight, 1e-6), total
+
+    with launches():
+        found = gradient(tritonops.fused.add_rms_norm)
+    torch.testing.assert_close(found, gradient(eager))

@@ -230,3 +230,16 @@ def test_an_engine_fuses_norms_and_views_at_any_size():
         with launches(1):
             torch.testing.assert_close(*engine(x).values(), module(x))
     assert "left" not in str(engine)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.01])
+def test_a_small_memory_budget_draws_nothing_twice(budget):
+    def function(x, weight):
+        return F.dropout(x @ weight, 0.5) * torch.randn_like(x)
+
+    torch.compiler.reset()
+    x, identity = rand(8, 8, requires_grad=True), torch.eye(8, device=DEVICE)
+    with torch._functorch.config.patch(activation_memory_budget=budget), launches():
+        found = torch.compile(function, backend=compile_graph)(x, identity)
+        found.sum().backward()
+    torch.testing.assert_close(x.grad * x, found)

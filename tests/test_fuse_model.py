@@ -10,7 +10,7 @@ from torch import nn
 
 import tritonops
 from tests import causal_families, models
-from tests.support import DEVICE, ROOT, compilations, launches
+from tests.support import DEVICE, ROOT, assert_as_exact_as, compilations, launches
 from tritonops.models.deferred import Deferred
 
 SPARED = "linear, with no logits stored"
@@ -51,7 +51,7 @@ MODELS += [models.mixture_of_experts, models.resnet, models.lstm]
 
 
 @pytest.mark.parametrize("make", MODELS)
-@pytest.mark.sweep(every=9)
+@pytest.mark.sweep(every=3, always=[models.handwritten, models.llama])
 def test_training(make):
     reports = []
 
@@ -63,8 +63,34 @@ def test_training(make):
         model, loss_of = make()
         return model.eval() if make is models.t5 else model, loss_of  # T5 has dropout
 
-    models.assert_same_history(*(models.train(build, sgd, wrap=w)() for w in (fused, lambda m: m)))
+    exact = models.train(models.in_float64(build), sgd)() if make is models.llama else None
+    found, expected = models.train(build, sgd, wrap=fused)(), models.train(build, sgd)()
+    models.assert_same_history(found, expected, exact)
     assert bool(reports[0].fused) == (make is not models.lstm)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("part, factor", [("weight", 2), ("norm", 0), ("1.input_layernorm", 1.1)])
+def test_the_comparison_of_histories_can_fail(dtype, part, factor):
+    def make():
+        return models.llama(dtype)
+
+    right = models.train(make, sgd)()
+    exact = models.train(models.in_float64(make), sgd)() if dtype.itemsize == 2 else None
+    wrong = [{name: x * factor if part in name else x for name, x in s.items()} for s in right]
+    models.assert_same_history(right, right, exact)
+    with pytest.raises(AssertionError, match=part):
+        models.assert_same_history(wrong, right, exact)
+
+
+def test_under_the_profiler():
+    report = tritonops.fuse_model(model := llama())
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile, launches():
+        found = trained(model)
+        hidden = model.model(TOKENS).last_hidden_state
+    torch.testing.assert_close(found, trained(llama()))
+    assert type(hidden) is torch.Tensor and report.fused["lm_head", SPARED] == 1
+    assert {"aten::mm", "aten::embedding"} <= {event.key for event in profile.key_averages()}
 
 
 @pytest.mark.parametrize("name", causal_families.NAMES)
@@ -72,7 +98,7 @@ def test_training(make):
 def test_every_causal_family(name):
     if (found := causal_families.outcome(name)) is None:
         pytest.skip("the plain model does not train from a small config")
-    assert found["matches"]
+    assert found["matches"], found
 
 
 @pytest.mark.parametrize("name", ["gemma2", "cohere", "qwen3"])
@@ -144,8 +170,11 @@ def test_checkpointing(reentrant):
 
 @pytest.mark.slow
 def test_autocast():
+    def plain():
+        return models.llama(torch.float32)
+
     def make():
-        model, loss_of = models.llama(torch.float32)
+        model, loss_of = plain()
         return model, torch.autocast(DEVICE, torch.bfloat16)(loss_of)
 
     def fused(model):
@@ -153,10 +182,8 @@ def test_autocast():
 
     with launches():
         found = models.train(make, sgd, wrap=fused)()
-    expected = models.train(make, sgd)()
-    models.assert_same_history(
-        *([[*step, step[0].bfloat16()] for step in h] for h in (found, expected))
-    )
+    exact = models.train(models.in_float64(plain), sgd)()
+    models.assert_same_history(found, models.train(make, sgd)(), exact)
 
 
 def test_trainer_with_accumulation_evaluation_and_our_optimiser(tmp_path):
@@ -190,7 +217,7 @@ def test_accelerate_wraps_and_unwraps_forward_for_mixed_precision():
     found, expected = (accelerator.prepare(m)(TOKENS, labels=TOKENS) for m in (model, llama()))
     accelerate.state.AcceleratorState._reset_state(True)
     assert type(found.logits) is Deferred and report.fused["lm_head", SPARED] == 1
-    torch.testing.assert_close(found.logits, expected.logits, rtol=2**-6, atol=2**-8)
+    assert_as_exact_as([found.logits], [expected.logits], [llama().double()(TOKENS).logits])
     unwrapped = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
     torch.testing.assert_close(unwrapped(TOKENS).logits, llama()(TOKENS).logits)
 

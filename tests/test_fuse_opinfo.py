@@ -42,7 +42,7 @@ def widened(x):
     ],
     ids=lambda x: getattr(x, "full_name", str(x)),
 )
-@pytest.mark.sweep(every=1000)
+@pytest.mark.sweep(every=60)
 def test_samples(op, dtype):
     def function(x, rest, named):
         return [*tree_leaves(op.op(x, *rest, **named))]
@@ -97,4 +97,7 @@ def assert_as_close_as_eager(found, expected, exact, sample):
             assert ours.is_floating_point(), (sample.summary(), error)
             own, theirs = ((x.double() - best).detach().norm() for x in (ours, eagers))
             last_place = torch.finfo(ours.dtype).eps * best.detach().norm()
-            assert own <= 4 * max(theirs, last_place), (sample.summary(), error)
+            assert own <= (2 if ours.itemsize == 2 else 4) * max(theirs, last_place), (
+                sample.summary(),
+                error,
+            )

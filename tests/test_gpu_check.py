@@ -38,3 +38,20 @@ def test_a_run_survives_a_hung_test_stops_in_time_and_says_what_it_left(
     ]
     journal = Journal(tmp_path / "them.journal")
     assert journal.path.read_text().count("started\ttest_them.py::test_first") == 1
+
+
+SPOILING = """
+import os
+
+def test_spoils(): os.environ["SPOILED"] = "1"; assert False
+def test_next(): assert "SPOILED" not in os.environ
+"""
+
+
+def test_a_timing_that_fails_does_not_spoil_the_next(tmp_path, monkeypatch, capsys):
+    (tmp_path / "test_them.py").write_text(SPOILING)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.chdir(tmp_path)
+    assert not gpu_check.run_tests(tmp_path, "them", time.monotonic() + 60, "-x")
+    assert capsys.readouterr().out.startswith("them: 1 passed, 1 failed")

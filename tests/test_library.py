@@ -38,13 +38,30 @@ def test_out_in_place_and_gradient(name):
             assert in_place(first, *args[1:]) is first
         assert_same(first, expected)
     if expected.is_floating_point():
-        next(arg for arg in args if arg.is_floating_point()).requires_grad_()
+        floats = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
+        if name == "log_sigmoid_backward":
+            floats.pop()  # its buffer may not require grad
+        inputs = [x.requires_grad_() for x in floats]
         with launches():
             result = op(*args)
         torch.testing.assert_close(result, expected)
         twin = getattr(torch.ops.aten, name)(*args)
         assert result.requires_grad == twin.requires_grad
-        assert type(result.grad_fn) is type(twin.grad_fn)
+        if twin.requires_grad:
+            assert_same_gradients(result, twin, inputs)
+
+
+def assert_same_gradients(result, twin, inputs):
+    grad = torch.randn_like(twin)
+    for x in inputs:
+        try:
+            expected = torch.autograd.grad(twin, x, grad, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:  # PyTorch has no such derivative
+            with pytest.raises(type(error), match="not implemented"):
+                torch.autograd.grad(result, x, grad, retain_graph=True)
+        else:
+            found = torch.autograd.grad(result, x, grad, retain_graph=True, allow_unused=True)
+            torch.testing.assert_close(found, expected)
 
 
 VARIANTS = {
@@ -132,3 +149,20 @@ def test_ldexp_overflows_where_pytorch_does(dtype, exponent_dtype):
     expected = torch.ldexp(x, exponent)
     with launches(1):
         assert_same(tritonops.ldexp(x, exponent), expected)
+
+
+@pytest.mark.parametrize("kind", "tuvw")
+@pytest.mark.sweep(every=4)
+def test_a_chebyshev_polynomial_of_a_huge_degree(kind):
+    x = torch.tensor([-1, -0.3, 0.7, 1], dtype=torch.float64, device=DEVICE)
+    name, degree = f"special_chebyshev_polynomial_{kind}", torch.full_like(x, 2**21 + 1)
+    with launches(1):
+        found = getattr(tritonops, name)(x, degree)
+    assert_same(found, getattr(torch.ops.aten, name)(x, degree), exact=False)
+
+
+def test_zeta_far_below_zero():
+    q = torch.tensor([-25.3, -(2**21) - 0.25, -40.5], dtype=torch.float64, device=DEVICE)
+    x = torch.tensor([2.0, 2.0, 3.0], dtype=torch.float64, device=DEVICE)
+    with launches(1):
+        assert_same(tritonops.special_zeta(x, q), torch.special.zeta(x, q), exact=False)

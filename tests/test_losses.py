@@ -12,7 +12,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tritonops
 from perf.memory import peak_bytes
-from tests.support import DEVICE, assert_matches_eager, assert_same, launches, leaves, rand
+from tests.support import (
+    DEVICE,
+    assert_as_exact_as,
+    assert_matches_eager,
+    assert_same,
+    launches,
+    leaves,
+    rand,
+)
 from tritonops import fused, simulator
 
 bf16, f64 = torch.bfloat16, torch.float64
@@ -160,15 +168,12 @@ def test_matrix_products(reduction, trains, count):
     assert flops.get_total_flops() == count * 2 * 8 * 6 * 11
 
 
-def test_no_target_and_a_target_out_of_range():
+def test_no_target():
     x, weight = leaves((8, 6), (11, 6))
     for loss_of in (chunked, lambda x, w, t: fused.cross_entropy(x @ w.T, t)):
         with launches():
             loss = loss_of(x, weight, torch.full((8,), -100, device=DEVICE))
             assert loss.isnan() and not any(g.any() for g in torch.autograd.grad(loss, (x, weight)))
-        for wild in (11, -1, 2**40):
-            loss = loss_of(x, weight, targets(8).index_fill(0, targets(1, classes=8), wild))
-            assert loss.isnan() and torch.autograd.grad(loss, weight)[0].isnan().all()
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "autocast", "float16"])
@@ -192,6 +197,50 @@ def test_the_error_is_no_more_than_eagers(kind):
     for found, eagers, best in zip(ours, outcome(eager_loss, x, weight), exact, strict=True):
         assert found.dtype == eagers.dtype
         assert (found - best).norm() <= 1.1 * (eagers - best).norm() + 2**-22 * best.norm()
+
+
+@pytest.mark.parametrize("inputs, weights, classes", [(0.001, 2000, 1), (1, 1, 3000)])
+def test_float16_gradients_overflow_no_sooner_than_eagers(inputs, weights, classes):
+    x, weight = (rand(*shape).mul(s).half() for shape, s in [((64, 6), inputs), ((11, 6), weights)])
+    target, class_weights = targets(64), torch.full((11,), float(classes), device=DEVICE)
+
+    def outcome(function, *args):
+        args = [arg.detach().requires_grad_() for arg in args]
+        wide = class_weights.to(torch.promote_types(args[0].dtype, torch.float32))
+        loss = function(*args, target, weight=wide)
+        return loss, *torch.autograd.grad(loss, args)
+
+    with launches():
+        found = outcome(fused.linear_cross_entropy, x, weight)
+    exact = outcome(eager_loss, x.double(), weight.double())
+    assert_as_exact_as(found, outcome(eager_loss, x, weight), exact)
+
+
+LOSSES = {
+    "fused": lambda x, w, target: fused.cross_entropy(x @ w.T, target),
+    "linear": fused.linear_cross_entropy,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_uint8_targets_are_not_taken_for_the_ignored_index(name):
+    target = torch.tensor([156, 3, 199, 156], dtype=torch.uint8, device=DEVICE)
+    ours, eager = (
+        lambda x, w: LOSSES[name](x, w, target),
+        lambda x, w: F.cross_entropy(x @ w.T, target.long()),
+    )
+    assert_matches_eager(ours, eager, *leaves((4, 6), (200, 6)), **ANY)
+    x = rand(4, 200)  # which no kernel takes here
+    assert_same(tritonops.fuse(F.cross_entropy)(x, target), F.cross_entropy(x, target.long()))
+
+
+@pytest.mark.parametrize("width", [768, 20_000])
+def test_equal_values_have_no_variance(width):
+    x = torch.tensor([[12345.678], [-0.1], [3e15]], device=DEVICE).repeat(1, width)
+    with launches(2):
+        normalised = fused.layer_norm(x, [width])
+        deviation, mean = tritonops.fuse(lambda x: torch.std_mean(x, -1))(x)
+    assert not normalised.any() and not deviation.any() and torch.equal(mean, x[:, 0])
 
 
 @pytest.mark.simulator

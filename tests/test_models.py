@@ -45,6 +45,10 @@ class Pointwise(TorchDispatchMode):
         return result
 
 
+def exact_history(make):
+    return models.train(models.in_float64(make), SGD)() if make is models.llama else None
+
+
 @pytest.mark.parametrize("make", [models.gpt2, models.llama, models.t5, models.resnet, models.lstm])
 @pytest.mark.sweep(every=5)
 def test_training_with_the_switch(make, record_property):
@@ -54,7 +58,7 @@ def test_training_with_the_switch(make, record_property):
     run = models.train(make, SGD)
     with tritonops.enabled(include="all") as report, launches():
         found = run()
-    models.assert_same_history(found, expected)
+    models.assert_same_history(found, expected, exact_history(make))
     known = {*report.kernel_calls, *(op for op, _ in report.fallbacks), "clone", "_to_copy"}
     missed = report.fallbacks.total() + sum(name not in known for name in seen.names)
     share = report.kernel_calls.total() / (report.kernel_calls.total() + missed)
@@ -73,7 +77,7 @@ def test_training_under_the_backend(make):
     expected = models.train(make, SGD)()
     with launches():
         found = models.train(make, SGD, wrap=compiled)()
-    models.assert_same_history(found, expected)
+    models.assert_same_history(found, expected, exact_history(make))
 
 
 @pytest.mark.simulator

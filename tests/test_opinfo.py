@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import tritonops
 from tests.support import COMPLEX, DEVICE, FLOATS, TARGET, assert_same, have_same_strides, launches
+from tools.sweeps import SWEEP_SEED
 from tritonops.ops.publish import formulas
 from tritonops.planning.formats import FORMATS
 
@@ -37,9 +38,8 @@ def cases():
         # What only a GPU takes is left to PyTorch, since a planner asks the CPU.
         supported = info.supported_dtypes(DEVICE) & info.supported_dtypes("cpu")
         dtypes = [dtype for dtype in FORMATS if dtype in supported]
-        quick = (
-            dtypes[n // 5 % len(dtypes) :][:1] if n % 5 == 0 else []
-        )  # test_library has every op
+        turn, place = divmod(n + SWEEP_SEED, 5)  # test_library has every op
+        quick = [dtypes[turn % len(dtypes)]] if dtypes and not place else []
         for dtype in dtypes:
             label = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
             if dtype in quick:

@@ -223,3 +223,54 @@ def test_errors_come_before_any_write():
     with pytest.raises(RuntimeError, match="non-finite"):
         optim.clip_grad_norm_(a, 1.0, error_if_nonfinite=True)
     assert not optimiser.state and not a._version and not a.grad._version
+
+
+def test_clipping_a_sparse_and_a_dense_gradient_by_their_joint_norm():
+    def gradients():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4)).to(DEVICE)
+        model(torch.tensor([1, 7, 1], device=DEVICE)).square().sum().backward()
+        return [*model.parameters()]
+
+    ours, dense = gradients(), gradients()
+    dense[0].grad = dense[0].grad.to_dense()
+    with launches():
+        norm = optim.clip_grad_norm_(ours, 0.5)
+    torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(dense, 0.5))
+    assert ours[0].grad.is_sparse and norm > 0.5
+    torch.testing.assert_close([p.grad.to_dense() for p in ours], [p.grad for p in dense])
+
+
+STATE_CHANGES = {
+    "None": lambda state: state.update(momentum_buffer=None),
+    "deleted": lambda state: state.pop("momentum_buffer"),
+    "cleared": dict.clear,
+}
+
+
+@pytest.mark.parametrize("change", STATE_CHANGES)
+def test_a_momentum_buffer_that_is_gone_begins_again(change):
+    def outcome(module):
+        optimiser = module.SGD(parameters(), 0.1, momentum=0.9, dampening=0.3)
+        STATE_CHANGES[change](optimiser.state[run(optimiser, range(2))[0]])
+        optimiser.load_state_dict(saved_and_loaded(optimiser.state_dict()))
+        return run(optimiser, range(2, 5))
+
+    with launches():
+        torch.testing.assert_close(outcome(optim), outcome(torch.optim))
+
+
+@pytest.mark.parametrize("name, settings", SETTINGS[:1] + SETTINGS[3:5])
+def test_an_infinite_parameter_and_a_huge_gradient(name, settings):
+    def outcome(module):
+        params = parameters()
+        params[0].data[0, 0] = -torch.inf
+        optimiser = getattr(module, name)(params, 0.01, **settings)
+        for param in params:
+            param.grad = torch.full_like(param, 3e19 if name == "AdamW" else 0.5)
+        optimiser.step()
+        return params
+
+    with launches():
+        torch.testing.assert_close(found := outcome(optim), outcome(torch.optim))
+    assert found[0][0, 0] == -torch.inf

@@ -11,6 +11,7 @@ import triton
 
 import tritonops
 from tests.support import ROOT, run_python
+from tools.mutants import MUTANTS
 from tritonops import fused, optim, registry, simulator, strides
 
 
@@ -99,3 +100,9 @@ def test_private_fields_have_not_moved():
     program = torch.export.export(torch.nn.Identity(), (torch.ones(1),))
     assert {"_state_dict", "_constants"} <= vars(program).keys()
     assert {"_active", "_default"} <= vars(triton.runtime.driver).keys()
+
+
+def test_every_mutant_still_applies():
+    assert len(MUTANTS) >= 40
+    sources = {name: (ROOT / "tritonops" / m["file"]).read_text() for name, m in MUTANTS.items()}
+    assert not [name for name, m in MUTANTS.items() if sources[name].count(m["old"]) != 1]

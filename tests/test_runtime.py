@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 import tritonops
 from tests.support import ROOT, assert_same, launches, rand, run_python
+from tritonops.runtime.compiler import Variant
+from tritonops.runtime.loading import fit_to_grid
 
 USER_OP = """
 import torch, tritonops
@@ -107,3 +110,19 @@ def test_ops_defined_in_notebook_cells(monkeypatch):
         exec(compile(cell, name, "exec"), scope)
         with launches(1):
             assert_same(scope["op"](x), factor * x)
+
+
+def test_a_huge_grid_takes_fewer_warps_under_hip():
+    variant, hip = Variant(None, (), (), (), warps=8), GPUTarget("hip", "gfx942", 64)
+    assert fit_to_grid(variant, 2**23 - 1, hip) == variant
+    assert fit_to_grid(variant, 2**23, hip).warps == 4
+    assert fit_to_grid(variant, 2**26 - 1, hip).warps == 1
+    assert fit_to_grid(variant, 2**26, GPUTarget("cuda", 90, 32)) == variant
+    with pytest.raises(RuntimeError, match="over the GPU's limit"):
+        fit_to_grid(variant, 2**26, hip)
+
+
+def test_importing_needs_no_fork():
+    script = "import os, torch, triton, concurrent.futures.thread, filelock\n"
+    script += "del os.register_at_fork\nimport tritonops\nprint(tritonops.__version__)"
+    assert run_python("-c", script).strip() == tritonops.__version__

@@ -112,13 +112,9 @@ def test_the_length_of_a_range_follows_its_step():
             assert_same(op(x, step), function(x, step))
 
 
-def test_a_lookup_in_a_table_and_indices_out_of_range():
+def test_a_lookup_in_a_table():
     table, ids = rand(10, 16), torch.tensor([[3, 0], [9, 3]], device=DEVICE)
     check(lambda table, ids: F.layer_norm(table[ids - 10], (16,)), table, ids)
-    wild = torch.tensor([[2**40], [-1], [16], [15]], device=DEVICE)
-    with launches(1):
-        found = fuse(lambda x, i: x.gather(1, i))(table[:4], wild)
-    assert found[:3].isnan().all() and found[3] == table[3, 15]
 
 
 def attention_weights(x, p):

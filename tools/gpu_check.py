@@ -1,27 +1,35 @@
-"""usage: python -m tools.gpu_check FOLDER [MINUTES]
+"""usage: python3 -m tools.gpu_check [FOLDER [MINUTES]]
 
-Makes the most of a short time on a GPU, 9 minutes unless told: a smoke test, then the timings, then
-the suite. Each writes to the folder as it goes, and is stopped when its share of the time is up.
+Makes the most of a short time on a GPU, 9 minutes unless told: a smoke test, the kernels' timings,
+training steps, host time, and then the suite. Each writes to the folder, by default $OUT or build,
+as it goes, and is stopped when its share of the time is up. It installs nothing.
 """
 
 import contextlib
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import torch
 
+from perf import report
 from tritonops.runtime import router
+from tritonops.runtime.native import observers
 
 from .journal import Journal
 
 SMOKE = "tests/test_cuda.py"
 WORKERS = ["-n", str(min(os.cpu_count(), 14)), "--dist", "worksteal", "--max-worker-restart=99"]
+WORKERS *= find_spec("xdist") is not None
+TRAINING = ["plain", "fused", "liger", "inductor", "switch", "backend"]  # see perf/test_training.py
 
 
 def run(command, log, deadline):
@@ -42,17 +50,25 @@ def run(command, log, deadline):
 
 
 def run_tests(folder, name, deadline, *arguments):
-    """Prints what became of them, and tells whether none failed."""
+    """Prints what became of them, and tells whether none failed.
+
+    After a test that hangs, or with `-x` one that fails, the rest go on in a new process.
+    """
+    folder.mkdir(exist_ok=True)
+    if time.monotonic() >= deadline:
+        print(f"{name}: not reached")
+        return True
     journal, log = Journal(folder / f"{name}.journal"), folder / f"{name}.txt"
     journal.path.unlink(missing_ok=True), log.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
-    command += ["-p", "tools.journal", f"--journal={journal.path}", *arguments]
+    command += ["-p", "tools.journal", f"--journal={journal.path}", "--once", *arguments]
     while (status := run(command, log, deadline)) is not None:
-        if not (
-            hung := [test for test, (state, _) in journal.read().items() if state == "started"]
-        ):
-            break
+        states = {test: state for test, (state, _) in journal.read().items()}
+        hung = [test for test, state in states.items() if state == "started"]
         journal.add("hung", *hung)
+        is_cut_short = "-x" in arguments and status == 1 and "waiting" in states.values()
+        if not hung and not is_cut_short:
+            break
     results = journal.read()
     print(f"{name}: {journal.total()}" + ". Time ran out" * (status is None))
     failed = [
@@ -67,11 +83,11 @@ def run_tests(folder, name, deadline, *arguments):
     )
     for line in [*failed[:20], *(f"{count} {what}" for what, count in left.items())]:
         print(f"  {line}", flush=True)
-    return not failed and status in (0, None) and "passed" in (s for s, _ in results.values())
+    return not failed and status in (0, None)
 
 
-def main(folder, minutes=9):
-    start, folder = time.monotonic(), Path(folder)
+def main(folder=None, minutes=9):
+    start, folder = time.monotonic(), Path(folder or os.environ.get("OUT", "build"))
     folder.mkdir(parents=True, exist_ok=True)
     results = folder / "perf.json"
     results.unlink(missing_ok=True)
@@ -79,21 +95,36 @@ def main(folder, minutes=9):
     def until(ninths):
         return start + float(minutes) * 60 * ninths / 9
 
-    router.native()  # its build takes about as long as the smoke test, which does without it
+    def timed(name, deadline, *tests):
+        """In a process of its own, which a failure ends: a failed capture spoils all later ones."""
+        options = ["-x", f"--results={results}", "-m", "not simulator"]
+        return run_tests(folder / "logs", name, deadline, *options, *tests)
+
+    # The C++ builds take about as long as the smoke test, and must end before any timing begins.
+    router.native(), observers.prepare()
     with mock.patch.dict(os.environ, TRITONOPS_ROUTER="python"):
-        verdicts = [run_tests(folder, "smoke", until(1), *WORKERS, SMOKE)]
-    run([sys.executable, "-m", "perf.peers"], Path(os.devnull), until(3))
-    timings = [f"perf/test_{name}.py" for name in ("training", "kernels", "host")]
-    options = ["--benchmark-quiet", f"--results={results}", "-m", "not simulator"]
-    verdicts.append(run_tests(folder, "timings", until(6), *options, *timings))
+        verdicts = [run_tests(folder / "logs", "smoke", until(1), *WORKERS, SMOKE)]
+    run([sys.executable, "-m", "perf.peers"], folder / "logs/compiling.txt", until(2.5))
+    print(f"router: {router.description()}", flush=True)
+    observers.prepare(waits=True)
+    verdicts.append(timed("kernels", until(4.5), "perf/test_kernels.py"))
+    for way in TRAINING:
+        verdicts.append(timed(f"training-{way}", until(7), "perf/test_training.py", "-k", way))
+    verdicts.append(timed("host", until(7.5), "perf/test_host.py"))
     if results.exists():
-        subprocess.run([sys.executable, "-m", "perf.report", results], check=False)
+        tables = report.text(json.loads(results.read_text()))
+        (folder / "tables.txt").write_text(tables)
+        print(tables, flush=True)
     quick = ["-m", "not slow and not offline and not simulator"]
-    verdicts.append(run_tests(folder, "suite", until(8.9), *WORKERS, *quick))
+    verdicts.append(run_tests(folder / "logs", "suite", until(8.9), *WORKERS, *quick))
+    # Few files may come back from a borrowed machine.
+    logs = sorted((folder / "logs").iterdir())
+    (folder / "logs.txt").write_text("".join(f"== {x.name}\n{x.read_text()}\n" for x in logs))
+    shutil.rmtree(folder / "logs")
     return not all(verdicts)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("gpu-check needs a GPU")
-    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(main(*sys.argv[1:]))

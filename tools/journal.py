@@ -52,10 +52,10 @@ class Journal:
 class Keeper:
     """The hooks of the process that hears all results."""
 
-    def __init__(self, journal):
+    def __init__(self, journal, settled):
         journal.begin()
         self.journal = journal
-        self.settled = [test for test, (state, _) in journal.read().items() if state in SETTLED]
+        self.settled = [test for test, (state, _) in journal.read().items() if state in settled]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node):
@@ -93,11 +93,14 @@ class Keeper:
 
 def pytest_addoption(parser):
     parser.addoption("--journal", help="the file of results so far")
+    parser.addoption("--once", action="store_true", help="leave out what has failed too")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Keeper(Journal(config.getoption("journal"))), "keeper")
+        settled = SETTLED | {"failed"} if config.getoption("once") else SETTLED
+        keeper = Keeper(Journal(config.getoption("journal")), settled)
+        config.pluginmanager.register(keeper, "keeper")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -85,7 +85,9 @@ def _copy(target, source, non_blocking=False):
 
 
 def _widening_addmm(total, a, b, out_dtype, *, out, **factors):
-    """Which the CPU lacks."""
+    """Which the CPU lacks. It refuses what ATen's CUDA kernel refuses."""
+    if a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        raise RuntimeError("gemm input type at::Half and output type float is not supported")
     assert a.dtype == b.dtype and out.dtype == out_dtype and total.dtype in (a.dtype, out_dtype)
     return _compute(aten.addmm.out, *(x.to(out_dtype) for x in (total, a, b)), out=out, **factors)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.plan import Keeping, Values
+from ..runtime.plan import Values
 
 
 class Layout(NamedTuple):
@@ -49,13 +49,6 @@ def save(ctx: Any, op: Any, options: Values, values: Values, results: Any) -> No
             Layout(tuple(x.shape), x.stride(), x.is_complex()) if isinstance(x, Tensor) else x
             for x in values
         ]
-    if not all(derivative.differentiable):
-        pairs = zip(
-            [results] if isinstance(results, Tensor) else results,
-            derivative.differentiable,
-            strict=True,
-        )
-        ctx.mark_non_differentiable(*[result for result, is_kept in pairs if not is_kept])
 
 
 def gradients_of(ctx: Any, grads: Values, needs: Sequence[bool]) -> list[Any]:
@@ -68,8 +61,6 @@ class Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, options: Values, *values: Any) -> Any:
         results = op.untracked(values, options)
-        if type(results) is Keeping:
-            results, values = results.result, values + results.kept
         save(ctx, op, options, values, results)
         return results
 

@@ -65,7 +65,7 @@ class Op:
             is_repeated, results = found.has_run, found(values)
         elif found.kind is NeedsDispatcher and self.has_own_gradient(values, options):
             self.derivative.require(values)  # type: ignore[union-attr]
-            is_repeated, results = True, Differentiated.apply(self, options, *values)
+            is_repeated, results = True, self.differentiated(values, options)
         else:
             is_repeated = found.kind is NeedsDispatcher  # any other gains little from the router
             results = self.refused(found, values, options)
@@ -122,6 +122,9 @@ class Op:
         args, outs = values[: self.inputs], values[self.inputs :]
         require_no_gradient(self.name, args, outs)
         return copy_out(self.name, self.reference(args, options), outs)
+
+    def differentiated(self, values: Values, options: Values) -> Any:
+        return Differentiated.apply(self, options, *values)
 
     def untracked(self, values: Values, options: Values) -> Any:
         """The results, with no regard for gradients."""

@@ -20,7 +20,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """As `torch.nn.functional.cross_entropy`. A target out of range gives NaN."""
+    """As `torch.nn.functional.cross_entropy`."""
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if not input.ndim or not input.is_floating_point():
@@ -61,9 +61,9 @@ def linear_cross_entropy(
     args = target, (weight,), ignored, label_smoothing, softcap
     options: Any = {"linear_bias": linear_bias, "chunk_bytes": chunk_bytes}
     if reduction == "none":
-        return linear_loss(_capped_losses, input, linear_weight, *args, **options)  # type: ignore[no-any-return]
+        return linear_loss(_linear_cross_entropy, input, linear_weight, *args, **options)  # type: ignore[no-any-return]
     count = fused_count(target, weight, ignored) if reduction == "mean" else None
-    return total_linear_loss(_capped_losses, count, input, linear_weight, *args, **options)
+    return total_linear_loss(_linear_cross_entropy, count, input, linear_weight, *args, **options)
 
 
 def linear_logprobs(
@@ -84,7 +84,12 @@ def linear_logprobs(
     _check_positive(name, temperature=temperature, softcap=softcap)
     args = target, temperature, softcap, entropy
     return linear_loss(
-        _logprobs, input, linear_weight, *args, linear_bias=linear_bias, chunk_bytes=chunk_bytes
+        _linear_logprobs,
+        input,
+        linear_weight,
+        *args,
+        linear_bias=linear_bias,
+        chunk_bytes=chunk_bytes,
     )
 
 
@@ -100,9 +105,7 @@ def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _picked(x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
-    found = x.gather(-1, target.long().unsqueeze(-1)).squeeze(-1) - norm
-    is_valid = (target >= 0) & (target < x.shape[-1])
-    return torch.mul(found, torch.where(is_valid, 1.0, math.nan))  # so gradients are NaN too
+    return x.gather(-1, target.long().unsqueeze(-1)).squeeze(-1) - norm
 
 
 def token_losses(
@@ -117,7 +120,7 @@ def token_losses(
 
     if target.is_floating_point():
         return weighted(target * (1 - smoothing) + smoothing / classes if smoothing else target)
-    is_counted = target != ignored
+    is_counted = target.long() != ignored  # as uint8, -100 would be class 156
     target = torch.where(is_counted, target.long(), 0)
     losses = -_picked(x, norm, target)
     losses = losses if weight is None else losses * _class_weights(weight, target)
@@ -139,7 +142,7 @@ def _count(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
     if target.is_floating_point():
         return target.new_full((), math.prod(target.shape[:-1]), dtype=torch.float32)
     shares = 1.0 if weight is None else widened(_class_weights(weight, target))
-    return torch.where(target != ignored, shares, 0.0).sum()
+    return torch.where(target.long() != ignored, shares, 0.0).sum()
 
 
 fused_count = fuse(_count)
@@ -163,14 +166,14 @@ def _cross_entropy(
 
 
 @fuse
-def _capped_losses(
+def _linear_cross_entropy(
     logits: Tensor, target: Tensor, weight: Any, ignored: int, smoothing: float, softcap: Any
 ) -> Tensor:
     return token_losses(widened(logits, softcap), target, weight[0], ignored, smoothing)
 
 
 @fuse
-def _logprobs(
+def _linear_logprobs(
     logits: Tensor, target: Tensor, temperature: float, softcap: Any, entropy: bool
 ) -> Any:
     x, norm = _shifted(widened(logits, softcap) * (1 / temperature))

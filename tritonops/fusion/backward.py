@@ -56,7 +56,7 @@ def planned(
         if isinstance(step := program.steps[result.value.value_index], Load):
             places.append(step.argument)
             continue
-        if result.order is not None and n != RESULT:  # which spares autograd a copy
+        if result.order is not None and n != RESULT and given[n]:  # which spares autograd a copy
             result = result._replace(order=dimension_order(given[n].shape, given[n].strides))
         if overwrites_first and not n and program.results.count(program.results[0]) == 1:
             made[result] = builder.destination(0, "input")

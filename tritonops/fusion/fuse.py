@@ -62,7 +62,11 @@ class FusedOp:
         # The function may turn gradients on for itself.
         with torch.set_grad_enabled(op.is_differentiable or torch.is_grad_enabled()):
             results = op(inputs + outs, op.options(inputs))
-        if repeat and (native := router.native()):
+        if op.tape.repeated and not outs:
+            results = [results] if isinstance(results, torch.Tensor) else list(results)
+            for n, earlier in op.tape.repeated.items():
+                results[n] = (*inputs[: op.tape.given], *results)[earlier]
+        elif repeat and (native := router.native()):
             self._door = native.door(True) if self._door is no_door else self._door
             route = functools.partial(self._route, repeat, inputs + outs, len(values))
             native.teach(self._door, given, form, route)

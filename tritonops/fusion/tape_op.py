@@ -1,7 +1,8 @@
 """A tape's traces, and its plans forward and backward."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,21 +15,25 @@ from ..dispatch.foreach import Foreach
 from ..dispatch.gradients import Derivative
 from ..dispatch.op import Op
 from ..dispatch.outs import as_outs
+from ..dispatch.stages import Backward, Edge, Gradients, attach
 from ..planning.builder import PlanBuilder
 from ..planning.operands import Number, View
 from ..planning.refusals import Unsupported, require
 from ..runtime.overlap import OverlapError
-from ..runtime.plan import Draw, Plan, Values
+from ..runtime.plan import Draw, Keeping, Plan, Values
 from ..runtime.replay import Replay
+from ..runtime.router import Route
 from .backward import backward_op
 from .capture.fakes import Example
-from .capture.tape import Tape
+from .capture.tape import Cut, Tape
 from .compiler import randomness
 from .compiler.log import Decomposing
 from .compiler.tracing import RESULT, Request, Trace, gradients, trace
+from .feeding import Feeding, feeding_of
 from .schedule.planner import Planner, arguments_of
 
 PATH_LIMIT = 16  # traces that differ only in their guards
+_SAVED = object()  # stands for a tensor that autograd keeps
 
 
 class TapeOp(Op):
@@ -38,6 +43,7 @@ class TapeOp(Op):
         self.tape, self.on_trace = tape, on_trace
         self.is_differentiable = any(tape.differentiable)
         self.foreach = Foreach(self)
+        self._feeding: Feeding | None = None
         self.pinned: list[int] = []  # the numbers that have counted by value in any trace
         self.exact: list[int] = []  # those, and the integers that may be sizes
         self.traces: Bounded[list[Trace] | str] = Bounded()
@@ -49,12 +55,70 @@ class TapeOp(Op):
         return (*[repr(values[n]) for n in self.exact],)
 
     def _play(self, values: Values, options: Values) -> Any:
-        results = self.tape.play(values)
+        results, _ = self.tape.play(values)
         return (*results,) if len(results) > 1 else results[0]
 
     def has_own_gradient(self, values: Values, options: Values) -> bool:
         """Not if PyTorch would run forward, since backward could not repeat its random draws."""
         return len(values) == self.count and isinstance(self.find(values, options, False), Replay)
+
+    def feeding(self, values: Values) -> Feeding:
+        self._feeding = self._feeding or feeding_of(self.tape, values[: self.count])
+        return self._feeding
+
+    def differentiated(self, values: Values, options: Values) -> Any:
+        with torch.no_grad():
+            found = self.untracked(values, options)
+        found, kept = found if type(found) is Keeping else (found, ())
+        results = self.attach(values, found if type(found) is tuple else (found,), kept)
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def attach(
+        self,
+        values: Values,
+        results: Sequence[Tensor],
+        kept: Values,
+        unsaved: Container[int] = (),
+    ) -> list[Tensor]:
+        """Give a call's results their history. Backward must not read the `unsaved` inputs."""
+        inputs, saved, template = values[: len(self.tape.kinds)], [], []
+        for n, value in enumerate(values + kept):
+            if isinstance(value, Tensor) and n not in unsaved:
+                saved.append(value)
+                value = _SAVED
+            template.append(Example.of(value) if n in unsaved else value)
+        pullback = functools.partial(self._pullback, tuple(template))
+        return attach(pullback, self.feeding(values).stages, results, inputs, saved)
+
+    def _pullback(self, template: Values, request: Backward) -> Gradients:
+        saved, values = iter(request.saved), []
+        for n, value in enumerate(template):
+            if type(value) is Example:
+                value = value.empty(request.needs[n])  # for its layout alone
+            values.append(next(saved) if value is _SAVED else value)
+        wanted = tuple(n for n, is_needed in enumerate(request.needs) if is_needed)
+        found = iter(self.pull_back(tuple(values), tuple(request.grads), wanted, request.cuts))
+        return [*(next(found) if is_needed else None for is_needed in request.needs), *found]
+
+    def pull_back(
+        self, values: Values, grads: Values, wanted: tuple[int, ...], cuts: Mapping[int, Edge] = {}
+    ) -> Gradients:
+        """For the wanted values and then the cuts, by PyTorch if no kernel covers this."""
+        every = wanted + tuple(self.count + n for n in cuts)
+        if (found := self.gradients(values, grads, every)) is not None:
+            return found
+        is_differentiated = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that this stops at the inputs even if one was computed from another.
+            values = tuple(x.view_as(x) if n in wanted else x for n, x in enumerate(values))
+            stand_ins = {n: functools.partial(_viewed_at, edge) for n, edge in cuts.items()}
+            results, at_cuts = self.replay(values, stand_ins)
+        return gradients(results, grads, [values[n] for n in wanted] + at_cuts, is_differentiated)
+
+    def route(self, values: Values, options: Values) -> Route | None:
+        """The native router's autograd node is one stage."""
+        is_staged = self.is_differentiable and len(self.feeding(values).stages) > 1
+        return None if is_staged else super().route(values, options)
 
     def _plan(self, builder: PlanBuilder, *options: str) -> Plan:
         planner, views, key = self.planned(builder)
@@ -93,6 +157,7 @@ class TapeOp(Op):
     ) -> Values | None:
         """For the `wanted` values, or None if no kernel covers this.
 
+        Result n counts as value `count + n`, and gradients stop at those that are wanted.
         With `overwrites_first`, the first value's gradient takes its place where that is safe.
         `RESULT` among the wanted is given only if one launch can do all that.
         """
@@ -117,13 +182,19 @@ class TapeOp(Op):
             return None
         return found and found[0](values + grads + kept, (False, *found[1]))  # type: ignore[no-any-return]
 
-    def replay(self, values: Values) -> list[Tensor]:
-        """Its results by PyTorch, with the random draws of the call that kept the last values."""
-        key = values[self.count :][:2]
+    def replay(
+        self, values: Values, stand_ins: Mapping[int, Callable[[Tensor], Tensor]] = {}
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """As `Tape.play`, with the random draws of the call that kept the last values."""
+        values, key = values[: self.count], values[self.count :][:2]
+        cuts = [self._cut(values, n)._replace(stand_in=each) for n, each in stand_ins.items()]
         if not key or key[0] is None:
-            return self.tape.play(values[: self.count])
+            return self.tape.play(values, cuts)
         with randomness.drawing_from(key[0] + key[1]), Decomposing(randomness.DECOMPOSITIONS):
-            return self.tape.play(values[: self.count])
+            return self.tape.play(values, cuts)
+
+    def _cut(self, values: Values, result: int) -> Cut:
+        return Cut(self.tape.results[result], self.feeding(values).final_after[result])
 
     def trace(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> tuple[Trace, Values]:
         """And its sizes for this call."""
@@ -152,8 +223,10 @@ class TapeOp(Op):
                     return found, sizes
         self.on_trace()
         numbers = range(len(inputs), len(values))
+        cuts = [self._cut(values, n - self.count) for n in wanted if n >= self.count]
+        request = Request(self.tape, examples, has_grads, wanted, cuts)
         try:
-            found = trace(self.name, Request(self.tape, examples, has_grads, wanted), self.pinned)
+            found = trace(self.name, request, self.pinned)
         except Unsupported as refusal:
             # It may be the numbers' fault, and other numbers must be tried afresh.
             self.pinned = self.exact = [*numbers]
@@ -191,11 +264,9 @@ class _Recomputed(Derivative):
         self.differentiable = () if all(tape.differentiable) else tape.differentiable
 
     def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Any:
-        if (found := self.op.gradients(values, grads, wanted)) is not None:
-            return found
-        is_differentiated = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views, so that this stops at the inputs even if one was computed from another.
-            values = tuple(x.view_as(x) if n in wanted else x for n, x in enumerate(values))
-            results = self.op.replay(values)
-        return gradients(results, grads, [values[n] for n in wanted], is_differentiated)
+        return self.op.pull_back(values, grads, wanted)
+
+
+def _viewed_at(edge: Edge, recomputed: Tensor) -> Tensor:
+    """A view, so that the hooks of the result itself do not run twice."""
+    return edge.holding(recomputed).view_as(recomputed)

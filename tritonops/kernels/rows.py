@@ -12,7 +12,7 @@ from .scalars import larger, plus, smaller
 from .tiles import divide, offset_along
 
 __all__ = ["ends_of", "exp_into", "exp_total", "larger", "lines_of", "masked", "middle_of", "plus"]
-__all__ += ["read", "smaller", "span_of", "write"]
+__all__ += ["checked", "read", "smaller", "span_of", "write"]
 
 
 @triton.jit
@@ -141,6 +141,20 @@ def write(operands, part, value, TILING: tl.constexpr, SPEC: tl.constexpr, IS_WI
     stored = apply_lazy_bits(encode(round_to((value,), SPEC.rounded_to), SPEC.format), SPEC)
     offsets = offsets_of(part, (part[6],), TILING, WALK, IS_WIDE)
     tl.store(operands[SPEC.operand] + offsets, stored[0], mask_of(part, WALK))
+
+
+@triton.jit
+def checked(index, length, mask, MESSAGE: tl.constexpr, COMMENT: tl.constexpr):
+    """An index that is asserted to be in range, where `mask` says that it exists.
+
+    A simulator learns the value from the COMMENT in the assembly. No instruction comes of that.
+    """
+    index = index.to(tl.int64)
+    is_outside = index.to(tl.uint64) >= length
+    fails = is_outside & mask
+    tl.inline_asm_elementwise(COMMENT, "=vr,vr,vl", [fails.to(tl.int32), index], tl.int32, False, 1)
+    tl.device_assert(~fails, MESSAGE)
+    return tl.where(is_outside, 0, index)
 
 
 @triton.jit

@@ -134,18 +134,3 @@ def random_word(key, serial, position):
     a, b, c, d = tl.philox(key, low, high, low * 0 + serial.to(tl.uint32), low * 0)
     word = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
     return word.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def inside_or_zero(index, length):
-    return tl.where((index >= 0) & (index < length), index, 0)
-
-
-@triton.jit
-def unless_outside(value, index, length):
-    """Or else a value that nobody could take for data."""
-    is_inside = (index >= 0) & (index < length)
-    if value.dtype.is_floating():
-        return tl.where(is_inside, value, float("nan"))
-    else:
-        return tl.where(is_inside, value, like(value, value.dtype.get_int_min_value()))

@@ -1,8 +1,9 @@
 """A call that is put off, and the tensor that stands for its result until it is made."""
 
+import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,22 +11,25 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
+from ..dispatch.stages import Edge
 from ..fusion.compiler.tracing import gradients
 from .outcomes import Outcome
 from .roles import Role, role
-from .surroundings import is_outside_function
+from .surroundings import is_outside_function, unprofiled
 
 Source = tuple["Call", int]  # one of a call's results
+SECOND_BACKWARD = "Trying to backward through the graph a second time: use retain_graph=True"
 
 
 class Call:
-    __slots__ = "inputs", "module", "outcome", "place", "results", "versions"
+    __slots__ = "inputs", "is_made", "module", "outcome", "place", "results", "versions"
 
     def __init__(self, outcome: Outcome, inputs: list[Tensor | Source], module: str) -> None:
         self.outcome, self.inputs, self.module = outcome, inputs, module
         self.results: list[weakref.ref[Deferred]] = []
         self.place = 0  # in its group, once that runs
         self.versions: list[int] = []
+        self.is_made = False
 
     @property
     def tensors(self) -> list[Any]:
@@ -65,7 +69,7 @@ class Deferred(Tensor):
             if func is Tensor.float:  # as mixed-precision trainers do to every output
                 found = first.group.batch.note(func, args, kwargs or {}, first.source[0].module)
                 return real(first).float() if found is NotImplemented else found
-            if func is Tensor.register_hook:  # as FSDP does
+            if func is Tensor.register_hook and _only_tells_the_time(args[1]):
                 hooks = vars(first).setdefault("hooks", OrderedDict())
                 hooks[(handle := RemovableHandle(hooks)).id] = args[1]
                 return handle
@@ -87,14 +91,24 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     def become(self, result: Tensor, may_turn: bool) -> None:
+        if self.group.outlives_batch and result.requires_grad:
+            with unprofiled():  # the loss already points at this tensor's node
+                result = Edge(self).holding(result)
         for hook in vars(self).pop("hooks", {}).values():
             result.register_hook(hook)
+        self.source[0].is_made = True
         del self.group, self.source
         if may_turn and self._use_count() == 1:  # type: ignore[attr-defined]
-            torch._C._swap_tensor_impl(self, result)
-            self.__class__ = Tensor  # type: ignore[assignment]
-        else:
-            self.group, self.value = None, result
+            with contextlib.suppress(RuntimeError):  # if C++ refers to either weakly
+                torch._C._swap_tensor_impl(self, result)
+                self.__class__ = Tensor  # type: ignore[assignment]
+                return
+        self.group, self.value = None, result
+
+
+def _only_tells_the_time(hook: Callable[..., object]) -> bool:
+    """FSDP hooks every output, to learn when backward begins. It reads no gradient."""
+    return str(getattr(hook, "func", hook).__module__).startswith("torch.distributed.fsdp")
 
 
 def real(tensor: Any) -> Any:
@@ -111,7 +125,8 @@ def real(tensor: Any) -> Any:
 def results_of(call: Call, tensors: Sequence[Tensor], group: Any) -> Sequence[Deferred]:
     if any(meta[4] for meta in call.outcome.results) and call.outcome.entry.is_grad_enabled:
         call.versions = [x._version for x in call.tensors if not x.is_inference()]
-        results = _noted(call, *tensors)
+        with unprofiled():
+            results = _noted(call, *tensors)
     else:
         results = _stand_ins(call.outcome)
     for n, result in enumerate(results):
@@ -128,12 +143,21 @@ def _stand_ins(outcome: Outcome) -> list[Any]:
     ]
 
 
+def release(ctx: Any) -> Call | None:
+    """A node's call, which it lets go of when autograd frees what other nodes saved."""
+    call: Call | None = ctx.call
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.call = None
+    return call
+
+
 class _Noted(torch.autograd.Function):
-    """A deferred tensor's history, which goes when it turns. It serves users that we cannot see."""
+    """A deferred tensor's history, which goes when it turns. Logits keep theirs."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *_: Tensor) -> Any:
         ctx.call, results = call, _stand_ins(call.outcome)
+        ctx.set_materialize_grads(False)
         if len(results) > 1:
             pairs = zip(results, call.outcome.results, strict=True)
             ctx.mark_non_differentiable(*[result for result, meta in pairs if not meta[4]])
@@ -142,9 +166,15 @@ class _Noted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         needs, is_differentiated = ctx.needs_input_grad[1:], torch.is_grad_enabled()
+        if all(grad is None for grad in grads):
+            release(ctx)
+            return (None,) * (1 + len(needs))
+        call = release(ctx)
+        if call is None:
+            raise RuntimeError(SECOND_BACKWARD)
         with torch.enable_grad():
-            inputs = [x.view_as(x) for x in ctx.call.values({})]
-            results = ctx.call.outcome.play(inputs)
+            inputs = [x.view_as(x) for x in call.values({})]
+            results = call.outcome.play(inputs)
         wanted = [x for x, is_needed in zip(inputs, needs, strict=True) if is_needed]
         found = iter(gradients(results, grads, wanted, is_differentiated))
         return None, *[next(found) if is_needed else None for is_needed in needs]

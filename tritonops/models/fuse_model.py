@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from ..runtime.device import device_type
+from ..runtime.native import observers
 from .forward import Forward, forward_of
 from .report import Ledger, ModelReport
 
@@ -30,6 +32,8 @@ def fuse_model(
     included = modules.keys() if include is None else _selected("include", include, modules)
     excluded = _selected("exclude", exclude, modules)
     _undo(modules.values())
+    if device_type():
+        observers.prepare()
     ledger, untouched, vocabularies = Ledger(), dict[str, str](), _vocabularies(modules.values())
     for name, module in modules.items():
         if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):

@@ -1,20 +1,26 @@
 """A cross-entropy of deferred logits goes through `linear_loss`, and leaves them deferred."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ..dispatch.stages import Edge
 from ..fused.linear import total_linear_loss
 from ..fused.losses import fused_count, token_losses, widened
 from ..fusion.capture.recording import name_of
+from ..fusion.compiler.tracing import gradients
+from ..runtime.native.observers import is_observed
 from ..runtime.torch_state import autocast_dtype
-from .deferred import Call, Deferred
+from .deferred import Call, Deferred, release
 from .groups import Group
 from .making.regions import bytes_of
 from .outcomes import Outcome
+from .surroundings import unprofiled
 
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
 
@@ -47,8 +53,17 @@ def loss_of(
     count = fused_count(target, weight, ignore_index) if reduction == "mean" else None
     args = target, steps, (weight,), ignore_index, label_smoothing
     loss = total_linear_loss(
-        _losses, count, hidden, linear_weight, *args, linear_bias=bias[0] if bias else None
+        cross_entropy, count, hidden, linear_weight, *args, linear_bias=bias[0] if bias else None
     )
+    if input.requires_grad:
+        plain = functools.partial(
+            functional.cross_entropy,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )
+        with unprofiled():
+            loss = _through_logits(loss, input, chain, plain, target, weight)
     _outlive(group, loss)
     ledger = group.batch.ledger
     ledger.fused[product.module, "linear, with no logits stored"] += 1
@@ -58,7 +73,46 @@ def loss_of(
     return loss
 
 
-def _losses(
+class _ThroughLogits(torch.autograd.Function):
+    """The loss's gradient goes by the chunks, or by the logits if anyone looks at theirs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, loss: Tensor, logits: Tensor, chain: list[Call], plain: Any, *labels: Any
+    ) -> Tensor:
+        ctx.call, ctx.plain = chain[-1], plain
+        with torch.enable_grad():
+            ctx.logits = Edge(logits)
+        ctx.save_for_backward(*labels)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        labels, is_differentiated = ctx.saved_tensors, torch.is_grad_enabled()
+        last = release(ctx)
+        assert last, "or reading the saved tensors would have failed"
+        chain = _chain_behind(last)
+        edges = [[type(x) for x in call.inputs].index(tuple) for call in chain[:0:-1]]
+        # Logits that nobody has read cannot have been hooked or asked for.
+        is_read = any(call.is_made for call in chain)
+        if not is_differentiated and not (is_read and is_observed(1, *edges)):
+            return grad, *[None] * 5
+        with torch.enable_grad():
+            (values,) = last.outcome.play(last.values({}))
+            logits = ctx.logits.holding(values).view_as(values)
+            loss = ctx.plain(widened(logits), *labels)
+        return None, *gradients([loss], [grad.to(loss)], [logits], is_differentiated), *[None] * 4
+
+
+_through_logits = _ThroughLogits.apply
+
+
+def _chain_behind(call: Call) -> list[Call]:
+    sources = [x[0] for x in call.inputs if type(x) is tuple]
+    return [*_chain_behind(sources[0]), call] if sources else [call]
+
+
+def cross_entropy(
     logits: Tensor,
     target: Tensor,
     steps: Sequence[tuple[Outcome, Any]],

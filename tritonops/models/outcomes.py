@@ -158,7 +158,7 @@ def _traced(outcome: Outcome, kinds: tuple[Kind, ...]) -> dict[str, bool] | str:
     with contextlib.suppress(Unsupported, RuntimeError):
         traced = trace_once("", Request(tape, (*map(example_of, outcome.inputs),)), {})
         program = traced.program
-        # For an index out of range, the model's owner expects PyTorch's error.
+        # A lookup's gradient is a scatter, which only a loss's is simple enough to fuse.
         if Gathered in map(type, program.steps) and outcome.entry.function not in _LOSSES:
             return NO_KERNEL
         if traced.draws and "dropout" not in name_of(outcome.entry.function):

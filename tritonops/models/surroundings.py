@@ -38,6 +38,19 @@ def has_users_mode() -> bool:
     return any(type(mode) is not DeviceContext for mode in modes)
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """The profiler refers weakly to each op's inputs, and such a tensor cannot be swapped."""
+    if not torch._C._autograd._profiler_enabled():
+        yield
+        return
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
 class Surroundings:
     def __init__(self) -> None:
         self.state = present_state()

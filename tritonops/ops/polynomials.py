@@ -8,19 +8,19 @@ from triton.language.extra import libdevice
 from ..kernels.scalars import is_any
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
-from .series import MOST_TERMS
+
+FAR = tl.constexpr(2.0**20)  # a degree beyond which a closed form takes the place of the loop
 
 
 @triton.jit
 def _recur(x, n, first, STEP: tl.constexpr):
     """From 1 and `first`. `STEP(x, k, p, q)` gives degree k + 1 from p and q, the two before it."""
     q, degree = tl.broadcast(first, libdevice.trunc(n.to(tl.float64)))
-    p, k = tl.zeros_like(q) + 1, 1
-    last = tl.where(degree > MOST_TERMS, 0, degree)
-    while is_any((k < last) & (q == q)):
-        p, q = q, tl.where(k < last, STEP(x, k, p, q), q)
+    p, k = tl.zeros_like(q) + 1, tl.full((), 1, tl.int64)
+    degree = tl.where(degree < 2.0**63, degree, -1)  # as the CPU casts it to an integer
+    while is_any((k < degree) & (q == q)):
+        p, q = q, tl.where(k < degree, STEP(x, k, p, q), q)
         k += 1
-    q = tl.where(degree > MOST_TERMS, float("nan"), q)
     return tl.where(degree >= 1, q, tl.where(degree == 0, 1, 0)).to(n.dtype)
 
 
@@ -33,7 +33,17 @@ def _chebyshev_step(x, k, p, q):
 def _chebyshev(input, n, SLOPE: tl.constexpr, OFFSET: tl.constexpr, IS_SHIFTED: tl.constexpr):
     """The four kinds differ only in their first degree."""
     x = 2 * input.to(tl.float64) - 1 if IS_SHIFTED else input.to(tl.float64)
-    return _recur(x, n, SLOPE * x + OFFSET, _chebyshev_step)
+    first, degree = SLOPE * x + OFFSET, libdevice.trunc(n.to(tl.float64))
+    is_far = (degree > FAR) & (degree < 2.0**63) & (tl.abs(x) <= 1)
+    value = _recur(x, tl.where(is_far, 0, n), first, _chebyshev_step)
+    if is_any(is_far):
+        angle = libdevice.acos(x)
+        sign = tl.where((x < 0) & (libdevice.fmod(degree, tl.zeros_like(degree) + 2) == 1), -1, 1)
+        wave = (first - x) * libdevice.sin(degree * angle) / libdevice.sin(angle)
+        at_ends = sign * (1 + degree * (first - x) * x)
+        far = tl.where(tl.abs(x) == 1, at_ends, libdevice.cos(degree * angle) + wave)
+        value = tl.where(is_far, far.to(n.dtype), value)
+    return value
 
 
 @pointwise(special.chebyshev_polynomial_t, promotion=INT_TO_FLOAT)

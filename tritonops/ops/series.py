@@ -14,7 +14,6 @@ from .publish import pointwise
 
 PI, EULER = tl.constexpr(math.pi), tl.constexpr(0.5772156649015329)
 BERNOULLI = tl.constexpr((1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510))
-MOST_TERMS = tl.constexpr(2**20)  # lanes outside the tensor may hold anything, and must end too
 
 
 @pointwise(torch.digamma, promotion=INT_TO_FLOAT)
@@ -38,21 +37,32 @@ def special_zeta(input, other):
     """By Euler and Maclaurin's formula, after ten terms and any that are negative."""
     x, q = tl.broadcast(input.to(tl.float64), other.to(tl.float64))
     is_pole = (q <= 0) & (q == libdevice.floor(q))
-    is_undefined = (q <= 0) & ((x != libdevice.floor(x)) | (q < -MOST_TERMS))
-    count = 10 + tl.where((q < 0) & ~is_pole & ~is_undefined, libdevice.ceil(-q), 0)
+    is_undefined = (q <= 0) & (x != libdevice.floor(x))
+    # Terms far below zero are a series of their own, which the same formula sums.
+    skipped = tl.where((q < -20) & ~is_pole & ~is_undefined, libdevice.floor(-q) - 10, 0)
+    start = q + skipped
+    count = 10 + tl.where((start < 0) & ~is_pole & ~is_undefined, libdevice.ceil(-start), 0)
     total, k = tl.zeros_like(x), 0
     while is_any(k < count):
-        total += tl.where(k < count, libdevice.pow(q + k, -x), 0)
+        total += tl.where(k < count, libdevice.pow(start + k, -x), 0)
         k += 1
-    end = q + count
+    if is_any(skipped > 0):
+        sign = libdevice.pow(tl.zeros_like(x) - 1, x)
+        total += tl.where(skipped > 0, sign * (_tail(x, 1 - start) - _tail(x, 1 - q)), 0)
+    total += _tail(x, start + count)
+    total = tl.where(is_pole, float("inf"), tl.where(is_undefined, float("nan"), total))
+    return tl.where(x < 1, float("nan"), tl.where(x == 1, float("inf"), total)).to(input.dtype)
+
+
+@triton.jit
+def _tail(x, end):
+    """The sum of `(end + k) ** -x` over all k, for an `end` of about ten or more."""
     last = libdevice.pow(end, -x)
     rest, term = last * (end / (x - 1) + 0.5), last * x / (2 * end)
     for j in tl.static_range(1, 9):
         rest += term * BERNOULLI[j - 1]
         term = term * ((x + 2 * j - 1) / end) * ((x + 2 * j) / end) / ((2 * j + 1) * (2 * j + 2))
-    total += tl.where((last == 0) & (total != 0), 0, rest)
-    total = tl.where(is_pole, float("inf"), tl.where(is_undefined, float("nan"), total))
-    return tl.where(x < 1, float("nan"), tl.where(x == 1, float("inf"), total)).to(input.dtype)
+    return tl.where(last == 0, 0, rest)
 
 
 @pointwise(special.ndtri, promotion=INT_TO_FLOAT)

@@ -1,6 +1,5 @@
 """What every optimiser shares: its state, clipping, rounding, and the one launch of its rule."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -78,6 +77,8 @@ class Optimizer(torch.optim.Optimizer):
         with torch.no_grad():
             params, grads = self._checked_gradients()
             clips = grads and any(group["max_grad_norm"] is not None for group in self.param_groups)
+            if clips:
+                shards.require_whole(type(self).__name__, params)
             self.grad_norm = norm_of(params, grads) if clips else None
             foreach_alike(_stepped, [self._call(*alike) for alike in self._alike()])
         return loss
@@ -151,18 +152,23 @@ class Optimizer(torch.optim.Optimizer):
         self, params: list[Tensor], names: Sequence[str], group: Group
     ) -> dict[str, list[Tensor]]:
         states = [*map(self.state.__getitem__, params)] if names else []
-        with contextlib.suppress(KeyError):
-            return {name: [state[name] for state in states] for name in names}
-        is_on_device = group.get("capturable") or group.get("fused")
-        for param, state in zip(params, states, strict=True):
-            has_begun = any(name in state for name in names)
-            for name in (name for name in names if name not in state):
-                if name == "step":
-                    device = param.device if is_on_device else "cpu"
-                    state[name] = torch.full((), has_begun, dtype=torch.float32, device=device)
-                else:
-                    state[name] = torch.zeros_like(param)
-        return self._state_of(params, names, group)
+        # PyTorch's own optimisers write None for a buffer that has not begun.
+        for param, state in zip(params, states, strict=False):
+            for name in names:
+                if state.get(name) is None:
+                    self._fill_state(param, state, names, group)
+        return {name: [state[name] for state in states] for name in names}
+
+    def _fill_state(
+        self, param: Tensor, state: dict[str, Any], names: Sequence[str], group: Group
+    ) -> None:
+        has_begun = any(state.get(name) is not None for name in names)
+        for name in [name for name in names if state.get(name) is None]:
+            if name == "step":
+                device = param.device if group.get("capturable") or group.get("fused") else "cpu"
+                state[name] = torch.full((), has_begun, dtype=torch.float32, device=device)
+            else:
+                state[name] = torch.zeros_like(param)
 
 
 def _advance(steps: list[Tensor]) -> None:

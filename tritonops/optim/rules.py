@@ -1,6 +1,7 @@
 """PyTorch's optimisers, each as its rule for one element."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Adam(Optimizer, torch.optim.Adam):
         elif decay:
             grad = grad + decay * param
         state["exp_avg"] = state["exp_avg"] + (grad - state["exp_avg"]) * (1 - beta1)
-        square = state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2)
+        square = state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + (1 - beta2) * grad * grad
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
         size, unbias = lr / _filled(beta1, state["step"]), _filled(beta2, state["step"]).rsqrt()
@@ -43,12 +44,22 @@ class SGD(Optimizer, torch.optim.SGD):
         names = ["momentum_buffer", "step"] if group["dampening"] else ["momentum_buffer"]
         return names if group["momentum"] else []
 
+    def _fill_state(
+        self, param: Tensor, state: dict[str, Any], names: Sequence[str], group: dict[str, Any]
+    ) -> None:
+        starts_afresh = "momentum_buffer" in names and state.get("momentum_buffer") is None
+        super()._fill_state(param, state, names, group)
+        if starts_afresh and "step" in state:
+            state["step"].zero_()  # so that the buffer's first gradient is not dampened
+
     def update(
         self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
     ) -> Tensor:
         momentum, dampening = group["momentum"], group["dampening"]
         grad = -grad if group["maximize"] else grad
-        grad = grad + group["weight_decay"] * param
+        # With no decay, a parameter that is infinite must not turn into NaN.
+        decay = group["weight_decay"] * param
+        grad = grad + torch.where(param.new_ones(()) * group["weight_decay"] == 0, 0, decay)
         if momentum:
             # The first gradient is not dampened.
             fresh = (

@@ -1,9 +1,39 @@
 """The plain real tensors behind a parameter, its gradient and its state."""
 
+import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# These give each process's optimiser a part of the parameters, as plain tensors.
+_SHARDING_OPTIMISERS = {
+    "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
+    "deepspeed.runtime.zero": "DeepSpeed's ZeRO",
+    "deepspeed.runtime.bf16_optimizer": "DeepSpeed's ZeRO",
+    "fairscale.optim.oss": "FairScale's OSS",
+}
+
+
+def require_whole(name: str, params: Sequence[Tensor]) -> None:
+    """Refuse to clip where this process has only some gradients, and no DTensor says so."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return
+    callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+    sharders = [
+        sharder
+        for module, sharder in _SHARDING_OPTIMISERS.items()
+        if any(caller.startswith(module) for caller in callers)
+    ]
+    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+        sharders.append("FullyShardedDataParallel")
+    if sharders and distributed.get_world_size() > 1:
+        raise RuntimeError(
+            f"{name}: max_grad_norm needs the norm of all gradients, and {sharders[0]} gives this "
+            "process only a part. Leave it None, and clip before the step as that library says"
+        )
 
 
 def local(tensor: Any) -> Tensor:

@@ -33,12 +33,13 @@ class Work(NamedTuple):
     views: Mapping[int, View] = {}  # of the generic kernel's operands that are tensors
     outputs: int = 1
     contracts: bool = True
+    asserts: bool = False
 
     @property
     def variant(self) -> Variant:
         geometry = (f"i{self.grid.index_bits}",) * len(self.grid.geometry)
         parameters = tuple(parameter for _, parameter in self.operands)
-        options = self.grid.warps, self.contracts
+        options = self.grid.warps, self.contracts, self.asserts
         return Variant(self.kernel, parameters, geometry, self.constants, *options)
 
 
@@ -200,7 +201,7 @@ class PlanBuilder:
         for work in works:
             operands = tuple(index for index, _ in work.operands)
             member = Member(operands, work.grid.programs, work.grid.geometry)
-            launches.append(Launch(load(work.variant, self.device), member))
+            launches.append(Launch(load(work.variant, self.device, member.programs), member))
         indices = tuple(view.value_index for view in results)
         result = indices[0] if len(indices) == 1 else indices
         parts = (*self.extras,), self.written, (*launches,), result, (*self._hazards,)

@@ -93,7 +93,8 @@ def _launch(members: Sequence[ListMember], turns: Sequence[int]) -> ListLaunch:
         for turn in turns
         for work, _, operands, shifts in [members[turn]]
     ]
-    return ListLaunch(load(variant, device), (*own,), tuple(str(p.type) for p in parameters), tiles)
+    kernel = load(variant, device, sum(triton.cdiv(member.programs, tiles) for member in own))
+    return ListLaunch(kernel, tuple(own), tuple(str(p.type) for p in parameters), tiles)
 
 
 def _tiles(work: Work) -> int:

@@ -34,6 +34,7 @@ class Variant:
     constants: tuple[Any, ...]
     warps: int
     contracts: bool = True  # `a * b + c` to one multiply-add, which rounds once
+    asserts: bool = False  # Triton drops `device_assert` unless it is told
 
 
 def with_constexprs(value: Any) -> Any:
@@ -67,7 +68,7 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     options = {
         "num_warps": variant.warps,
         "enable_fp_fusion": variant.contracts,
-        "debug": triton.knobs.runtime.debug,
+        "debug": variant.asserts or triton.knobs.runtime.debug,
         "sanitize_overflow": False,  # offsets may wrap in lanes that are masked off
     }
     if target.backend == "cuda":

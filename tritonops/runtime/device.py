@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import DriverBase
 
 drivers = triton.runtime.driver
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -35,15 +37,17 @@ def selected(index: int) -> AbstractContextManager[Any]:
 
 
 def warp_size(device: torch.device) -> int:
-    if INTERPRETED:
-        return 32
-    return _warp_size(drivers.active, index_of(device))
+    return 32 if INTERPRETED else int(target_of(device).warp_size)
+
+
+def target_of(device: torch.device) -> GPUTarget:
+    return _target(drivers.active, index_of(device))
 
 
 @functools.cache  # on ROCm, finding the target reads all of the device's properties
-def _warp_size(driver: Any, index: int) -> int:
+def _target(driver: DriverBase, index: int) -> GPUTarget:
     with selected(index):
-        return int(driver.get_current_target().warp_size)
+        return driver.get_current_target()
 
 
 def description() -> str:

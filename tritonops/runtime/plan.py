@@ -106,6 +106,11 @@ class Plan:
     is_loop: bool = False  # then a member may read what another writes, in its turn
     kept: tuple[int | None, ...] = ()  # for backward, after the call's own values
 
+    def allocated_results(self) -> list[Allocation]:
+        places = self.result if isinstance(self.result, tuple) else (self.result,)
+        made = [self.extras[n - self.count] for n in places if isinstance(n, int)]
+        return [extra for extra in made if isinstance(extra, Allocation)]
+
     def __str__(self) -> str:
         lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]
         lines += [f"check v{a.value} against v{b.value}" for a, b, _ in self.hazards]

@@ -18,6 +18,7 @@ class Replay:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.has_run = plan, False
         self.tables = [TableLauncher(each) for each in plan.launches if type(each) is ListLaunch]
+        self.tabled = {index for table in self.tables for index in table.indices}
         self.checked: tuple[Any, bool] = None, False  # the last addresses, and if they need turns
 
     def __call__(self, values: Values) -> Any:
@@ -49,7 +50,9 @@ class Replay:
         return Keeping(result, _arranged(plan.kept, made)) if plan.kept else result
 
     def _launch_lists(self, made: Sequence[Any]) -> None:
-        cells = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in made]
+        cells = list(made)
+        for n in self.tabled:  # the members that are left to PyTorch may have no address
+            cells[n] = made[n].data_ptr() if isinstance(made[n], torch.Tensor) else made[n]
         addresses, (known, needs_turns) = [cells[a.value] for a in self.plan.accesses], self.checked
         if addresses != known:
             self.checked = addresses, (needs_turns := need_turns(self.plan, addresses))

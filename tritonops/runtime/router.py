@@ -6,95 +6,33 @@ it out, and `TRITONOPS_ROUTER=native` waits for it.
 
 import ctypes
 import functools
-import hashlib
-import importlib.util
 import os
-import shutil
-import subprocess
 import sys
-import sysconfig
-import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import triton
-from triton.runtime.cache import get_cache_manager
 
 from .device import INTERPRETED, drivers
 from .loading import Kernel, launch_hooks
+from .native.extensions import Extension
 from .numbers import NUMBER_CLASSES
 from .overlap import walk_of
 from .plan import Allocation, Draw, Fixed, Launch, ListLaunch, Member, Plan
 from .tables import fixed_part
 
-HERE = Path(__file__).parent
 Route = dict[str, Any]  # see `route_from` in router.cpp
 _KINDS = {"fp32": "f", "fp64": "d", "i64": "q"}
 
 
-class _Loader:
-    def __init__(self) -> None:
-        self.module: Any = None
-        self.reason = ""  # why there will be none
-        self.build: subprocess.Popen[bytes] | None = None
-        self.lock = threading.Lock()
-
-    @functools.cached_property
-    def library(self) -> Path:
-        versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
-        text = (HERE / "router.cpp").read_text() + repr(versions)
-        folder = get_cache_manager(hashlib.sha256(text.encode()).hexdigest()).cache_dir
-        return Path(folder, "tritonops_router.so")
-
-    def advance(self, waits: bool) -> None:
-        choice, compiler = os.environ.get("TRITONOPS_ROUTER", ""), os.environ.get("CXX", "c++")
-        if choice not in ("", "python", "native"):
-            raise ValueError(f"TRITONOPS_ROUTER must be 'python' or 'native', got {choice!r}")
-        if choice == "python":
-            self.reason = "TRITONOPS_ROUTER=python"
-        elif self.library.exists():
-            self._load()
-        elif self.build is None and not shutil.which(compiler):
-            self.reason = f"no C++ compiler: {compiler} was not found"
-        else:
-            self.build = self.build or self._start()
-            if (self.build.wait() if waits or choice else self.build.poll()) is None:
-                return
-            if self.library.exists():
-                return self._load()
-            self.reason = f"it did not build: see {self.library.with_suffix('.log')}"
-        if choice == "native" and self.reason:
-            reason, self.reason = self.reason, ""
-            raise RuntimeError(f"TRITONOPS_ROUTER=native, but {reason}")
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [
-            sys.executable,
-            "-P",
-            HERE / "build_router.py",
-            HERE / "router.cpp",
-            self.library,
-        ]
-        with self.library.with_suffix(".log").open("a") as log:
-            streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            return subprocess.Popen([*map(str, command)], **streams, start_new_session=True)
-
-    def _load(self) -> None:
-        spec: Any = importlib.util.spec_from_file_location(self.library.stem, self.library)
-        try:
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-        except ImportError as error:
-            self.reason = f"it did not load: {error}"
-            return
-        module.set_number_classes(NUMBER_CLASSES)
-        module.set_hooks(launch_hooks())
-        # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
-        _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
-        _on_assignment(drivers, module.forget)
-        self.module = module
+def _prepare(module: ModuleType) -> None:
+    module.set_number_classes(NUMBER_CLASSES)
+    module.set_hooks(launch_hooks())
+    # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
+    _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
+    _on_assignment(drivers, module.forget)
 
 
 def _on_assignment(owner: object, notify: Any) -> None:
@@ -105,27 +43,36 @@ def _on_assignment(owner: object, notify: Any) -> None:
         setattr(type(owner), name, notifying(getattr(type(owner), name)))
 
 
-_loader = _Loader()
-os.register_at_fork(after_in_child=lambda: setattr(_loader, "lock", threading.Lock()))
+_extension = Extension("router", _prepare)
+
+
+@functools.cache
+def _choice() -> str:
+    choice = os.environ.get("TRITONOPS_ROUTER", "")
+    if choice not in ("", "python", "native"):
+        raise ValueError(f"TRITONOPS_ROUTER must be 'python' or 'native', got {choice!r}")
+    return choice
 
 
 def native(waits: bool = False) -> Any:
     """The router's module, or None. The first call starts its build."""
-    if not _loader.module and not _loader.reason and _loader.lock.acquire(blocking=waits):
-        try:
-            if not _loader.module:
-                _loader.advance(waits)
-        finally:
-            _loader.lock.release()
-    return _loader.module
+    if _choice() == "python":
+        return None
+    is_required = _choice() == "native"
+    module = _extension.get(waits or is_required)
+    if is_required and module is None:
+        raise RuntimeError(f"TRITONOPS_ROUTER=native, but {_extension.failure}")
+    return module
 
 
 def launch_count() -> int:
-    return int(_loader.module.launch_count()) if _loader.module else 0
+    return int(_extension.module.launch_count()) if _extension.module else 0
 
 
 def description() -> str:
-    return f"native, {_loader.library}" if native(waits=True) else f"Python ({_loader.reason})"
+    if native(waits=True):
+        return f"native, {_extension.library}"
+    return f"Python ({_extension.failure or 'TRITONOPS_ROUTER=python'})"
 
 
 @functools.cache

@@ -51,6 +51,8 @@ extern "C" {
 
 void count_steps(u32 steps, u32 divides) { instructions += steps, divisions += divides; }
 
+void trap() { fault("trap"); }
+
 u8 *checked_global(u64 address, u32 size, u32 alignment, u32 site, int is_store) {
   self->visits[site]++;
   return global_bytes(address, size, alignment, site, is_store);
@@ -70,10 +72,15 @@ INTRINSIC(wave_id) { slots->word = self->tid / warp_size; }
 INTRINSIC(workgroup_id_x) { slots->word = block_id[0]; }
 INTRINSIC(workgroup_id_y) { slots->word = block_id[1]; }
 INTRINSIC(workgroup_id_z) { slots->word = block_id[2]; }
-INTRINSIC(implicitarg_ptr) { slots->pointer = (u8 *)grid_size; }
+INTRINSIC(implicitarg_ptr) {
+  static u32 arguments[64];  // the buffer for calls to the host is null
+  slots->pointer = (u8 *)memcpy(arguments, grid_size, sizeof grid_size);
+}
 INTRINSIC(mbcnt_lo) { slots->word = slots[1].word + __builtin_popcount(slots->word & ((1ull << std::min(lane(), 32u)) - 1)); }
 INTRINSIC(mbcnt_hi) { slots->word = slots[1].word + __builtin_popcount(slots->word & (((1ull << lane()) - 1) >> 32)); }
 INTRINSIC(s_waitcnt) {}
+INTRINSIC(s_sleep) {}
+INTRINSIC(s_sendmsg) {}
 INTRINSIC(sched_barrier) {}
 
 INTRINSIC(make_buffer_rsrc) {

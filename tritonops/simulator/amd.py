@@ -28,11 +28,16 @@ _ACCESS = re.compile(
     rf"(?P<rest>(?:, (?P<updated>{_TYPE}))?.*, align (?P<alignment>\d+))"
 )
 _INTRINSIC = re.compile(rf"^declare .*?({_TYPE}) @llvm\.amdgcn\.([\w.]+)\((.*)\).*", re.MULTILINE)
+_ASSERTED = re.compile(
+    r'%\S+ = .* asm sideeffect "// asserted \$1, \$2: ([\w #:]*)", "[^"]*"\(([^)]*)\).*'
+)
 _STEP = re.compile(r"\s+(?:%\S+ = )?(\w+) (?:[a-z]+ )*(?:<(\d+) x )?")
 _FREE = {"phi", "bitcast", "extractelement", "insertelement", "shufflevector", "freeze"}
 _FREE |= {"extractvalue", "insertvalue", "inttoptr", "ptrtoint"}
 _WAITING = r"amdgcn\.(\w+\.barrier|read(first)?lane|ds\.|ballot|permlane|update\.dpp)"
 _RUNTIME = """
+declare void @note_assertion(i32, i64, ptr)
+declare void @trap()
 declare void @count_steps(i32, i32)
 declare ptr @checked_global(ptr, i32, i32, i32, i32)
 declare ptr @checked_shared(ptr, i32)
@@ -61,7 +66,7 @@ def _register_x86() -> None:
 
 def code_of(ir: str, contracts: bool) -> Code:
     _intrinsics()
-    ir, sites = _instrumented(_without_lane_reads(_NOISE.sub("", ir)))
+    ir, sites = _instrumented(_without_lane_reads(_NOISE.sub("", _with_assertions(ir))))
     synchronizes = bool(re.search(rf"call .*{_WAITING}", ir))
     ir = re.sub(r",? addrspace\(\d+\)", "", ir).replace("addrspacecast", "bitcast")
     ir = _INTRINSIC.sub(_definition, ir).replace("@llvm.amdgcn.", "@amdgcn.")
@@ -79,6 +84,21 @@ def code_of(ir: str, contracts: bool) -> Code:
 
     library = build(f"; {contracts}\n{ir}", "gcc", "-xassembler", prepare=assemble)
     return Code(ctypes.CDLL(library), sites, synchronizes)
+
+
+def _with_assertions(ir: str) -> str:
+    """Calls in place of the inline assembly that describes an assertion, and that ends it."""
+    texts: list[str] = []
+
+    def noted(comment: re.Match[str]) -> str:
+        texts.append(comment[1])
+        return f"call void @note_assertion({comment[2]}, ptr @asserted.{len(texts)})"
+
+    ir = re.sub(r'asm sideeffect "s_trap 2", ""\(\)', "@trap()", _ASSERTED.sub(noted, ir))
+    return ir + "".join(
+        f'\n@asserted.{n} = internal constant [{len(text) + 1} x i8] c"{text}\\00"\n'
+        for n, text in enumerate(texts, 1)
+    )
 
 
 def _without_lane_reads(ir: str) -> str:
@@ -102,6 +122,8 @@ def _instrumented(ir: str) -> tuple[str, int]:
             if " asm " in line or "@llvm.masked." in line:
                 raise NotImplementedError(f"the simulator cannot run `{line.strip()}`")
             is_access = operation in ("load", "store") or ".buffer." in line
+            if "@note_assertion" in line:
+                lanes = 0
             steps += 1 if is_access else lanes * (operation not in _FREE)
             divisions += lanes * (operation in ("sdiv", "udiv", "srem", "urem"))
             if operation in ("br", "switch", "ret"):

@@ -42,9 +42,11 @@ def encode(type_: str, value: Any) -> bytes:
     return struct.pack("Q", value % 2**64)
 
 
-def check_grid(name: str, grid: tuple[int, int, int]) -> None:
+def check_grid(name: str, grid: tuple[int, int, int], backend: str, threads: int) -> None:
     blocks = math.prod(map(operator.index, grid))
     if min(grid) < 0 or (blocks and any(map(operator.gt, grid, GRID_LIMITS))):
         raise DeviceFault(f"{name}: the grid {grid} is over CUDA's {GRID_LIMITS}")
     if blocks >= 2**31:  # it multiplies them as C ints, and may then launch nothing, silently
         raise DeviceFault(f"{name}: the grid {grid} has too many blocks for Triton's launcher")
+    if backend == "hip" and blocks and grid[0] * threads >= 2**32:
+        raise DeviceFault(f"{name}: {grid[0]} blocks of {threads} threads are over HIP's 2**32")

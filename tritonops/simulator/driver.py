@@ -82,7 +82,7 @@ class Launcher:
             raise TypeError(f"{meta.name}: the stream and the function must be integer handles")
         if tuple(packed) != (meta.num_warps, meta.num_ctas, meta.shared):
             raise TypeError(f"{meta.name}: launched without its own packed_metadata")
-        check_grid(meta.name, grid)
+        check_grid(meta.name, grid, meta.target.backend, meta.num_warps * meta.target.warp_size)
         pairs = list(flatten(self.types, values))
         tensors = [getattr(value, "base", value) for _, value in pairs]  # see triton.reinterpret
         arguments = b"".join(encode(*pair) for pair in pairs) + bytes(16)  # two scratch pointers

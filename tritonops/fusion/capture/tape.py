@@ -4,7 +4,8 @@ An argument on a tape is an index among the tensors so far, the `Kind` of an inp
 there, `int` or `float` for a number, `(None, constant)`, or a sequence's type and then its items.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,14 @@ class Entry:
     following: dict[Any, Any] = field(default_factory=dict)
 
 
+class Cut(NamedTuple):
+    """After so many calls, a tensor gives way to one that gradients do not flow past."""
+
+    place: int
+    after: int
+    stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().requires_grad_()
+
+
 @dataclass(frozen=True, eq=False)
 class Tape:
     """Its *values* are its input tensors, of which `given` are met before any call, and numbers."""
@@ -54,12 +63,22 @@ class Tape:
     results: tuple[int, ...]
     differentiable: tuple[bool, ...]
 
-    def play(self, values: Values) -> list[Tensor]:
-        count = len(self.kinds)
+    @functools.cached_property
+    def repeated(self) -> dict[int, int]:
+        """The results that are an argument or an earlier result, by their place among those."""
+        places = [*range(self.given), *self.results]
+        firsts = {n: places.index(place) for n, place in enumerate(self.results)}
+        return {n: first for n, first in firsts.items() if first != self.given + n}
+
+    def play(self, values: Values, cuts: Sequence[Cut] = ()) -> tuple[list[Tensor], list[Tensor]]:
+        """Its results, and the tensor that each cut has put in."""
+        count, stand_ins = len(self.kinds), dict[int, Tensor]()
         player = Player(iter(values[:count]), self.given, iter(values[count:]))
-        for entry in self.entries:
+        for done, entry in enumerate(self.entries):
+            stand_ins |= player.cut(cuts, done)
             player.play(entry)
-        return [player.tensors[n] for n in self.results]
+        stand_ins |= player.cut(cuts, len(self.entries))
+        return [player.tensors[n] for n in self.results], [stand_ins[n] for n in range(len(cuts))]
 
 
 class Player:
@@ -85,6 +104,19 @@ class Player:
         self.tensors += [leaf for leaf in leaves if leaf is not None]
         self.last = args, result
         return result
+
+    def cut(self, cuts: Sequence[Cut], done: int) -> dict[int, Tensor]:
+        """Make those of the cuts that are due after `done` calls, in all aliases."""
+        stand_ins = {}
+        for n, cut in enumerate(cuts):
+            if cut.after == done:
+                old = self.tensors[cut.place]
+                new = stand_ins[n] = cut.stand_in(old)
+                self.tensors = [
+                    new if x is old else x._view_func(new) if x._base is old else x  # type: ignore[attr-defined]
+                    for x in self.tensors
+                ]
+        return stand_ins
 
     def _decode(self, argument: Any, numbers: Iterator[float]) -> Any:
         if type(argument) is int:

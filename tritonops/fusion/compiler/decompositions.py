@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table, get_decompositions
 
 from . import randomness
+from .checks import checked_index, required
 
 aten = torch.ops.aten
 SCATTER_LIMIT = 16  # indices a row. Each is compared with every position
@@ -21,15 +23,13 @@ _PYTORCHS = """log_sigmoid_forward glu glu_backward logsumexp linalg_vector_norm
 count_nonzero trace stack _safe_softmax _log_softmax _softmax_backward_data
 _log_softmax_backward_data native_layer_norm_backward native_group_norm_backward _fused_rms_norm
 _fused_rms_norm_backward mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss
-smooth_l1_loss_backward binary_cross_entropy binary_cross_entropy_backward soft_margin_loss
+smooth_l1_loss_backward binary_cross_entropy_backward soft_margin_loss
 soft_margin_loss_backward binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward"""
 _OWN: dict[Any, Callable[..., Any]] = {}
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import get_decompositions
-
     found: Any = get_decompositions([getattr(aten, name) for name in _PYTORCHS.split()])
     functional = {op: each for op, each in found.items() if not op._schema.is_mutable}
     return functional | _OWN | randomness.DECOMPOSITIONS
@@ -86,14 +86,23 @@ def variance(
     is_root: bool = False,
     with_mean: bool = False,
 ) -> Any:
-    """In two steps, which is stable however large the mean is."""
+    """In two passes, which is stable however large the mean is.
+
+    The second also finds the error of the first's mean, so that equal values have no variance.
+    """
     if not x.is_floating_point():
         return NotImplemented
-    deviation = x - x.mean(dim, True)
-    freedom = _count(x, dim) - (1 if correction is None else correction)
-    found = (deviation * deviation).sum(dim, keepdim) / (freedom if freedom > 0 else 0)
-    found = found.sqrt() if is_root else found
-    return (found, x.mean(dim, keepdim)) if with_mean else found
+    count, rough = _count(x, dim), _wide(x).mean(dim, True)
+    deviation = _wide(x) - rough
+    error = deviation.mean(dim, True)
+    excess = (error * error * count).clamp(max=torch.finfo(error.dtype).max)
+    squares = ((deviation * deviation).sum(dim, True) - excess).clamp(min=0)
+    freedom = count - (1 if correction is None else correction)
+    spread = squares / (freedom if freedom > 0 else 0)
+    centre = torch.where(rough.isfinite(), rough + error, rough)
+    results = [spread.sqrt() if is_root else spread, *[centre] * with_mean]
+    results = [(t if keepdim else t.squeeze(_dims(x, dim))).to(x.dtype) for t in results]
+    return tuple(results) if with_mean else results[0]
 
 
 @_decomposes(aten.argmax.default, extreme=torch.amax)
@@ -169,13 +178,20 @@ def group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def nll_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tensor:
     reduction, ignored, total_weight = rest
-    dim, is_counted = min(x.ndim - 1, 1), target != ignored
+    dim, target = min(x.ndim - 1, 1), target.long()
+    is_counted = target != ignored
     share = grad / total_weight if reduction == 1 else grad
     share = share if weight is None else share * aten.index(weight, [target * is_counted])
     share = torch.where(is_counted, -share, 0)
-    share = share.masked_fill(is_counted & ((target < 0) | (target >= x.shape[dim])), math.nan)
     target, share = (t.unsqueeze(dim) if x.ndim > 1 else t for t in (target, share))
-    return torch.where((_positions(x, dim) == target) | (share != share), share, 0)
+    return torch.where(_positions(x, dim) == target, share, 0)
+
+
+@_decomposes(aten.binary_cross_entropy.default)
+def binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Any:
+    are_chances = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    x = required(x, are_chances, "input and target must be between 0 and 1")
+    return decomposition_table[aten.binary_cross_entropy.default](x, target, *rest)
 
 
 # Views, and the gradients of views
@@ -253,7 +269,8 @@ def slice_scatter(
     if step != 1 and part.shape[dim]:
         offsets = _positions(x, dim) - first
         is_inside = (offsets >= 0) & (offsets < last - first) & (offsets % step == 0)
-        return torch.where(is_inside, part.index_select(dim, offsets.view(-1) // step), x)
+        places = (offsets.view(-1) // step).clamp(0, part.shape[dim] - 1)
+        return torch.where(is_inside, part.index_select(dim, places), x)
     return torch.cat(
         [aten.slice(x, dim, 0, first), part.to(x.dtype), aten.slice(x, dim, last)], dim
     )
@@ -326,7 +343,8 @@ def diagonal_scatter(x: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, di
     moved = x.movedim((dim1, dim2), (-2, -1))
     line = part.to(x.dtype)
     if line.shape[-1] != moved.shape[-2 if offset >= 0 else -1]:
-        line = line[..., torch.arange(moved.shape[-2 if offset >= 0 else -1], device=x.device)]
+        places = torch.arange(moved.shape[-2 if offset >= 0 else -1], device=x.device)
+        line = line[..., places.clamp(max=line.shape[-1] - 1)]
     is_on = _positions(moved, -1) - _positions(moved, -2) == offset
     found = torch.where(is_on, line.unsqueeze(-1 if offset >= 0 else -2), moved)
     return aten.copy(x, found.movedim((-2, -1), (dim1, dim2)))
@@ -383,9 +401,10 @@ def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
         return NotImplemented
     flat: Any = None
     for dim, index in given.items():
-        index = torch.where(index < 0, index.long() + x.shape[dim], index.long())
-        is_inside = (index >= 0) & (index < x.shape[dim])
-        flat = index if flat is None else torch.where(is_inside, flat * x.shape[dim] + index, -1)
+        index, size = index.long(), x.shape[dim]
+        index = torch.where((index < 0) & (index >= -size), index + size, index)
+        index = checked_index(index, size) if len(given) > 1 else index  # or the gather checks it
+        flat = index if flat is None else flat * size + index
     found = x.flatten(first, last).index_select(first, flat.reshape(-1))
     return found.view((*x.shape[:first], *flat.shape, *x.shape[last + 1 :]))
 
@@ -401,6 +420,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, adds: bool) -> A
         return NotImplemented
     source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
     source = source.reshape(source.shape or (1,))[(*map(slice, index.shape),)]
+    index = checked_index(index.long(), x.shape[dim])
     for places, values in zip(index.split(1, dim), source.split(1, dim), strict=True):
         x = torch.where(_positions(x, dim) == places, x + values if adds else values, x)
     return x

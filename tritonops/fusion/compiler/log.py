@@ -44,7 +44,8 @@ class Log(Decomposing):
         super().__init__(decompositions())
         self.graph, self.nodes, self.first_size = fx.Graph(), dict[int, fx.Node](), first_size
         self.sizes: dict[Any, fx.Node] = {}
-        self.is_backward, self.place, self.draws = False, "", False
+        self.is_backward, self.draws = False, False
+        self.place, self.function = "", ""  # of the user's call that is being decomposed
         self._key: Any = None
 
     def placeholder(self, position: int, value: Any) -> Any:
@@ -57,6 +58,7 @@ class Log(Decomposing):
 
     def _bind(self, node: fx.Node, value: Any) -> fx.Node:
         node.meta.update(val=value, is_backward=self.is_backward, place=self.place)
+        node.meta["function"] = self.function
         if isinstance(value, Tensor):
             self.nodes[id(value)] = node
         elif isinstance(value, list | tuple):

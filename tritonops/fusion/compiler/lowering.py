@@ -1,6 +1,7 @@
 """From ATen nodes to a program's steps."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from ...runtime.device import device_type
 from ...runtime.numbers import NUMBER_DTYPES
 from ...user_ops import custom_op
 from . import views
+from .checks import OUT_OF_RANGE
 from .program import (
     Apply,
+    Checked,
     Gathered,
     Joined,
     Literal,
@@ -45,6 +48,7 @@ _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
 _REDUCTIONS = {aten.sum.default: "sum", aten.sum.dim_IntList: "sum"}
 _REDUCTIONS |= {aten.amax.default: "max", aten.amin.default: "min"}
 VIEWS = {*views.RULES, *_RESHAPES, aten.view.dtype} - {aten.flip.default}
+_ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg}
 _REINTERPRET = ScalarFunction(reinterpret)
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
@@ -91,8 +95,8 @@ def operand_of(position: int, example: Any) -> View | Number:
 class Lowering:
     """Steps for the nodes that it is shown. `variables` are numbers that stand for arguments."""
 
-    def __init__(self, variables: Mapping[float, int] = {}) -> None:
-        self.variables = variables
+    def __init__(self, name: str = "", variables: Mapping[float, int] = {}) -> None:
+        self.name, self.variables = name, variables
         self.steps: dict[Step, int] = {}
         self.memories: dict[fx.Node, _Memory] = {}
         self.on_host: set[int] = set()  # the steps that are 0-dim CPU tensors beside a GPU
@@ -115,6 +119,8 @@ class Lowering:
             except (NotFusable, Unsupported) as error:
                 error.node = getattr(error, "node", None) or node  # type: ignore[union-attr]
                 content = error
+            if node.target in _ASSERTIONS:  # which nothing reads
+                raise NotFusable(str(node.target))
             if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
                 self._write(node, content)
             else:
@@ -162,6 +168,10 @@ class Lowering:
             return self._apply_users(*node.args, examples=node.meta["val"])
         if target is torch.ops.tritonops.random_bits.default:
             return self._random(node)
+        if target is torch.ops.tritonops.checked_index.default:
+            index, length, message = (*node.args, OUT_OF_RANGE)[:3]
+            step = Checked(self.read(index), self._sized(length), self._message(node, str(message)))
+            return self._add(step, node.meta["val"])
         if not isinstance(target, OpOverload) or target.namespace != "aten":
             raise NotFusable(str(target))
         name = target._schema.name.removeprefix("aten::")
@@ -243,7 +253,15 @@ class Lowering:
     def _gather(self, node: Any) -> View | Number:
         source, index = (self.read(node.args[n]) for n in (0, 2))
         dim = node.args[1] % len(source.shape)
-        return self._add(Gathered(source, dim, index), node.meta["val"])
+        step = Gathered(source, dim, index, self._message(node, OUT_OF_RANGE))
+        return self._add(step, node.meta["val"])
+
+    def _message(self, node: fx.Node, text: str) -> str:
+        """It goes into assembly, so all but plain characters are left out."""
+        op = node.meta.get("function") or node.meta.get("original_aten") or node.target
+        names = (self.name, str(op).removeprefix("aten.").partition(".")[0])
+        words = [re.sub(r"[^a-zA-Z0-9_]", "", name).strip("_") for name in names]
+        return ": ".join([*filter(None, words), text])
 
     def _random(self, node: fx.Node) -> View | Number:
         inputs = self.read(node.args[0]), self.read(node.args[1]), self._position(node.args[2])

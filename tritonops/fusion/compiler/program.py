@@ -76,11 +76,21 @@ class Joined:
 
 @dataclass(frozen=True)
 class Gathered:
-    """As `torch.gather`. An index out of range gives NaN, or the least integer."""
+    """As `torch.gather`, which asserts that the index is in range."""
 
     source: View
     dim: int
     index: View
+    message: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Its source, an index, once it is asserted to lie in `range(length)`."""
+
+    source: View
+    length: int | Load
+    message: str  # in which # stands for the index
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,7 @@ class Reduced:
     dims: tuple[int, ...]
 
 
-Step = Load | Literal | Position | Apply | Viewed | Reshaped | Joined | Gathered | Reduced
+Step = Load | Literal | Position | Apply | Viewed | Reshaped | Joined | Gathered | Checked | Reduced
 
 
 def sources_of(step: Step) -> list[int]:

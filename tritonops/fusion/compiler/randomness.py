@@ -22,6 +22,7 @@ from ...planning.scalar_function import ScalarFunction
 from ...runtime.draws import KEYS
 from ...runtime.plan import Plan
 from ...strides import contiguous_strides
+from .checks import required
 
 aten = torch.ops.aten
 RANDOM_WORD = ScalarFunction(random_word)
@@ -88,7 +89,11 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = 
 
 def bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
     chance = x if p is None else p
-    return NotImplemented if generator is not None else aten.copy(x, _uniform(x) < chance)
+    if generator is not None or not (isinstance(chance, Tensor) or 0 <= chance <= 1):
+        return NotImplemented
+    if isinstance(chance, Tensor):
+        chance = required(chance, (chance >= 0) & (chance <= 1), "p must be between 0 and 1")
+    return aten.copy(x, _uniform(x) < chance)
 
 
 def in_place(decomposition: Any, *defaults: Any) -> Any:

@@ -20,7 +20,8 @@ from ...runtime.torch_state import unobserved
 from ...strides import dimension_order
 from ..capture.fakes import faking
 from ..capture.recording import name_of
-from ..capture.tape import Player, Tape
+from ..capture.tape import Cut, Player, Tape
+from .checks import checked_call
 from .log import Log
 from .lowering import Lowering, NotFusable, WritesArgument
 from .program import Load, Program, Result
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     values: Values  # with an `Example` for each tensor
     grads: Values = ()  # for each result, None if it has no gradient
     wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
+    cuts: Sequence[Cut] = ()  # for those of the wanted that are results, which count after `values`
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def trace_once(
     for marker, position in markers.items():
         values[position] = marker
     symbols: Symbols | None = symbolic and symbolic(values)
-    log, lowering = Log(len(values) + len(request.grads) + 2), Lowering(markers)
+    log, lowering = Log(len(values) + len(request.grads) + 2), Lowering(name, markers)
     try:
         with faking(symbols and symbols.environment):
             outputs, reads_layout = _play(log, request, symbols.values if symbols else values)
@@ -184,13 +186,17 @@ def _play(log: Log, request: Request, values: list[Any]) -> tuple[list[Any], boo
         values[n] = log.placeholder(n, values[n].empty(tape.kinds[n].requires_grad))
     key = log.key(next((x.device for x in values[:count] if not x.is_cpu), values[0].device))
     player = Player(iter(values[:count]), tape.given, iter(values[count:]))
+    stand_ins: dict[int, Tensor] = {}
     with log, drawing_from(key):
-        for entry in tape.entries:
+        for done, entry in enumerate(tape.entries):
+            stand_ins |= player.cut(request.cuts, done)
             before, name, log.place = len(log.graph.nodes), name_of(entry.function), entry.place
-            player.play(entry)
+            log.function = name
+            player.play(checked_call(entry))
             # What has nothing to do now, such as `sum_to_size`, may have for another layout.
             reads_layout |= len(log.graph.nodes) == before and name not in _CASTS
             reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
+        stand_ins |= player.cut(request.cuts, len(tape.entries))
     results: Any = [player.tensors[n] for n in tape.results]
     if request.wanted:
         grads = [
@@ -200,8 +206,9 @@ def _play(log: Log, request: Request, values: list[Any]) -> tuple[list[Any], boo
             )
         ]
         with log:
-            log.is_backward = True
-            inputs = [values[n] for n in request.wanted if n != RESULT]
+            log.is_backward, log.function = True, "backward"
+            inputs = [values[n] for n in request.wanted if 0 <= n < len(values)]
+            inputs += [stand_ins[n] for n in range(len(request.cuts))]
             own = results[: RESULT in request.wanted]
             results = [*gradients(results, grads, inputs, False), *own]
     return [None if result is None else log.nodes[id(result)] for result in results], reads_layout

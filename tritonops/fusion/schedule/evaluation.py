@@ -12,20 +12,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...kernels.scalars import inside_or_zero, unless_outside
 from ...layout import rows
 from ...planning.operands import Constant, Number, View
 from ...planning.pointwise import IDENTITY, Arithmetic
 from ...planning.refusals import require
 from ...planning.scalar_function import ScalarFunction
 from ...strides import coalesce, is_dense
-from ..compiler.program import Apply, Gathered, Joined, Literal, Position, Reduced, Reshaped
+from ..compiler.program import (
+    Apply,
+    Checked,
+    Gathered,
+    Joined,
+    Literal,
+    Position,
+    Reduced,
+    Reshaped,
+)
 from .indices import Index, Linear, NotLinear, Split, along, constant, coordinates, flattened, total
 from .sizing import Sized
-from .tasks import Call, Count, Fold, Given, Read, Share, Store, Task
+from .tasks import Call, Check, Count, Fold, Given, Read, Share, Store, Task
 
 NODE_LIMIT = 1000  # a step that is read at many indices is computed at each
-_INSIDE_OR_ZERO, _UNLESS_OUTSIDE = ScalarFunction(inside_or_zero), ScalarFunction(unless_outside)
 
 
 class _Cut(Exception):
@@ -145,6 +152,9 @@ class _Evaluation:
                 sources = [operand.value_index for operand in step.operands]
                 indices = [self._broadcast(index, value.shape, source) for source in sources]
                 return self.task.add(Call(n, (*map(self.at, sources, indices),)))
+            if isinstance(step, Checked):
+                given = self.at(step.source.value_index, index)
+                return self._checked(given, sized.size(step.length), step.message)
             own = self._coordinates(index, value.shape)
             if isinstance(step, Joined):
                 return self._joined(step, own)
@@ -212,17 +222,16 @@ class _Evaluation:
     def _gathered(self, step: Gathered, index: tuple[Linear, ...]) -> int:
         length = self.sized.values[step.source.value_index].shape[step.dim]
         require(length)
-        given = self.at(step.index.value_index, index)
-        limit = self._number(length)
-        pick = self._call(_INSIDE_OR_ZERO, torch.int64, (given, torch.int64), (limit, torch.int64))
-        self.ranges[pick] = length
+        pick = self._checked(self.at(step.index.value_index, index), length, step.message)
         picked = Linear(0, (0,) * self.rank, ((pick, 1),))
-        value = self.at(
+        return self.at(
             step.source.value_index, (*index[: step.dim], picked, *index[step.dim + 1 :])
         )
-        dtype = step.source.dtype
-        operands = (value, dtype), (given, torch.int64), (limit, torch.int64)
-        return self._call(_UNLESS_OUTSIDE, dtype, *operands)
+
+    def _checked(self, index: int, length: int, message: str) -> int:
+        node = self.task.add(Check((index, self._number(length)), message))
+        self.ranges[node] = length
+        return node
 
     def _number(self, value: float) -> int:
         """One that is given at launch."""

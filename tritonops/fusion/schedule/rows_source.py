@@ -17,7 +17,7 @@ from ...planning.pointwise import Arithmetic
 from ...planning.scalar_function import ScalarFunction
 from .sizing import Sized
 from .source import Source
-from .tasks import Call, Fold, Node, Store, Task, operands_of
+from .tasks import Call, Check, Fold, Node, Store, Task, operands_of
 
 _HELPERS = {name: getattr(kernels, name) for name in kernels.__all__}
 _COMBINE = {"sum": "plus", "max": "larger", "min": "smaller"}
@@ -216,7 +216,14 @@ class RowsSource(Source):
         for n in self._missing(wanted, part):
             node, name = self.nodes[n], f"v{n}_{len(self.lines)}"
             text = self.expression(node, lambda m: self._name(m, part))
-            if text is None:
+            if isinstance(node, Check):
+                index, length = (self._name(m, part) for m in node.operands)
+                masks = [f"{part}[1]"] * self.by_row[n] + [f"{part}[4]"] * self.by_col[n]
+                message = node.message.replace("# ", "")
+                comment = f"// asserted $1, $2: {node.message}"
+                mask = " & ".join(masks) or True
+                text = f"checked({index}, {length}, {mask}, {message!r}, {comment!r})"
+            elif text is None:
                 indices = "".join(f"{self._name(m, part)}, " for m in operands_of(node))
                 own, spec = self._key(n, part)[1], f"JOB.inputs[{self.inputs[node]}]"
                 text = f"read(operands, {own}, ({indices}), TILING, {spec}, {own != ENDS})"

@@ -13,6 +13,7 @@ from ...strides import channels_last_strides, contiguous_strides, dense_strides,
 from ..compiler import views
 from ..compiler.program import (
     Apply,
+    Checked,
     Gathered,
     Joined,
     Literal,
@@ -69,9 +70,9 @@ class Sized:
             self.steps[-1] = step
         return self._interned[step]
 
-    def _size(self, value: Any) -> Any:
+    def size(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            return (*map(self._size, value),)
+            return (*map(self.size, value),)
         return self.arguments[value.argument] if isinstance(value, Load) else value
 
     def _layout(self, n: int, step: Step) -> View | Number:
@@ -89,21 +90,23 @@ class Sized:
                 strides = channels_last_strides(shape)
             return View(-1, step.dtype, shape, strides)
         if isinstance(step, Position):
-            return _contiguous(torch.int64, self._size(step.shape))
+            return _contiguous(torch.int64, self.size(step.shape))
         first, *others = (self.values[source] for source in sources_of(step))
         dtype = (step.sources[0] if isinstance(step, Joined) else step.source).dtype
         sizes = [*first.shape]
         if isinstance(step, Viewed):
-            self.mappings[n] = mapping = step.rule(first.shape, *self._size(step.arguments))
+            self.mappings[n] = mapping = step.rule(first.shape, *self.size(step.arguments))
             steps = (dim.steps.items() for dim in mapping.dims)
             strides = (*[sum(first.strides[d] * abs(by) for d, by in each) for each in steps],)
             return View(-1, dtype, (*[dim.size for dim in mapping.dims],), strides)
         if isinstance(step, Reshaped):
-            known = math.prod(size for size in self._size(step.shape) if size != -1)
+            known = math.prod(size for size in self.size(step.shape) if size != -1)
             rest = math.prod(sizes) // max(known, 1)
-            return _contiguous(dtype, [rest if s == -1 else s for s in self._size(step.shape)])
+            return _contiguous(dtype, [rest if s == -1 else s for s in self.size(step.shape)])
         if isinstance(step, Gathered):
             return _contiguous(dtype, others[0].shape)
+        if isinstance(step, Checked):
+            return View(-1, dtype, first.shape, first.strides)
         if isinstance(step, Joined):
             sizes[step.dim] += sum(other.shape[step.dim] for other in others)
         else:

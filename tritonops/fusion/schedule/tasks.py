@@ -51,7 +51,15 @@ class Fold:
     dtype: torch.dtype
 
 
-Node = Read | Count | Given | Call | Fold
+@dataclass(frozen=True)
+class Check:
+    """An index, asserted to be below a length, and 0 wherever the kernel has no element."""
+
+    operands: tuple[int, ...]  # the index and the length
+    message: str
+
+
+Node = Read | Count | Given | Call | Fold | Check
 
 
 class Store(NamedTuple):
@@ -73,7 +81,9 @@ class Share(NamedTuple):
 def operands_of(node: Node) -> tuple[int, ...]:
     if isinstance(node, Read | Count):
         return (*[pick for pick, _ in node.offset.picks],)
-    return node.operands if type(node) is Call else (node.operand,) if type(node) is Fold else ()
+    if isinstance(node, Call | Check):
+        return node.operands
+    return (node.operand,) if isinstance(node, Fold) else ()
 
 
 @dataclass
@@ -94,6 +104,10 @@ class Task:
     @property
     def folds(self) -> list[Fold]:
         return [node for node in self.nodes if isinstance(node, Fold)]
+
+    @property
+    def asserts(self) -> bool:
+        return any(isinstance(node, Check) for node in self.nodes)
 
     def first_picks(self) -> dict[Read, int]:
         """Gathered elements, one a row, that a program can read before it walks its whole rows."""
@@ -137,8 +151,8 @@ class Task:
             if isinstance(node, Read | Count):
                 picks = (*[(places[pick], stride) for pick, stride in node.offset.picks],)
                 node = replace(node, offset=moved(node.offset)._replace(picks=picks))
-            elif isinstance(node, Call):
-                node = Call(node.step, (*map(places.__getitem__, node.operands),))
+            elif isinstance(node, Call | Check):
+                node = replace(node, operands=tuple(places[n] for n in node.operands))
             elif isinstance(node, Fold):
                 node = replace(node, operand=places[node.operand])
             places.append(self.add(node))

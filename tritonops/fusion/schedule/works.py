@@ -54,10 +54,10 @@ class Works:
         return pointwise_work(self.builder, function, inputs, outputs, None)
 
     def _cols(self, task: Task) -> frozenset[int] | None:
-        """For a pointwise task that gathers, or has a number a row for long rows of odd length."""
+        """For a pointwise task that checks an index, or has a number a row for long, odd rows."""
         strides = task.stores[0].offset.strides
         cols = sorted(range(len(strides)), key=strides.__getitem__)[:1]
-        if any(map(operands_of, (x for x in task.nodes if isinstance(x, Read | Count)))):
+        if task.asserts:
             return frozenset(cols)
         if len(strides) < 2 or self.builder.is_list or self.sized.program.is_pointwise:
             return None
@@ -143,7 +143,11 @@ class Works:
         function = RowsSource(self.sized, task, tiling, places, waits).kernel()
         pointers = [view.pointer(tiling.walks[n].width) for n, view in tensors]
         job = RowsJob((*inputs.values(),), (*outputs,), function.fingerprint)
-        return Work(function.jitted, (job, tiling), grid, [*pointers, *parameters], contracts=False)
+        operands = [*pointers, *parameters]
+        constants = job, tiling
+        return Work(
+            function.jitted, constants, grid, operands, contracts=False, asserts=task.asserts
+        )
 
     def _keep_apart(self, task: Task) -> bool:
         """Whether it writes any of the caller's tensors."""

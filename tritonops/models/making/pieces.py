@@ -47,10 +47,10 @@ class Piece:
         ends = (*[places[value] for value in results],)
         tape = Tape((*entries,), len(kinds), kinds, ends, (*[metas[x][4] for x in results],))
         self.op, self.numbers = _shared(tape)
-        self.saved: list[int] = []
+        self.unsaved: set[int] = set()
 
     def find_saved(self) -> None:
-        """The inputs that backward reads. It raises `Unsupported` if no kernel gives backward."""
+        """Raises `Unsupported` if no kernel gives backward."""
         tape = self.op.tape
         if self.op.is_differentiable:
             wanted = (*[n for n, kind in enumerate(tape.kinds) if kind.requires_grad],)
@@ -58,7 +58,7 @@ class Piece:
             program = self.op.trace((*self.examples, *self.numbers), grads, wanted)[0].program
             needed = program.needed(x.value.value_index for x in program.results if x)
             loads = {step for n in needed if type(step := program.steps[n]) is Load}
-            self.saved = [n for n in range(len(self.inputs)) if Load(n) in loads]
+            self.unsaved = {n for n in range(len(self.inputs)) if Load(n) not in loads}
 
 
 def _rewired(node: Node, places: dict[Value, int]) -> Entry:

@@ -1,5 +1,6 @@
 """How to make a group's calls: which share kernels, which PyTorch makes, and which go unmade."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from ...fusion.capture.recording import name_of
 from ...planning.refusals import Refusal, Unsupported
 from ...runtime.plan import Keeping
 from ..outcomes import Meta
+from ..surroundings import unprofiled
 from .pieces import Node, Piece, Value
-from .saving import adopt, saving
+from .saving import saving
 
 ALONE = "it is alone, and one pass in PyTorch too"
 STORED = "its logits were read, or no plain cross-entropy took them"
@@ -33,12 +35,29 @@ def regions_of(nodes: Sequence[Node], alive: Sequence[Value]) -> list["Region"]:
         if outcome.is_view and outcome.results[0][2].numel() < outcome.inputs[0][2].numel():
             early = _ancestors(nodes, inputs[:1], done)
             early *= any(nodes[m].outcome.reduces for m in early)
+        if outcome.is_view and _is_held_and_read(nodes, n, alive, needed):
+            early = _ancestors(nodes, [(n, 0)], done)
         if early:
             used = (x for m in needed if m not in early for x in nodes[m].inputs)
             wanted = [x for x in dict.fromkeys([*alive, *used]) if _maker(x) in early]
             regions.append(Region(nodes, wanted, done))
             done = {*done, *early}
     return [*regions, Region(nodes, alive, done)]
+
+
+def _is_held_and_read(
+    nodes: Sequence[Node], view: int, alive: Sequence[Value], needed: Sequence[int]
+) -> bool:
+    """Inside a kernel, the gradient of what reads such a view would pass it by."""
+    held = {x for x in alive if _maker(x) == view}
+    if not held or not nodes[view].outcome.results[0][4]:
+        return False
+    for n in needed:
+        if held.intersection(nodes[n].inputs):
+            if not nodes[n].outcome.is_view:
+                return True
+            held.update((n, k) for k in range(len(nodes[n].outcome.results)))
+    return False
 
 
 class Region:
@@ -66,8 +85,9 @@ class Region:
             self.reason = self._launch(known, hooks)
         for n in self.needed if self.reason else self.views:
             outcome, inputs = self.nodes[n]
-            for k, result in enumerate(outcome.play([known[x] for x in inputs])):
-                known[n, k] = result
+            with unprofiled() if outcome.is_view else contextlib.nullcontext():
+                results = outcome.play([known[x] for x in inputs])
+            known.update({(n, k): result for k, result in enumerate(results)})
 
     def _launch(self, known: dict[Value, Tensor], hooks: Any) -> str | None:
         op, values = self.whole.op, (*[known[x] for x in self.whole.inputs], *self.whole.numbers)
@@ -83,13 +103,14 @@ class Region:
         for value, result in zip(self.whole.results, results, strict=True):
             known[value] = _laid_out(result, self._meta(value))
         if op.is_differentiable:
-            with saving(hooks):
+            with saving(hooks), unprofiled():
                 for piece in (piece for piece in self.pieces if piece.op.is_differentiable):
                     own = [
                         known[x].detach() if x in piece.inputs else known[x] for x in piece.results
                     ]
                     rows = kept if piece is self.pieces[-1] else ()
-                    own = adopt(piece, own, rows, *[known[x] for x in piece.inputs])
+                    given = (*(known[x] for x in piece.inputs), *piece.numbers)
+                    own = piece.op.attach(given, own, rows, piece.unsaved)
                     known.update(zip(piece.results, own, strict=True))
         return None
 

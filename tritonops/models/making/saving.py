@@ -1,14 +1,13 @@
-"""The autograd node of a fused region, and what it saves."""
+"""What a fused region saves, kept safe from the model's later writes."""
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.plan import Values
 from ..surroundings import storage_of
 
 
@@ -51,34 +50,3 @@ def saving(outer: Any) -> Any:
         return alias
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-
-
-class _Adopted(torch.autograd.Function):
-    """Gives results that are already computed a history. It saves only what backward reads."""
-
-    @staticmethod
-    def forward(ctx: Any, piece: Any, results: Sequence[Tensor], kept: Values, *inputs: Any) -> Any:
-        ctx.piece, ctx.kept = piece, [... if isinstance(x, Tensor) else x for x in kept]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(
-            *[inputs[n] for n in piece.saved], *[x for x in kept if isinstance(x, Tensor)]
-        )
-        if not all(differentiable := piece.op.tape.differentiable):
-            pairs = zip(results, differentiable, strict=True)
-            ctx.mark_non_differentiable(*[result for result, is_kept in pairs if not is_kept])
-        return (*results,)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        piece, tensors, needs = ctx.piece, iter(ctx.saved_tensors), ctx.needs_input_grad[3:]
-        if all(grad is None for grad in grads):
-            return (None,) * (3 + len(needs))
-        inputs = [
-            next(tensors) if n in piece.saved else example.empty(needs[n])  # for its layout alone
-            for n, example in enumerate(piece.examples)
-        ]
-        values = *inputs, *piece.numbers, *[next(tensors) if x is ... else x for x in ctx.kept]
-        return None, None, None, *piece.op.backward(values, (), grads, needs)
-
-
-adopt = _Adopted.apply

@@ -1,9 +1,10 @@
-"""usage: python -P build_router.py SOURCE LIBRARY
+"""usage: python -P build.py SOURCE LIBRARY
 
-Builds the native router with PyTorch's extension loader, unless another process has. It runs apart
-from the program that wants it, and so imports nothing of ours.
+Builds a library with PyTorch's extension loader, unless another process has. It runs apart from the
+program that wants it, and so imports nothing of ours.
 """
 
+import hashlib
 import os
 import sys
 import tempfile
@@ -24,4 +25,8 @@ if __name__ == "__main__":
         if not library.exists():
             flags = ["-O2", "-g0", "-w", "-DNDEBUG"]
             cpp_extension.load(library.stem, [str(source)], flags, build_directory=work)
-            Path(work, library.name).rename(library)
+            built = Path(work, library.name)
+            code = built.read_bytes()
+            sealed = built.with_suffix(".sealed")  # a new file, since the built one is mapped
+            sealed.write_bytes(code + hashlib.sha256(code).digest())
+            sealed.rename(library)

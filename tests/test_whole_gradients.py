@@ -1,0 +1,222 @@
+"""Every tensor that a user can hold has its whole gradient, however it is looked at."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tritonops
+from tests import models
+from tests.support import DEVICE, launches, leaves
+from tritonops import fuse, fused, simulator
+from tritonops.fusion.backend import compile_graph
+from tritonops.runtime.native import observers
+
+
+def asked(loss, held, inputs):
+    return torch.autograd.grad(loss, held)
+
+
+def asked_with_the_inputs(loss, held, inputs):
+    return torch.autograd.grad(loss, [held, *inputs], allow_unused=True)
+
+
+def retained(loss, held, inputs):
+    held.retain_grad()
+    loss.backward()
+    return held.grad, [x.grad for x in inputs]
+
+
+def hooked(loss, held, inputs):
+    seen = []
+    held.register_hook(lambda grad: seen.append(grad) or grad * 3)
+    return torch.autograd.grad(loss, inputs, allow_unused=True), seen
+
+
+def hooked_at_its_node(loss, held, inputs):
+    seen, place = [], held.output_nr
+    held.grad_fn.register_prehook(lambda grads: seen.append(grads[place]))
+    loss.backward()
+    return seen
+
+
+def twice(loss, held, inputs):
+    (first,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+    return torch.autograd.grad(first.square().sum(), [held, inputs[0]])
+
+
+def unseen(loss, held, inputs):
+    return torch.autograd.grad(loss, inputs, allow_unused=True)
+
+
+LOOKS = [asked, asked_with_the_inputs, retained, hooked, hooked_at_its_node, twice, unseen]
+each_look = pytest.mark.parametrize("look", LOOKS)
+
+
+def assert_alike(look, ours, eager, *shapes):
+    """For each result but the last, which the loss reads with all the others."""
+
+    def outcome(function, place):
+        torch.manual_seed(0)
+        inputs = leaves(*shapes)
+        results = function(*inputs)
+        return look(sum(x.sin().sum() for x in results), results[place], inputs)
+
+    for place in range(len(eager(*leaves(*shapes))) - 1):
+        with launches():
+            found = outcome(ours, place)
+        torch.testing.assert_close(found, outcome(eager, place))
+
+
+def chain(x, w):
+    h = x * w
+    g = h.sin() + x
+    return h, g, g.cos() * h
+
+
+@each_look
+def test_fuse(look):
+    assert_alike(look, fuse(chain), chain, (3, 8), (3, 8))
+
+
+def written_in_place(x, w):
+    h = x * 2
+    h.add_(w)
+    return h, h.sin()
+
+
+def given_twice(x, w):
+    h = x * w
+    return h, h, x, (h * x).sin()
+
+
+@pytest.mark.parametrize("function", [written_in_place, given_twice])
+def test_results_that_are_written_or_repeated(function):
+    assert_alike(asked_with_the_inputs, fuse(function), function, (3, 8), (3, 8))
+
+
+@each_look
+def test_add_rms_norm(look):
+    def eager(x, residual, weight):
+        total = x + residual
+        return total, F.rms_norm(total, [8], weight, 1e-6)
+
+    assert_alike(look, lambda *args: fused.add_rms_norm(*args)[::-1], eager, (3, 8), (3, 8), (8,))
+
+
+@pytest.mark.parametrize("look", [asked, hooked, twice, unseen])
+def test_linear_loss(look):
+    def loss(logits):
+        plain = logits.sin().sum(-1)
+        return plain, plain.square() + logits.sum(-1)
+
+    assert_alike(
+        look,
+        lambda x, weight: fused.linear_loss(loss, x, weight, chunk_bytes=352),
+        lambda x, weight: loss(x @ weight.T),
+        (2, 4, 6),
+        (11, 6),
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_backend(dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(chain, backend=compile_graph, dynamic=dynamic)
+    assert_alike(asked_with_the_inputs, compiled, chain, (3, 8), (3, 8))
+
+
+class Block(nn.Module):
+    def forward(self, x, residual, weight):
+        total = x + residual
+        rows = total.view(-1, 4)
+        return total, rows, F.rms_norm(total, [8], weight), rows.sin() * 2
+
+
+@each_look
+def test_fuse_model(look):
+    tritonops.fuse_model(block := Block())
+    assert_alike(look, block, Block(), (3, 8), (3, 8), (8,))
+
+
+@pytest.mark.parametrize("look", [asked, retained, hooked])
+@pytest.mark.parametrize("name", ["hidden_states", "logits"])
+def test_a_llama(name, look):
+    def outcome(change):
+        torch.manual_seed(0)
+        model, tokens = models.llama(torch.float32)[0], torch.randint(96, (2, 16)).to(DEVICE)
+        change(model)
+        outputs = model(tokens, labels=tokens, output_hidden_states=True)
+        held = outputs.logits if name == "logits" else outputs.hidden_states[1]
+        return look(outputs.loss, held, [*model.parameters()])
+
+    with launches():
+        found = outcome(tritonops.fuse_model)
+    torch.testing.assert_close(found, outcome(lambda _: None))
+
+
+def test_a_second_derivative_of_a_models_loss_reaches_its_logits():
+    def outcome(change):
+        torch.manual_seed(0)
+        model = Head().to(DEVICE, torch.float64)
+        change(model)
+        (x,) = leaves((8, 6))
+        logits, loss = model(x, torch.arange(8, device=DEVICE))
+        return twice(loss, logits, [x])
+
+    with launches():
+        found = outcome(tritonops.fuse_model)
+    torch.testing.assert_close(found, outcome(lambda _: None))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 6), nn.Linear(6, 11)
+
+    def forward(self, x, target):
+        logits = self.head(x)
+        return logits, F.cross_entropy(logits, target)
+
+
+def test_a_loss_that_is_kept_keeps_no_activation_after_backward():
+    tritonops.fuse_model(model := Head().to(DEVICE, torch.float64))
+    x = leaves((8, 6))[0] * 2
+    loss, memory = model(x, torch.arange(8, device=DEVICE))[1], weakref.ref(x.untyped_storage())
+    del x
+    loss.backward()
+    gc.collect()
+    assert memory() is None
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("finish", [lambda loss, _: loss.backward(), torch.autograd.grad])
+def test_backward_is_one_kernel_when_nobody_looks(finish):
+    inputs, op = leaves((3, 8), (3, 8)), fuse(chain)
+    loss = sum(x.sum() for x in op(*inputs))
+    with simulator.record() as recorded:
+        finish(loss, inputs)
+    (launch,) = recorded
+    assert launch.stores.bytes == 2 * inputs[0].nbytes
+
+
+def test_a_checkpoint_recomputes_once_for_all_stages():
+    def outcome(function):
+        torch.manual_seed(0)
+        inputs = leaves((3, 8), (3, 8))
+        h, _, y = checkpoint(function, *inputs, use_reentrant=False)
+        return retained(y.sum(), h, inputs)
+
+    with launches():
+        found = outcome(fuse(chain))
+    torch.testing.assert_close(found, outcome(chain))
+
+
+def test_without_a_compiler_each_stage_runs_alone(monkeypatch):
+    monkeypatch.setattr(observers._extension, "get", lambda waits=False: None)
+    with pytest.warns(UserWarning, match="C\\+\\+"):
+        assert_alike(unseen, fuse(chain), chain, (3, 8), (3, 8))

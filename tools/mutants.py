@@ -1,0 +1,60 @@
+"""usage: python -m tools.mutants [PATTERN]
+
+Puts each fault of tests/mutants.toml into a copy of the package, and runs the tests that should
+catch it. Only tests that every `make test` runs count, so none of a sweep.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import re
+import shutil
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MUTANTS = tomllib.loads((ROOT / "tests/mutants.toml").read_text())
+TESTS_FAILED = 1  # pytest's status. Any other failure, such as of an import, catches nothing
+
+
+def outcome(name):
+    """Runs in a process of its own, which has not imported the package."""
+    import pytest
+
+    mutant = MUTANTS[name]
+    with tempfile.TemporaryDirectory() as copy:
+        for part in ("tritonops", "tests", "tools", "perf", "examples"):
+            shutil.copytree(ROOT / part, Path(copy, part))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        path = Path(copy, "tritonops", mutant["file"])
+        path.write_text(path.read_text().replace(mutant["old"], mutant["new"]))
+        os.chdir(copy)
+        sys.path.insert(0, copy)
+        for module in [module for module in sys.modules if module.startswith("tools")]:
+            del sys.modules[module]
+        file, _, selection = mutant["tests"].partition(": ")
+        options = ["-x", "-q", "-m", "not slow and not sweep", "-k", selection]
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            status = pytest.main([*options, f"tests/test_{file}.py"])
+    return name, status == TESTS_FAILED, printed.getvalue()
+
+
+def main(pattern=""):
+    names, survivors = [name for name in MUTANTS if re.search(pattern, name)], 0
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "triton", "hypothesis"])
+    with context.Pool(maxtasksperchild=1) as pool:
+        for name, is_caught, printed in pool.imap_unordered(outcome, names):
+            print(f"{'caught' if is_caught else 'SURVIVED'}: {name}", flush=True)
+            if not is_caught:
+                survivors += 1
+                print(printed[-500:])
+    print(f"{len(names) - survivors} of {len(names)} mutants caught")
+    return survivors > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

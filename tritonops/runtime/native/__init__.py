@@ -1,0 +1,1 @@
+"""The C++ modules, and how they are built."""
