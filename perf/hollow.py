@@ -19,7 +19,7 @@ PRODUCTS = "mm", "attention"
 
 
 class Hollow(TorchDispatchMode):
-    """`bytes` are moved outside matrix products and attention.
+    """`bytes` are moved outside matmuls and attention.
 
     For ATen, that is the size of each op's tensors. For a Triton kernel, it is the simulator's
     count for its first programs, scaled to the grid.

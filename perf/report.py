@@ -101,21 +101,17 @@ def multiples(results):
 
 
 def steps(results):
-    def cell(row, way, key):
-        is_compared = way != "eager" and {way, "eager"} <= row.keys()
-        share = f" ({row[way][key] / row['eager'][key]:.0%})" if is_compared else ""
-        return f"{row[way][key] / 1e9:.1f}{share}" if way in row else "-"
+    def cell(row, way):
+        return (
+            f"{row[way]['bytes'] / 1e9:.1f} / {row[way]['peak'] / 1e9:.1f}" if way in row else "-"
+        )
 
-    ways, figures = ["eager", "Liger", "fuse_model"], {"bytes": "moved", "peak": "at the peak"}
+    ways = ["eager", "Liger", "fuse_model"]
     return (
-        "Counts for a bfloat16 training step on 4 x 2048 tokens, in GB: moved outside matrix "
-        "products and attention, and held at the peak beyond weights and their gradients.",
+        "Counts for a bfloat16 training step on 4 x 2048 tokens, in GB: moved outside matmuls and "
+        "attention / held at the peak beyond weights and their gradients.",
         ["model", *ways],
-        [
-            [f"{name}, {label}", *(cell(row, way, key) for way in ways)]
-            for key, label in figures.items()
-            for name, row in results["steps"].items()
-        ],
+        [[name, *(cell(row, way) for way in ways)] for name, row in results["steps"].items()],
     )
 
 
@@ -153,8 +149,9 @@ def host(results):
     return (
         "Host time of a call. The ratio is to `add`, with gradients where the call has them, or "
         "for a list to `torch._foreach_mul_`, for `fuse_model` to the plain model, and for AdamW "
-        f"to PyTorch's with `fused=True`.{note}",
-        ["call", "µs", "of PyTorch's"],
+        "to PyTorch's with `fused=True`. Without the router, it is to a plain Triton "
+        f"launch.{note}",
+        ["call", "µs", "ratio"],
         [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
     )
 
@@ -193,11 +190,44 @@ TABLES = [
 ]
 
 
-def text(results):
+def text(results, tables=TABLES):
     parts = [f"{results['gpu'] or 'No GPU'}, {results['software']}, {results['date']}."]
-    for caption, header, rows in (make(results) for key, make in TABLES if key in results):
+    for caption, header, rows in (make(results) for key, make in tables if key in results):
         parts += [caption, table(header, rows)] if rows else []
     return "\n\n".join(parts)
+
+
+FUNCTIONS = ["RMSNorm, 32768 x 128", "LayerNorm, 4096 x 768", "softmax, rows of 50257"]
+FUNCTIONS += ["causal softmax with dropout", "cross_entropy, 50257 classes"]
+# The rows that a user decides by. A table that is not named here is kept whole.
+SUMMARY = {
+    "kernels": FUNCTIONS,
+    "counts": FUNCTIONS,
+    "linear loss": ["eager", "torch.compile", "Liger", "tritonops"],
+    "host": [
+        "add",
+        "add, through the switch",
+        "a user's op, without the router",
+        "fused gelu",
+        "fused gelu, not pure",
+        "fuse_model, a training step",
+        "fuse_model, a decoded token",
+        "AdamW's step",
+    ],
+    "first call": ["tritonops.fuse", "torch.compile", "fuse_model, a step of 32 layers"],
+}
+
+
+def summary(results):
+    chosen = {
+        key: {name: results[key][name] for name in names if name in results[key]}
+        for key, names in SUMMARY.items()
+        if key in results
+    }
+    return text(
+        results | chosen,
+        [(key, make) for key, make in TABLES if key != "counts" or make is multiples],
+    )
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 
 from tritonops.dispatch.cache import Bounded
-from tritonops.layout import tiling
 from tritonops.runtime import router
+from tritonops.schedule.tiles import tiling
 
 from .cases import CASES
 from .peers import on_every_core

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 
 import tritonops
+from tritonops.runtime import router
 
 from .case import DEVICE
 from .cases import gelu
@@ -60,7 +62,7 @@ CALLS = {
     "a user's op, out=": (lambda: add(x, y, out=y), ADD),
     "fused gelu": (lambda: fused_gelu(x), ADD),
     "fused gelu, out=": (lambda: fused_gelu(x, out=y), ADD),
-    "fused gelu, not sealed": (lambda: open_gelu(x), ADD),
+    "fused gelu, not pure": (lambda: open_gelu(x), ADD),
     "gelu in eager": (lambda: gelu(x), ADD),
     "gelu under torch.compile": (lambda: compiled_gelu(x), ADD),
     "diag_fill": (lambda: tritonops.diag_fill(matrix, 1.0), ADD),
@@ -88,6 +90,14 @@ def test_host_time(name, save):
     switch = functools.partial(tritonops.enabled, include=["add"])
     count, context = 2 if ",000" in name else 200, switch if "switch" in name else nullcontext
     save("host", name, **host_ratio(*CALLS[name], count, context))
+
+
+def test_host_time_without_the_router(save):
+    """Against a plain Triton launch."""
+    op = tritonops.elementwise(add.__wrapped__)  # which the router has not seen
+    with mock.patch.object(router, "native", lambda waits=False: None):
+        ratio = host_ratio(lambda: op(x, y), plain, 200)
+    save("host", "a user's op, without the router", **ratio)
 
 
 # The router's build would go on in the background, and into the next measurement.

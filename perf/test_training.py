@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tritonops
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 
 from .case import IS_REHEARSAL
 

@@ -11,9 +11,12 @@ from hypothesis import HealthCheck, settings
 
 from tools.sweeps import SWEEP_SEED
 from tritonops import simulator
-from tritonops.fusion import tape_op
+from tritonops.frontend import traces as traces_module
+from tritonops.ir.kernel import Kernel
+from tritonops.ir.verifier import verify_graph, verify_kernel
 from tritonops.runtime import router
 from tritonops.runtime.native import observers
+from tritonops.schedule.launches import Launches
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
@@ -40,10 +43,25 @@ def small_heap():
         freeze_heap()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def verified():
+    """Every graph and kernel that any test schedules is checked."""
+    schedule = Launches.of
+
+    def of(launches, steps):
+        verify_graph(launches.graph)
+        for kernel in (step for step in steps if isinstance(step, Kernel)):
+            verify_kernel(kernel, launches.memories)
+        return schedule(launches, steps)
+
+    with mock.patch.object(Launches, "of", of):
+        yield
+
+
 @pytest.fixture
 def traces():
     """A spy on the traces that fused functions make."""
-    with mock.patch.object(tape_op, "trace", wraps=tape_op.trace) as spy:
+    with mock.patch.object(traces_module, "trace", wraps=traces_module.trace) as spy:
         yield spy
 
 
@@ -59,6 +77,8 @@ def pytest_collection_modifyitems(items):
         if sweep := item.get_closest_marker("sweep"):
             values = item.callspec.params.values()
             is_fixed = any(case in values for case in sweep.kwargs.get("always", ()))
+            if not is_fixed:
+                item.add_marker(pytest.mark.drawn)
             if not is_fixed and (places[item.function] + SWEEP_SEED) % sweep.kwargs["every"]:
                 item.add_marker(pytest.mark.slow)
             places[item.function] += not is_fixed

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
 from tritonops import fuse, fused
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 from tritonops.simulator import DeviceFault
 
 pytestmark = pytest.mark.simulator
@@ -36,6 +36,10 @@ CALLS = {
     "two indices": (fuse(lambda x, i: x[rows, i] * 2), "getitem"),
     "embedding": (fuse(lambda x, i: F.embedding(i, x.T) * 2), "embedding"),
     "scatter": (fuse(lambda x, i: x.scatter(1, i[:, None], 0.0)), "scatter"),
+    "index_add": (
+        fuse(lambda x, i: x.index_add(1, i.repeat(4), x[:, :10].repeat(1, 2))),
+        "index_add",
+    ),
     "one_hot": (fuse(lambda x, i: F.one_hot(i, 11) * x), "one_hot"),
     "nll_loss": (fuse(F.nll_loss), "nll_loss"),
     "cross_entropy": (fused.cross_entropy, "cross_entropy"),
@@ -54,6 +58,12 @@ def test_an_index_out_of_range_stops_the_kernel(name):
     for wild in (11, -12, 2**40):
         with pytest.raises(DeviceFault, match=f"{op}.*index {wild} is out of range"):
             function(x, torch.tensor([0, 10, 3, wild, 7]))
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_an_index_into_a_dimension_of_size_1_is_asserted(count):
+    with pytest.raises(DeviceFault, match="index 1 is out of range"):
+        fuse(lambda x, i: x.gather(1, i) * 2)(rand(5, 1), torch.ones(5, count).long())
 
 
 def test_lanes_past_the_end_assert_nothing():

@@ -154,6 +154,8 @@ def test_alternating_facts_never_share_a_plan():
         x[:, 1:],
         x[:, :-1],
         x[:1],
+        x[:, :32],
+        x[:, ::2],
         x.real,
         x.imag,
         x.conj().imag,

@@ -18,7 +18,7 @@ from tests import cuda_stand_in
 from tests.kinds import KINDS, assert_agrees_with_cpu, shifted
 from tests.support import ROOT, assert_as_exact_as, assert_same, launches, rand, run_python
 from tritonops import fuse
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 
 pytestmark = pytest.mark.gpu
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -311,8 +311,14 @@ def test_stochastic_rounding_takes_its_key_from_the_host():
     assert 900 < (weights.cpu() < 1).sum() < 1150  # a quarter of the way to the next value
 
 
-def test_a_linear_loss_with_float16_accumulation_on(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+@pytest.fixture
+def float16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def test_a_linear_loss_with_float16_accumulation_on(float16_accumulation):
     x, weight = (rand(n, 16, dtype=torch.float16, requires_grad=True) for n in (16, 40))
     target = torch.arange(16).cuda()
 
@@ -337,7 +343,8 @@ def test_a_residual_streams_gradient_is_whole_on_autograds_own_thread():
         )
 
     def eager(x, residual, weight):
-        return F.rms_norm(total := x + residual, [8], weight, 1e-6), total
+        total = x + residual
+        return total * ((total * total).mean(-1, True) + 1e-6).rsqrt() * weight, total
 
     with launches():
         found = gradient(tritonops.fused.add_rms_norm)

@@ -1,4 +1,4 @@
-"""Whatever a module does with a result that `fuse_model` has put off, it gets eager's."""
+"""Whatever a module does with a result that `fuse_model` has deferred, it gets eager's."""
 
 import copy
 import threading

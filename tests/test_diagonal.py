@@ -18,7 +18,7 @@ from tests.support import (
     scattered,
     twin_of,
 )
-from tritonops.banded import references
+from tritonops.ops.diagonal import references
 
 SEEDS = range(160)
 
@@ -173,6 +173,13 @@ def test_real_values_and_conjugate_views(dtype):
         assert_same(tritonops.trace(x), plain.diagonal(0, -2, -1).sum(-1), exact=False)
         assert_same(tritonops.diag_embed(values), values.diag_embed())
         assert_same(tritonops.diag_fill_(x, values), filled(plain, values.resolve_conj()))
+
+
+@pytest.mark.parametrize("offset", [-2, 1])
+def test_a_diagonal_off_the_main_one(offset):
+    x = rand(2, 5, 7)
+    with launches(1):
+        assert_same(tritonops.batch_diag(x, offset), x.diagonal(offset, -2, -1))
 
 
 def test_values_are_cast_to_the_matrix():

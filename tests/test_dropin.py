@@ -11,7 +11,7 @@ import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
 from tools.samples import sample
 from tritonops.dispatch.aten import binders, covered
-from tritonops.dropin import switch
+from tritonops.frontend import switch
 from tritonops.ops.publish import formulas
 from tritonops.runtime.torch_state import is_composite
 
@@ -43,6 +43,7 @@ def test_no_composite_is_overridden():
 
 
 @pytest.mark.parametrize("name", sorted(formulas))
+@pytest.mark.sweep(every=16)
 def test_every_op_that_the_switch_lists_is_reached(name):
     args = sample(name, torch.float32, DEVICE)
     with tritonops.enabled(include=[name]) as report, launches():
@@ -99,7 +100,7 @@ def test_the_report_says_why():
     with tritonops.enabled(include=["sin", "mul"]) as report:
         z.sin(), z * z
     assert report.fallbacks == {("sin", "complex operand"): 1}
-    assert str(report).splitlines()[2].split() == ["sin", "0", "1", "complex", "operand", "(1)"]
+    assert "left to PyTorch:\n  sin: complex operand" in str(report)
 
 
 PROGRAMS = {

@@ -26,8 +26,8 @@ from tests.support import (
     scattered,
     twin_of,
 )
-from tritonops.planning.operands import Number, View
-from tritonops.planning.promotion import common_dtype
+from tritonops.ir.promotion import common_dtype
+from tritonops.ir.tensors import Scalar, View
 
 
 @tritonops.elementwise
@@ -124,7 +124,7 @@ def test_a_row_broadcast_over_odd_rows(dtype):
             with launches(1):
                 minus(x, row, out=out)
             assert_same_storage(out, wanted)
-    assert any(variant.constants[2].rows for variant in new)
+    assert any(variant.code.tiling.rows for variant in new)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.float64])
@@ -139,7 +139,7 @@ def test_batches_of_small_permuted_blocks(dtype):
             with launches(1):
                 minus(x, y, out=out)
             assert_same_storage(out, wanted)
-    assert any(variant.constants[2].cols.step for variant in new)
+    assert any(variant.code.tiling.cols.step for variant in new)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
@@ -157,6 +157,12 @@ def test_high_rank():
         assert_same(minus(x, x.permute(*reversed(range(12)))), x - x.permute(*reversed(range(12))))
 
 
+def test_sizes_that_are_no_powers_of_two():
+    x, y = rand(3, 7, 11)[:, :6, :9], rand(6, 1)
+    with launches(1):
+        assert_same(minus(x, y), x - y)
+
+
 @pytest.mark.parametrize("shape", [(0,), (3, 0, 2)])
 def test_empty_tensors_launch_nothing(shape):
     with launches(0):
@@ -169,7 +175,7 @@ def test_promotion_agrees_with_torch():
     numbers = {True: torch.bool, 2: torch.int64, 0.5: torch.float64, 1j: torch.complex128}
 
     def facts(value):
-        return View.of(0, value) if isinstance(value, torch.Tensor) else Number(0, numbers[value])
+        return View.of(0, value) if isinstance(value, torch.Tensor) else Scalar(0, numbers[value])
 
     for a, b in itertools.product(tensors, [*tensors, *numbers]):
         assert common_dtype([facts(a), facts(b)], "default") == torch.result_type(a, b), (a, b)
@@ -205,8 +211,9 @@ def test_python_floats_stay_double():
 
 def test_subnormals_survive():
     x = torch.tensor([1e-40, -3e-45], device=DEVICE)
-    with launches(1):
+    with launches(2):
         assert_same(axpy(2, x, x), x.cpu() * 3)
+        assert_same(tritonops.ceil(x), x.cpu().ceil())  # by the math library
 
 
 def test_promotion_kinds_and_out_dtypes():

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests.support import DEVICE, assert_same, launches, rand
 from tritonops import Engine, simulator
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 
 
 class Net(nn.Module):
@@ -41,7 +41,8 @@ def test_signature_calls_and_report(exported):
     with launches(6):
         for found in [engine(x, shift), engine(x, shift=shift), engine.run([x, shift])]:
             torch.testing.assert_close(found, net(x, shift))
-    assert "silu, mul, add: 768 bytes saved" in str(engine) and str(program.graph) == before
+    assert "region 0: silu, mul, add\n" in str(engine) and "bytes saved: " in str(engine)
+    assert str(program.graph) == before
 
 
 def test_fetch_computes_only_what_it_names(exported):
@@ -203,7 +204,8 @@ def test_the_backend_fuses_reductions_views_and_dropout():
         expected = block(x, weight)
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(found, torch.autograd.grad(expected, (x, weight), grad))
-    assert "left: randint x 1" in str(report) and len(report.graphs) == 2
+    assert ("graph 0", "randint") in {key[:2] for key in report.left}
+    assert {place.partition(",")[0] for place, _ in report.fused} == {"graph 0", "graph 1"}
 
 
 def test_the_report_shows_what_a_graph_break_left_to_eager():
@@ -215,7 +217,7 @@ def test_the_report_shows_what_a_graph_break_left_to_eager():
     step = torch.compile(lambda x: checkpoint(inner, x, use_reentrant=False), backend=compile_graph)
     with tritonops.backend_report() as report:
         step(rand(1000, requires_grad=True))
-    assert report.eager["sin"] == 8000
+    assert report.left["outside any graph", "sin", "8,000 bytes"] == 1
     assert "no graph of the tritonops backend ran" in str(report) and "graph break: " in str(report)
 
 

@@ -45,8 +45,8 @@ def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(snippets(page)).replace('"cuda"', f'"{DEVICE}"')
     # So that this also passes in a checkout that was not installed.
-    backend = "tritonops.fusion.backend.compile_graph"
-    importlib.import_module("tritonops.fusion.backend")
+    backend = "tritonops.frontend.backend.compile_graph"
+    importlib.import_module("tritonops.frontend.backend")
     (tmp_path / "page.py").write_text(code.replace('backend="tritonops"', f"backend={backend}"))
     try:
         with launches():

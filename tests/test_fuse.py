@@ -299,7 +299,7 @@ def test_foreach():
 WEIGHT = rand(4)
 REFUSED = {
     r"test_fuse.py, line \d+ .*x @ x.*aten.dot": lambda x: (x @ x).sin(),
-    "aten.cumsum": lambda x: x - x.cumsum(0),
+    "aten.cumprod": lambda x: x - x.cumprod(0),
     "aten.randn_like": lambda x: x * torch.randn_like(x),
     r"test_fuse.py, line \d+ .*torch.where": lambda x: x if x[0] > 0 else -x,
     r"line \d+ .*nonzero": lambda x: x.nonzero() + 1,

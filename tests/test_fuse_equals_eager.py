@@ -26,8 +26,8 @@ from tests.support import (
     rand,
 )
 from tritonops import fuse
-from tritonops.fusion.capture import recording
-from tritonops.fusion.schedule import sizing
+from tritonops.frontend.capture import recording
+from tritonops.schedule import sizing
 
 SCALE = 2.0
 config = types.SimpleNamespace(scale=2.0)
@@ -137,10 +137,10 @@ def test_only_a_function_that_can_read_nothing_new_is_spared_its_run():
             op(x)
         return spy.call_count
 
-    sealed = ["global", "helper", "inner function", "comprehension", "nested fused op", "attribute"]
-    assert not any(runs(READERS[name]) for name in sealed)
+    pure = ["global", "helper", "inner function", "comprehension", "nested fused op", "attribute"]
+    assert not any(runs(READERS[name]) for name in pure)
     assert runs(lambda x: F.silu(x) * torch.sigmoid(x)) == 0
-    assert all(runs(READERS[name]) for name in READERS.keys() - sealed)
+    assert all(runs(READERS[name]) for name in READERS.keys() - pure)
 
 
 def test_side_effects_and_clocks():

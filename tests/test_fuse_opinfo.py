@@ -16,7 +16,7 @@ binary_cross_entropy binary_cross_entropy_with_logits cross_entropy view reshape
 t narrow select chunk split split_with_sizes unbind expand flip flatten unflatten squeeze
 unsqueeze movedim cat stack roll repeat constant_pad_nd slice_scatter select_scatter glu tril triu
 diagonal diag_embed diagonal_scatter trace gather index_select take_along_dim embedding
-sum_to_size
+sum_to_size cumsum scatter_add index_add
 """
 OPS = [
     op

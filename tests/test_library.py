@@ -11,6 +11,11 @@ from tritonops.ops.publish import formulas
 from tritonops.runtime.torch_state import overloads_of
 
 LEFT_OUT = ("equal", "rrelu", "special_airy_ai", "polygamma", "igamma", "__xor", "__ixor")
+NAMES = sorted(set(formulas) - {"frexp"})
+# Together, the long ones would take longer to compile than apart. Complex numbers do not fuse.
+LIGHT = [
+    n for n in NAMES if formulas[n].function.weight < 5 and "special" not in n and "conj" not in n
+]
 BACKWARD_OPS = [name for name in formulas if name.endswith("_backward")]
 
 
@@ -23,7 +28,23 @@ def test_every_op_tagged_pointwise_is_here():
     assert len(tagged) > 200 and not {name for name in missing if not name.startswith(LEFT_OUT)}
 
 
-@pytest.mark.parametrize("name", sorted(set(formulas) - {"frexp"}))
+@pytest.mark.parametrize("first", range(0, len(LIGHT), 16))
+def test_every_formula_many_to_a_kernel(first):
+    """`fuse` merges them, and so spares most of the compilations."""
+    names = LIGHT[first : first + 16]
+    calls = {name: sample(name, torch.float32, DEVICE) for name in names}
+
+    def every(calls):
+        return {name: getattr(torch.ops.aten, name)(*args) for name, args in calls.items()}
+
+    with launches() as seen:
+        found = tritonops.fuse(every)(calls)
+    assert len(seen) <= 4
+    torch.testing.assert_close(found, every(calls), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep(every=16, always=["add", "sigmoid"])
 def test_out_in_place_and_gradient(name):
     op, args = getattr(tritonops, name), sample(name, torch.float32, DEVICE)
     with launches(2):
@@ -91,6 +112,12 @@ def test_backward_ops(name, dtype):
             found = getattr(tritonops, name)(*args, **options)
         expected = getattr(torch.ops.aten, name)(*wide, **options)
         assert_same(found, expected.to(dtype), exact=False)
+
+
+def test_a_factor_that_is_not_1_counts():
+    x, y = sample("add", torch.float32, DEVICE)[:2]
+    with launches(1):
+        assert_same(tritonops.add(x, y, alpha=4), x + 4 * y)
 
 
 def test_cases_that_broke_other_libraries():

@@ -12,7 +12,7 @@ from perf.case import distinct_bytes
 from tests import models
 from tests.support import DEVICE, launches
 from tritonops import simulator
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 
 pytest.importorskip("transformers")
 SGD = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01, foreach=True)

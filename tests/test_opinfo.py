@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import tritonops
 from tests.support import COMPLEX, DEVICE, FLOATS, TARGET, assert_same, have_same_strides, launches
 from tools.sweeps import SWEEP_SEED
+from tritonops.ir.formats import FORMATS
 from tritonops.ops.publish import formulas
-from tritonops.planning.formats import FORMATS
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")
@@ -135,6 +135,8 @@ def assert_close(info, sample, result, n, expected):
     is_close = torch.isclose(result, expected, equal_nan=True, **limits)
     if not is_close.all():
         widened = sample.transform(lambda t: widen(t) if isinstance(t, torch.Tensor) else t)
+        if not any(t.is_floating_point() or t.is_complex() for t in tensors_in(widened.input)):
+            widened = sample.transform(lambda t: t.double() if isinstance(t, torch.Tensor) else t)
         exact = call(info.op, widened)[n].to(expected.dtype)
         exact = exact.where(exact.to(dtype).isfinite(), exact.to(dtype))  # which may overflow
         expected = expected.where(is_close, exact)

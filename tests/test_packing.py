@@ -266,7 +266,9 @@ def test_a_failed_flatten_leaves_the_module_unchanged(fault, monkeypatch):
     elif fault == "lazy":
         net.lazy = nn.LazyLinear(3)
     else:
-        monkeypatch.setattr("tritonops.packing.parameters.unpack", lambda *_, **__: torch.empty(-1))
+        monkeypatch.setattr(
+            "tritonops.ops.packing.parameters.unpack", lambda *_, **__: torch.empty(-1)
+        )
     with pytest.raises((RuntimeError, TypeError)):
         tritonops.flatten_parameters(net)
     assert all(p.data_ptr() == address for p, address in before)

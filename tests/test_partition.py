@@ -7,13 +7,14 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support import assert_same, launches, rand
-from tritonops.fusion.graphs.partition import OPERAND_LIMIT
-from tritonops.fusion.graphs.regions import fuse_regions
+from tritonops.frontend.regions import Region, fuse_regions
+from tritonops.passes.partition import OPERAND_LIMIT
 
 
 def fused(function, *args):
     module = make_fx(function, tracing_mode="fake")(*args)
-    return module, [region.ops for region in fuse_regions(module).regions]
+    fuse_regions(module)
+    return module, [x.ops for x in module.children() if isinstance(x, Region)]
 
 
 def test_nodes_join_their_sources_users_and_fellow_readers_but_no_stranger():

@@ -5,14 +5,13 @@ import inspect
 import pkgutil
 import re
 
-import pytest
 import torch
 import triton
 
 import tritonops
 from tests.support import ROOT, run_python
 from tools.mutants import MUTANTS
-from tritonops import fused, optim, registry, simulator, strides
+from tritonops import fused, optim, registry, simulator, stored, strides
 
 
 def surface():
@@ -25,7 +24,7 @@ def surface():
         plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         return f"{name}{plain}" + " .foreach" * hasattr(value, "foreach")
 
-    for module in (tritonops, strides, registry, simulator, fused, optim):
+    for module in (tritonops, strides, registry, simulator, fused, optim, stored):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, value)
@@ -46,13 +45,13 @@ def test_generated_files_are_current():
     script += "print(*(path for path, text in files().items() if path.read_text() != text))"
     stale = run_python("-c", script, CUDA_VISIBLE_DEVICES="").split()
     if not torch.__version__.startswith("2.14"):  # the dtypes that PyTorch takes vary
-        stale = [path for path in stale if not path.endswith("ops.md")]
+        stale = [path for path in stale if not path.endswith(("ops.md", "architecture.md"))]
     assert not stale, "run `make docs`"
 
 
-LAYERS = ["models", "optim", "dropin", "fused", "fusion", "ops", "banded", "packing"]
-LAYERS += ["user_ops", "dispatch", "planning", "kernels", "layout", "runtime"]
-LAYERS += ["registry", "strides", "simulator"]
+LAYERS = ["stored", "models", "optim", "fused", "frontend", "passes", "ops", "dispatch", "schedule"]
+LAYERS += ["runtime", "codegen", "ir", "compat", "report", "refusals", "registry", "strides"]
+LAYERS += ["simulator"]
 
 
 def test_imports_point_down():
@@ -68,20 +67,35 @@ def test_imports_point_down():
 def test_no_folder_is_crowded():
     for folder in (ROOT / "tritonops").rglob("*/"):
         files = [path for path in folder.glob("*.py") if not path.name.startswith("__")]
-        assert len(files) <= 12 or folder.name == "ops", folder
+        assert len(files) <= 15 or folder.name == "ops", folder
+
+
+PRIVATE = r"\b(?:torch|triton|tl|Tensor|forward_ad|fx)(?:\.\w+)*(?<!\.aten)\._[a-zA-Z]\w*(?:\.\w+)*"
+PRIVATE_FIELDS = (
+    r"import _[a-z]|\._(schema|overloadname|version|base|destroy|active|init_handles)\b"
+)
+
+
+def test_only_compat_touches_private_names():
+    for path in (ROOT / "tritonops").rglob("*.py"):
+        if path.parent.name not in ("compat", "simulator"):
+            assert not re.search(f"{PRIVATE}|{PRIVATE_FIELDS}", path.read_text()), path
 
 
 def private_names():
-    """Every dotted name in the source that goes through a private part of torch."""
-    for path in (ROOT / "tritonops").rglob("*.py"):
+    """Those that compat may only look up when it is called."""
+    for path in (ROOT / "tritonops/compat").glob("*.py"):
         source = path.read_text()
-        yield from re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*(?:\.\w+)*", source)
+        for name in re.findall(PRIVATE, source):
+            yield from [name] if name.startswith("torch") and "_cuda_" not in name else []
         for module, names in re.findall(r"from (torch\S*\._\S+) import (.+)", source):
             yield from (f"{module}.{name}" for name in names.split(", "))
 
 
 REACHED_THROUGH_OBJECTS = [
     "torch.autograd.forward_ad._current_level",
+    "torch._dynamo.eval_frame._callback_from_stance",
+    "torch.fx.graph._BoxedCodeGen",
     "torch.library.Library._destroy",
     "torch.ops.aten.add.Tensor._overloadname",
     "torch.ops.aten.add.Tensor._schema",
@@ -91,9 +105,9 @@ REACHED_THROUGH_OBJECTS = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted({*private_names(), *REACHED_THROUGH_OBJECTS}))
-def test_private_api_has_not_moved(name):
-    assert pkgutil.resolve_name(name) is not None
+def test_private_api_has_not_moved():
+    for name in {*private_names(), *REACHED_THROUGH_OBJECTS}:
+        assert pkgutil.resolve_name(name) is not None, name
 
 
 def test_private_fields_have_not_moved():

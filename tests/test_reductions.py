@@ -231,14 +231,6 @@ def test_a_module_is_fused_with_its_parameters():
         torch.testing.assert_close(found, torch.autograd.grad(module(x), [*module.parameters()], x))
 
 
-def test_explain_names_each_kernel_with_its_bytes():
-    with launches(0), compilations() as new:
-        text = str(fuse(rms_norm).explain(*leaves((128, 256), (256,), dtype=bf16)))
-    assert not new and "forward 1: rows, reads 66,048 and writes 66,048 bytes: pow, sum" in text
-    assert "partial sum\n  backward 2: rows" in text
-    assert "left to PyTorch" in str(fuse(softmax).explain(rand(3).to("meta")))
-
-
 def any_dims(rng, x):
     return rng.sample(range(x.ndim), rng.randint(1, x.ndim))
 

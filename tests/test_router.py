@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import pickle
 import random
 import resource
 import subprocess
@@ -20,9 +19,10 @@ import tritonops
 from tests.kinds import KINDS, shifted
 from tests.support import ROOT, assert_same, launches, rand, run_python
 from tritonops.dispatch.op import Op
+from tritonops.ir.tensors import TensorSpec
 from tritonops.ops.publish import op_of
 from tritonops.runtime import router
-from tritonops.runtime.plan import Allocation, Launch, Plan
+from tritonops.runtime.plan import Launch, Plan
 
 SCALE = 2.0
 
@@ -248,22 +248,11 @@ def test_a_plan_is_data_that_prints_and_a_resized_one_equals_a_fresh_one():
     op = op_of(torch.ops.aten.neg.default)
     plan = [op.find((rand(size),)).plan for size in (8, 4100)][1]
     assert isinstance(plan, Plan) and [*map(type, plan.extras + plan.launches)] == [
-        Allocation,
+        TensorSpec,
         Launch,
     ]
     assert plan == op.plan((rand(4100),), (), True)[0].plan
-    assert "pointwise on" in str(plan) and "(v1, v0; (4100, 4100))" in str(plan)
-
-
-def test_pickles_of_the_first_release_load():
-    """It names the class in a module that has since moved."""
-    now = pickle.dumps(tritonops.elementwise(plain), protocol=0)
-    then = now.replace(b"tritonops.user_ops.decorator", b"tritonops.launcher.decorator")
-    assert then != now and pickle.loads(then)(rand(1)).shape == (1,)
-
-
-def plain(x):
-    return x
+    assert "pointwise_neg on" in str(plan) and "(v1, v0; (4100, 4100))" in str(plan)
 
 
 def test_without_a_compiler_python_serves_and_says_why(tmp_path):

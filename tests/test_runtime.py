@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import tritonops
 from tests.support import ROOT, assert_same, launches, rand, run_python
-from tritonops.runtime.compiler import Variant
+from tritonops.codegen.variant import Variant
 from tritonops.runtime.loading import fit_to_grid
 
 USER_OP = """
@@ -113,7 +113,7 @@ def test_ops_defined_in_notebook_cells(monkeypatch):
 
 
 def test_a_huge_grid_takes_fewer_warps_under_hip():
-    variant, hip = Variant(None, (), (), (), warps=8), GPUTarget("hip", "gfx942", 64)
+    variant, hip = Variant(None, (), (), warps=8), GPUTarget("hip", "gfx942", 64)
     assert fit_to_grid(variant, 2**23 - 1, hip) == variant
     assert fit_to_grid(variant, 2**23, hip).warps == 4
     assert fit_to_grid(variant, 2**26 - 1, hip).warps == 1

@@ -14,7 +14,7 @@ import tritonops
 from tests.support import FLOATS, INTEGERS, assert_same_storage, launches, on_cpu, rand
 from tests.support import assert_same as assert_same_values
 from tritonops import strides
-from tritonops.planning.merging import FEW
+from tritonops.schedule.parts import FEW
 
 CASES_A_SEED, SEEDS, QUICK_SEEDS = 50, 1000, 5
 REAL = [torch.bool, *INTEGERS, *FLOATS, torch.float32, torch.bfloat16]

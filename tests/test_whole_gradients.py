@@ -13,7 +13,7 @@ import tritonops
 from tests import models
 from tests.support import DEVICE, launches, leaves
 from tritonops import fuse, fused, simulator
-from tritonops.fusion.backend import compile_graph
+from tritonops.frontend.backend import compile_graph
 from tritonops.runtime.native import observers
 
 

@@ -1,7 +1,7 @@
 """usage: python -m tools.generate
 
-Rewrites what follows from the registry and from perf/'s results: the stub file for editors, and the
-tables between `<!-- begin NAME -->` and `<!-- end -->` in the docs.
+Rewrites what follows from the registry, the compiler and perf/'s results: the stub file for
+editors, and what lies between `<!-- begin NAME -->` and `<!-- end -->` in the docs.
 """
 
 import inspect
@@ -15,7 +15,7 @@ import torch
 import tritonops
 from perf import chart, report
 from tritonops.dispatch.aten import covered
-from tritonops.dropin.switch import DEFAULT
+from tritonops.frontend.switch import DEFAULT
 from tritonops.ops.publish import formulas
 
 from .samples import NUMBERS, arguments
@@ -64,6 +64,7 @@ from . import fused as fused
 from . import optim as optim
 from . import registry as registry
 from . import simulator as simulator
+from . import stored as stored
 from . import strides as strides
 """
 
@@ -83,11 +84,12 @@ def stub_parameter(parameter):
 def stub():
     imports, classes = [], []
     for name in sorted(
-        set(tritonops.__all__) - {"fused", "optim", "registry", "simulator", "strides"}
+        set(tritonops.__all__) - {"fused", "optim", "registry", "simulator", "stored", "strides"}
     ):
         op = getattr(tritonops, name)
         if not hasattr(op, "__signature__"):
-            module = inspect.getmodule(getattr(inspect.unwrap(op), "__code__", op)).__name__
+            code = inspect.unwrap(op.__init__ if inspect.isclass(op) else op).__code__
+            module = inspect.getmodule(code).__name__
             imports.append(f"from {module.removeprefix('tritonops')} import {name} as {name}")
             continue
         signature = inspect.Signature([*map(stub_parameter, op.__signature__.parameters.values())])
@@ -104,13 +106,26 @@ def stub():
     return "\n\n".join([*parts, "\n".join(classes)]) + "\n"
 
 
+def walkthrough():
+    """What `explain` prints for the first example in docs/architecture.md."""
+    tritonops.simulator.install(target="sm_90")
+    page, scope = (ROOT / "docs/architecture.md").read_text(), {}
+    code = re.search(r"```python\n(.*?)print", page, re.DOTALL)[1]
+    exec(code.replace('"cuda"', '"cpu"'), scope)
+    printed = str(scope["rms_norm"].explain(scope["x"], scope["weight"])).strip()
+    _, graph, loops, kernel = (re.sub(r"^# .*\n", "", part) for part in printed.split("\n\n"))
+    parts = {"graph": graph, "loops": loops, "kernel": kernel}
+    return {name: f"```text\n{text}\n```" for name, text in parts.items()}
+
+
 def sections():
     found = {
         "ops": ops_table(),
         "default": default_ops(),
+        **walkthrough(),  # which installs a driver
     }
     for path in sorted(ROOT.glob("perf/results/*.json")):
-        found[path.stem] = report.text(json.loads(path.read_text()))
+        found[path.stem] = report.summary(json.loads(path.read_text()))
     return found
 
 

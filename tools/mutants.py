@@ -1,7 +1,7 @@
 """usage: python -m tools.mutants [PATTERN]
 
 Puts each fault of tests/mutants.toml into a copy of the package, and runs the tests that should
-catch it. Only tests that every `make test` runs count, so none of a sweep.
+catch it. Only tests that every `make test` runs count, so none that a sweep draws.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def outcome(name):
         for module in [module for module in sys.modules if module.startswith("tools")]:
             del sys.modules[module]
         file, _, selection = mutant["tests"].partition(": ")
-        options = ["-x", "-q", "-m", "not slow and not sweep", "-k", selection]
+        options = ["-x", "-q", "-m", "not slow and not drawn", "-k", selection]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             status = pytest.main([*options, f"tests/test_{file}.py"])
     return name, status == TESTS_FAILED, printed.getvalue()

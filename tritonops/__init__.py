@@ -1,19 +1,34 @@
-"""Fast, exact Triton kernels for PyTorch."""
+"""Triton kernels for the memory-bound part of a PyTorch model."""
 
-from . import banded as banded
-from . import fused, optim, registry, simulator, strides
-from . import ops as ops
-from . import packing as packing
-from .dropin.switch import disable, enable, enabled
-from .fusion.fuse import fuse
-from .fusion.graphs.engine import Engine
-from .fusion.graphs.report import backend_report
+from . import fused, optim, registry, simulator, stored, strides
+from .frontend.backend_report import backend_report
+from .frontend.engine import Engine
+from .frontend.fuse import fuse
+from .frontend.switch import disable, enable, enabled
 from .models.fuse_model import fuse_model
-from .user_ops.decorator import elementwise
+from .ops.elementwise.decorator import elementwise
+from .report import Report
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "backend_report", "disable", "elementwise", "enable", "enabled", "fuse"]
-__all__ += ["fuse_model", "fused", "optim", "registry", "simulator", "strides"]
+__all__ = ["Engine", "Report", "backend_report", "disable", "elementwise", "enable", "enabled"]
+__all__ += ["fuse", "fuse_model", "fused", "optim", "registry", "simulator", "stored", "strides"]
+
+# A pickle names a function or class by its `__module__`, and must name only what is public.
+for _value in (
+    Engine,
+    Report,
+    backend_report,
+    disable,
+    elementwise,
+    enable,
+    enabled,
+    fuse,
+    fuse_model,
+):
+    _value.__module__ = __name__
+for _module in (fused, optim):
+    for _name in _module.__all__:
+        getattr(_module, _name).__module__ = _module.__name__
 
 # The imports above have registered every built-in op. `__init__.pyi` lists them for editors.
 __all__ += registry.names()

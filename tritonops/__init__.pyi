@@ -8,31 +8,14 @@ from . import fused as fused
 from . import optim as optim
 from . import registry as registry
 from . import simulator as simulator
+from . import stored as stored
 from . import strides as strides
-from .banded.ops import band_part as band_part
-from .banded.ops import batch_diag as batch_diag
-from .banded.ops import diag_add as diag_add
-from .banded.ops import diag_add_ as diag_add_
-from .banded.ops import diag_fill as diag_fill
-from .banded.ops import diag_fill_ as diag_fill_
-from .banded.ops import diag_fill_band as diag_fill_band
-from .banded.ops import trace as trace
-from .banded.torch_ops import diag as diag
-from .banded.torch_ops import diag_embed as diag_embed
-from .banded.torch_ops import diagonal_copy as diagonal_copy
-from .banded.torch_ops import diagonal_scatter as diagonal_scatter
-from .banded.torch_ops import eye as eye
-from .banded.torch_ops import fill_diagonal_ as fill_diagonal_
-from .banded.torch_ops import tril as tril
-from .banded.torch_ops import tril_ as tril_
-from .banded.torch_ops import triu as triu
-from .banded.torch_ops import triu_ as triu_
-from .dropin.switch import disable as disable
-from .dropin.switch import enable as enable
-from .dropin.switch import enabled as enabled
-from .fusion.fuse import fuse as fuse
-from .fusion.graphs.engine import Engine as Engine
-from .fusion.graphs.report import backend_report as backend_report
+from .frontend.backend_report import backend_report as backend_report
+from .frontend.engine import Engine as Engine
+from .frontend.fuse import fuse as fuse
+from .frontend.switch import disable as disable
+from .frontend.switch import enable as enable
+from .frontend.switch import enabled as enabled
 from .models.fuse_model import fuse_model as fuse_model
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
@@ -40,56 +23,76 @@ from .ops.copies import copy_ as copy_
 from .ops.copies import fill_ as fill_
 from .ops.copies import positive as positive
 from .ops.copies import to as to
+from .ops.diagonal.ops import band_part as band_part
+from .ops.diagonal.ops import batch_diag as batch_diag
+from .ops.diagonal.ops import diag_add as diag_add
+from .ops.diagonal.ops import diag_add_ as diag_add_
+from .ops.diagonal.ops import diag_fill as diag_fill
+from .ops.diagonal.ops import diag_fill_ as diag_fill_
+from .ops.diagonal.ops import diag_fill_band as diag_fill_band
+from .ops.diagonal.ops import trace as trace
+from .ops.diagonal.torch_ops import diag as diag
+from .ops.diagonal.torch_ops import diag_embed as diag_embed
+from .ops.diagonal.torch_ops import diagonal_copy as diagonal_copy
+from .ops.diagonal.torch_ops import diagonal_scatter as diagonal_scatter
+from .ops.diagonal.torch_ops import eye as eye
+from .ops.diagonal.torch_ops import fill_diagonal_ as fill_diagonal_
+from .ops.diagonal.torch_ops import tril as tril
+from .ops.diagonal.torch_ops import tril_ as tril_
+from .ops.diagonal.torch_ops import triu as triu
+from .ops.diagonal.torch_ops import triu_ as triu_
+from .ops.elementwise.decorator import elementwise as elementwise
 from .ops.joins import cat as cat
 from .ops.joins import stack as stack
-from .packing.flat import as_flat as as_flat
-from .packing.flat import is_packed as is_packed
-from .packing.flat import pack as pack
-from .packing.flat import total_numel as total_numel
-from .packing.flat import unpack as unpack
-from .packing.flat import unpack_into as unpack_into
-from .packing.parameters import flatten_parameters as flatten_parameters
-from .user_ops.decorator import elementwise as elementwise
+from .ops.packing.flat import as_flat as as_flat
+from .ops.packing.flat import is_packed as is_packed
+from .ops.packing.flat import pack as pack
+from .ops.packing.flat import total_numel as total_numel
+from .ops.packing.flat import unpack as unpack
+from .ops.packing.flat import unpack_into as unpack_into
+from .ops.packing.parameters import flatten_parameters as flatten_parameters
+from .report import Report as Report
 
 __version__: str
-__all__ = ['Engine', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'acosh', 'acosh_', 'add',
-    'add_', 'addcdiv', 'addcdiv_', 'addcmul', 'addcmul_', 'angle', 'arccos', 'arccos_', 'arccosh',
-    'arccosh_', 'arcsin', 'arcsin_', 'arcsinh', 'arcsinh_', 'arctan', 'arctan2', 'arctan2_',
-    'arctan_', 'arctanh', 'arctanh_', 'as_flat', 'asin', 'asin_', 'asinh', 'asinh_', 'atan',
-    'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'backend_report', 'band_part', 'batch_diag',
-    'bitwise_and', 'bitwise_and_', 'bitwise_left_shift', 'bitwise_left_shift_', 'bitwise_not',
-    'bitwise_not_', 'bitwise_or', 'bitwise_or_', 'bitwise_right_shift', 'bitwise_right_shift_',
-    'bitwise_xor', 'bitwise_xor_', 'cat', 'ceil', 'ceil_', 'celu', 'celu_', 'clamp', 'clamp_',
-    'clamp_max', 'clamp_max_', 'clamp_min', 'clamp_min_', 'clip', 'clip_', 'clone', 'conj_physical',
-    'conj_physical_', 'contiguous', 'copy_', 'copysign', 'copysign_', 'cos', 'cos_', 'cosh',
-    'cosh_', 'deg2rad', 'deg2rad_', 'diag', 'diag_add', 'diag_add_', 'diag_embed', 'diag_fill',
-    'diag_fill_', 'diag_fill_band', 'diagonal_copy', 'diagonal_scatter', 'digamma', 'digamma_',
-    'disable', 'div', 'div_', 'divide', 'divide_', 'elementwise', 'elu', 'elu_', 'elu_backward',
-    'enable', 'enabled', 'eq', 'eq_', 'erf', 'erf_', 'erfc', 'erfc_', 'erfinv', 'erfinv_', 'exp',
-    'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_', 'fill_diagonal_', 'fix', 'fix_',
-    'flatten_parameters', 'float_power', 'float_power_', 'floor', 'floor_', 'floor_divide',
-    'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_', 'frexp', 'fuse',
-    'fuse_model', 'fused', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_', 'gelu_backward', 'greater',
-    'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_', 'hardshrink', 'hardshrink_backward',
-    'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward', 'hardswish', 'hardswish_',
-    'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_',
-    'hypot', 'hypot_', 'i0', 'i0_', 'is_packed', 'isfinite', 'isinf', 'isnan', 'isneginf',
-    'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu', 'leaky_relu_',
-    'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal', 'less_equal_', 'lgamma',
-    'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2', 'log2_', 'log_', 'log_sigmoid',
-    'log_sigmoid_backward', 'logaddexp', 'logaddexp2', 'logical_and', 'logical_and_', 'logical_not',
-    'logical_not_', 'logical_or', 'logical_or_', 'logical_xor', 'logical_xor_', 'logit', 'logit_',
-    'logit_backward', 'logsigmoid', 'lt', 'lt_', 'masked_fill', 'masked_fill_', 'max', 'maximum',
-    'min', 'minimum', 'mish', 'mish_', 'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_',
-    'mvlgamma', 'mvlgamma_', 'nan_to_num', 'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_',
-    'neg', 'neg_', 'negative', 'negative_', 'nextafter', 'nextafter_', 'not_equal', 'not_equal_',
-    'optim', 'pack', 'positive', 'pow', 'pow_', 'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_',
-    'registry', 'relu', 'relu6', 'relu6_', 'relu_', 'remainder', 'remainder_', 'round', 'round_',
-    'rsqrt', 'rsqrt_', 'rsub', 'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_',
-    'sigmoid_backward', 'sign', 'sign_', 'signbit', 'silu', 'silu_', 'silu_backward', 'simulator',
-    'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_', 'softplus', 'softplus_backward', 'softshrink',
-    'softshrink_backward', 'special_bessel_j0', 'special_bessel_j1', 'special_bessel_y0',
-    'special_bessel_y1', 'special_chebyshev_polynomial_t', 'special_chebyshev_polynomial_u',
+__all__ = ['Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'acosh', 'acosh_',
+    'add', 'add_', 'addcdiv', 'addcdiv_', 'addcmul', 'addcmul_', 'angle', 'arccos', 'arccos_',
+    'arccosh', 'arccosh_', 'arcsin', 'arcsin_', 'arcsinh', 'arcsinh_', 'arctan', 'arctan2',
+    'arctan2_', 'arctan_', 'arctanh', 'arctanh_', 'as_flat', 'asin', 'asin_', 'asinh', 'asinh_',
+    'atan', 'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'backend_report', 'band_part',
+    'batch_diag', 'bitwise_and', 'bitwise_and_', 'bitwise_left_shift', 'bitwise_left_shift_',
+    'bitwise_not', 'bitwise_not_', 'bitwise_or', 'bitwise_or_', 'bitwise_right_shift',
+    'bitwise_right_shift_', 'bitwise_xor', 'bitwise_xor_', 'cat', 'ceil', 'ceil_', 'celu', 'celu_',
+    'clamp', 'clamp_', 'clamp_max', 'clamp_max_', 'clamp_min', 'clamp_min_', 'clip', 'clip_',
+    'clone', 'conj_physical', 'conj_physical_', 'contiguous', 'copy_', 'copysign', 'copysign_',
+    'cos', 'cos_', 'cosh', 'cosh_', 'deg2rad', 'deg2rad_', 'diag', 'diag_add', 'diag_add_',
+    'diag_embed', 'diag_fill', 'diag_fill_', 'diag_fill_band', 'diagonal_copy', 'diagonal_scatter',
+    'digamma', 'digamma_', 'disable', 'div', 'div_', 'divide', 'divide_', 'elementwise', 'elu',
+    'elu_', 'elu_backward', 'enable', 'enabled', 'eq', 'eq_', 'erf', 'erf_', 'erfc', 'erfc_',
+    'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_',
+    'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters', 'float_power', 'float_power_', 'floor',
+    'floor_', 'floor_divide', 'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_',
+    'frexp', 'fuse', 'fuse_model', 'fused', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_',
+    'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_',
+    'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward',
+    'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward',
+    'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_', 'is_packed', 'isfinite', 'isinf',
+    'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu',
+    'leaky_relu_', 'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal',
+    'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2',
+    'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward', 'logaddexp', 'logaddexp2',
+    'logical_and', 'logical_and_', 'logical_not', 'logical_not_', 'logical_or', 'logical_or_',
+    'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward', 'logsigmoid', 'lt', 'lt_',
+    'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum', 'mish', 'mish_',
+    'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma', 'mvlgamma_', 'nan_to_num',
+    'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_', 'negative', 'negative_',
+    'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'optim', 'pack', 'positive', 'pow',
+    'pow_', 'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_', 'registry', 'relu', 'relu6',
+    'relu6_', 'relu_', 'remainder', 'remainder_', 'round', 'round_', 'rsqrt', 'rsqrt_', 'rsub',
+    'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_', 'sigmoid_backward', 'sign', 'sign_',
+    'signbit', 'silu', 'silu_', 'silu_backward', 'simulator', 'sin', 'sin_', 'sinc', 'sinc_',
+    'sinh', 'sinh_', 'softplus', 'softplus_backward', 'softshrink', 'softshrink_backward',
+    'special_bessel_j0', 'special_bessel_j1', 'special_bessel_y0', 'special_bessel_y1',
+    'special_chebyshev_polynomial_t', 'special_chebyshev_polynomial_u',
     'special_chebyshev_polynomial_v', 'special_chebyshev_polynomial_w', 'special_entr',
     'special_erfcx', 'special_hermite_polynomial_h', 'special_hermite_polynomial_he', 'special_i0e',
     'special_i1', 'special_i1e', 'special_laguerre_polynomial_l', 'special_legendre_polynomial_p',
@@ -99,10 +102,10 @@ __all__ = ['Engine', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'a
     'special_shifted_chebyshev_polynomial_t', 'special_shifted_chebyshev_polynomial_u',
     'special_shifted_chebyshev_polynomial_v', 'special_shifted_chebyshev_polynomial_w',
     'special_spherical_bessel_j0', 'special_xlog1py', 'special_zeta', 'sqrt', 'sqrt_', 'square',
-    'square_', 'stack', 'strides', 'sub', 'sub_', 'subtract', 'subtract_', 'tan', 'tan_', 'tanh',
-    'tanh_', 'tanh_backward', 'threshold', 'threshold_', 'threshold_backward', 'to', 'total_numel',
-    'trace', 'tril', 'tril_', 'triu', 'triu_', 'true_divide', 'true_divide_', 'trunc', 'trunc_',
-    'unpack', 'unpack_into', 'where', 'xlogy', 'xlogy_']
+    'square_', 'stack', 'stored', 'strides', 'sub', 'sub_', 'subtract', 'subtract_', 'tan', 'tan_',
+    'tanh', 'tanh_', 'tanh_backward', 'threshold', 'threshold_', 'threshold_backward', 'to',
+    'total_numel', 'trace', 'tril', 'tril_', 'triu', 'triu_', 'true_divide', 'true_divide_',
+    'trunc', 'trunc_', 'unpack', 'unpack_into', 'where', 'xlogy', 'xlogy_']
 
 class _Pointwise:
     def foreach(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The front door: every op's way from its arguments to a plan, a gradient or PyTorch."""
+"""Every op's way from its arguments to a plan, a gradient or PyTorch."""

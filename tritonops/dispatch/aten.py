@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
+from ..compat.dispatcher import OpOverload, including_key
 from ..runtime.torch_state import SUBSTITUTE, SUBSTITUTE_NAME, is_composite, overloads_of
 from .override import Binder, Override
 
@@ -53,5 +53,5 @@ def substituted() -> Iterator[None]:
         if overrides[-1].could_be_native():
             for override in overrides:
                 override.make_native()
-    with torch._C._IncludeDispatchKeyGuard(SUBSTITUTE):
+    with including_key(SUBSTITUTE):
         yield

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor
 
 from .. import registry
+from ..compat.dispatcher import schema_of
+from ..ir.tensors import TensorSpec
 from ..runtime.plan import Values
 from .aten import Cover, covered
 from .foreach import Foreach
-from .gradients import Derivative, Layout
+from .gradients import Derivative
 from .op import Op
 from .override import Bound
 
-# Takes the result's gradient, which values need one, each value's `Layout` and the options.
+# Takes the result's gradient, which values need one, each value's `TensorSpec` and the options.
 Adjoint = Callable[..., Values]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,7 +56,8 @@ class BuiltinOp(Op):
             return Bound(self, *split(*args, **kwargs))
 
         covered[name] = Cover(
-            self.name.rstrip("_"), lambda own: bind if own._overloadname in overloads else None
+            self.name.rstrip("_"),
+            lambda own: bind if (schema_of(own).overload_name or "default") in overloads else None,
         )
 
 
@@ -67,13 +70,13 @@ class _Linear(Derivative):
         self.adjoint = adjoint
 
     def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Any:
-        needs = [*map({*wanted}.__contains__, range(len(values)))]
-        found = self.adjoint(grads[0], needs, values, *options)
-        return [found[n] if values[n].is_complex else found[n].real for n in wanted]
+        needs = list(map({*wanted}.__contains__, range(len(values))))
+        gradients = self.adjoint(grads[0], needs, values, *options)
+        return [gradients[n] if values[n].dtype.is_complex else gradients[n].real for n in wanted]
 
     def jvp(self, op: Op, values: Values, options: Values, tangents: Values) -> Any:
         given = next(tangent for tangent in tangents if tangent is not None)
-        shapes = (value.shape if isinstance(value, Layout) else () for value in values)
+        shapes = (value.shape if isinstance(value, TensorSpec) else () for value in values)
         pairs = zip(tangents, shapes, strict=True)
         return op(tuple(given.new_zeros(shape) if t is None else t for t, shape in pairs), options)
 

@@ -1,21 +1,22 @@
 """`.foreach`: an op's own planner applied to each member of lists, and the launches merged."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..planning.builder import MemberBuilder, PlanBuilder
-from ..planning.lists import ListMember, list_plan
-from ..planning.refusals import REFUSED, Refusal, Unsupported, require
+from ..refusals import REFUSED, Refusal, Unsupported, require
 from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
 from ..runtime.replay import Replay
+from ..runtime.router import Route
 from ..runtime.torch_state import eager_state, requires_grad
+from ..schedule.builder import MemberBuilder, PlanBuilder
+from ..schedule.lists import ListMember, list_plan
 from .cache import Bounded
-from .facts import describe
-from .op import Found, Op
+from .guards import guard_of
+from .op import Op, Verdict
 
 
 def _is_list(column: object) -> bool:
@@ -32,7 +33,7 @@ def members_of(name: str, columns: Values) -> list[Values]:
         raise TypeError(f"{name}.foreach: at least one argument must be a list")
     if min(lengths) != max(lengths):
         raise RuntimeError(f"{name}.foreach: the lists must be equally long, got {lengths}")
-    return [*zip(*(c if _is_list(c) else [c] * lengths[0] for c in columns), strict=True)]
+    return list(zip(*(c if _is_list(c) else [c] * lengths[0] for c in columns), strict=True))
 
 
 def by_output(results: list[Any], outputs: int) -> Any:
@@ -58,15 +59,15 @@ class _Partial(Refusal):
 class ListOp(Op):
     """Its values are *columns*: each a list, or one value. Its planner sees them end to end."""
 
-    def facts(self, values: Values) -> Any:
+    def guards(self, values: Values) -> Iterable[object]:
         # In-place calls give a list twice.
         known = {id(column): column for column in values if _is_list(column)}
-        facts = {identity: (*map(describe, column),) for identity, column in known.items()}
-        lengths = (*[len(column) if id(column) in known else None for column in values],)
-        every = (facts[id(c)] if id(c) in facts else [describe(c)] for c in values)
+        guards = {identity: tuple(map(guard_of, column)) for identity, column in known.items()}
+        lengths = tuple(len(column) if id(column) in known else None for column in values)
+        every = (guards[id(c)] if id(c) in guards else [guard_of(c)] for c in values)
         return lengths, *itertools.chain.from_iterable(every)
 
-    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Found, bool]:
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
         builder = PlanBuilder(self.name, flattened(values), is_direct)
         return _ListReplay(self.build(builder, options)), builder.is_repeatable
 
@@ -83,7 +84,7 @@ class Foreach(ListOp):
 
         def __call__(self, values: Values, options: Values = ()) -> list[Any]: ...
 
-    def route(self, values: Values, options: Values) -> Any:
+    def route(self, values: Values, options: Values) -> Route | None:
         return (
             super().route(values, options)
             if isinstance(self.find(values, options), Replay)
@@ -110,32 +111,32 @@ class Foreach(ListOp):
 
     def _writes_a_leaf(self, member: Values, options: Values) -> bool:
         with torch.no_grad():
-            found = self._member(eager_state(), member, options)
-        written = () if isinstance(found, Refusal) else found[1].written
+            planned = self._member(eager_state(), member, options)
+        written = () if isinstance(planned, Refusal) else planned[1].written
         return requires_grad(member[n] for n in written if member[n].is_leaf)
 
-    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Found, bool]:
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
         state, lengths = eager_state(), [len(c) if _is_list(c) else 1 for c in values]
-        starts, count = [*itertools.accumulate(lengths, initial=0)], sum(lengths)
+        starts, count = list(itertools.accumulate(lengths, initial=0)), sum(lengths)
         members, extras, written = list[ListMember](), list[Extra](), set[int]()
         results, left, is_repeatable = list[Result](), {}, True
         for n, member in enumerate(members_of(self.name, values)):
-            if isinstance(found := self._member(state, member, options), Refusal):
-                left[n] = found
+            if isinstance(planned := self._member(state, member, options), Refusal):
+                left[n] = planned
                 results.append(None)
                 continue
-            builder, plan = found
+            builder, plan = planned
             where = [start + n * _is_list(c) for start, c in zip(starts, values, strict=False)]
             where += range(count + len(extras), count + len(extras) + len(plan.extras))
-            extras += renumbered([*plan.extras], where)
-            for work in builder.works:
+            extras += renumbered(list(plan.extras), where)
+            for call in builder.calls:
                 members.append(
-                    ListMember(work, builder.device, [where[n] for n, _ in work.operands])
+                    ListMember(call, builder.device, [where[n] for n, _ in call.operands])
                 )
             written.update(where[n] for n in plan.written)
             results.append(renumbered(plan.result, where))
             is_repeatable &= builder.is_repeatable
-        parts = (*extras,), (*sorted(written),), members, results
+        parts = tuple(extras), tuple(sorted(written)), members, results
         replay = _ListReplay(list_plan(self.name, count, *parts, is_loop=True))
         if not left:
             return replay, is_repeatable
@@ -143,17 +144,17 @@ class Foreach(ListOp):
         return _Partial(first.kind, first.reason, replay, left), is_repeatable
 
     def _member(
-        self, state: Hashable, values: Sequence[Any], options: Values
+        self, state: Hashable, values: Values, options: Values
     ) -> tuple[MemberBuilder, Plan] | Refusal:
-        if known := self.members.get(key := (state, options, *map(describe, values))):
+        if known := self.members.get(key := (state, options, *map(guard_of, values))):
             return known
         try:
-            builder = MemberBuilder(self.name, (*values,), True)
+            builder = MemberBuilder(self.name, tuple(values), True)
             plan = self.op.build(builder, options)
-            types = (parameter.type for work in builder.works for _, parameter in work.operands)
+            types = (parameter.type for call in builder.calls for _, parameter in call.operands)
             require(all(isinstance(type_, str) for type_ in types), "complex number")
         except Unsupported as refusal:
             return self.members.keep(key, Refusal(type(refusal), str(refusal)), len(values))
         builder.values = ()  # a cache must keep no tensor alive
-        found = builder, plan
-        return self.members.keep(key, found, len(values)) if builder.is_repeatable else found
+        planned = builder, plan
+        return self.members.keep(key, planned, len(values)) if builder.is_repeatable else planned

@@ -1,24 +1,21 @@
 """The autograd node of every op that has a derivative of its own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ..ir.tensors import TensorSpec
 from ..runtime.plan import Values
+from .stages import Context
 
-
-class Layout(NamedTuple):
-    """What is kept of an input that is not saved."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_complex: bool
+if TYPE_CHECKING:
+    from .op import Op
 
 
 class Derivative:
-    saves_inputs = True  # or else `backward` is given a `Layout` for each tensor
+    saves_inputs = True  # or else `backward` is given a `TensorSpec` for each tensor
     fills_grads = True  # with zeros, for results that have none
     differentiable: tuple[bool, ...] = ()  # for each result, unless all are
 
@@ -31,12 +28,13 @@ class Derivative:
         """For the `wanted` values. Autograd sums what was broadcast, and casts."""
         raise NotImplementedError
 
-    def jvp(self, op: Any, values: Values, options: Values, tangents: Values) -> Any:
+    def jvp(self, op: "Op", values: Values, options: Values, tangents: Values) -> Any:
         raise NotImplementedError(f"{op.name}: this op has no forward-mode derivative")
 
 
-def save(ctx: Any, op: Any, options: Values, values: Values, results: Any) -> None:
+def save(ctx: Context, op: "Op", options: Values, values: Values, results: object) -> None:
     ctx.op, ctx.options, derivative = op, options, op.derivative
+    assert derivative
     ctx.is_inexact = (
         not isinstance(results, Tensor) or results.is_floating_point() or results.is_complex()
     )
@@ -45,30 +43,27 @@ def save(ctx: Any, op: Any, options: Values, values: Values, results: Any) -> No
         ctx.kept = [... if isinstance(value, Tensor) else value for value in values]
         ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
     else:
-        ctx.kept = [
-            Layout(tuple(x.shape), x.stride(), x.is_complex()) if isinstance(x, Tensor) else x
-            for x in values
-        ]
+        ctx.kept = [TensorSpec.of(x) if isinstance(x, Tensor) else x for x in values]
 
 
-def gradients_of(ctx: Any, grads: Values, needs: Sequence[bool]) -> list[Any]:
+def gradients_of(ctx: Context, grads: Values, needs: Sequence[bool]) -> list[Tensor | None]:
     saved = iter(ctx.saved_tensors)
-    values = (*[next(saved) if kept is ... else kept for kept in ctx.kept],)
+    values = tuple(next(saved) if kept is ... else kept for kept in ctx.kept)
     return ctx.op.backward(values, ctx.options, grads, needs)  # type: ignore[no-any-return]
 
 
 class Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Any, options: Values, *values: Any) -> Any:
+    def forward(ctx: Context, op: "Op", options: Values, *values: Any) -> Any:
         results = op.untracked(values, options)
         save(ctx, op, options, values, results)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Values:
+    def backward(ctx: Context, *grads: Tensor | None) -> Values:
         return None, None, *gradients_of(ctx, grads, ctx.needs_input_grad[2:])
 
     @staticmethod
-    def jvp(ctx: Any, _op: None, _options: None, *tangents: Any) -> Any:
-        found = ctx.op.derivative.jvp(ctx.op, ctx.kept, ctx.options, tangents)
-        return found if ctx.is_inexact else None
+    def jvp(ctx: Context, _op: None, _options: None, *tangents: Any) -> Any:
+        tangent = ctx.op.derivative.jvp(ctx.op, ctx.kept, ctx.options, tangents)
+        return tangent if ctx.is_inexact else None

@@ -1,34 +1,33 @@
-"""The front door. Every op is a planner and a reference, and this does the rest for all alike.
+"""Every op is a planner and a reference, and this does the rest for all alike.
 
-A call is its *values*, which a plan knows by their facts, and its *options*, which count whole.
+A call is its *values*, which a plan knows by their guards, and its *options*, which count whole.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..planning.builder import PlanBuilder
-from ..planning.refusals import NeedsDispatcher, NeedsTracing, Refusal, Unsupported, require
-from ..planning.resizing import dense_layout, resized
+from ..compat.jit import INTERPRETED
+from ..refusals import NeedsDispatcher, NeedsTracing, Refusal, Unsupported, require
 from ..runtime import router
-from ..runtime.device import INTERPRETED
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
 from ..runtime.torch_state import eager_state, in_forward_mode
+from ..schedule.builder import PlanBuilder
+from ..schedule.resizing import dense_layout, resized
 from .aten import substituted
 from .cache import Bounded
-from .facts import describe
 from .gradients import Derivative, Differentiated
+from .guards import guard_of
 from .outs import copy_out, require_no_gradient
 
 TRACED = Refusal(NeedsTracing, "tracing or transform")
-Found = Replay | Refusal
-
-
-def no_door(op: object, values: Values, options: Values) -> Any:
-    return NotImplemented
+Verdict = Replay | Refusal
+# The native router's cache for one op. It gives the results, or `NotImplemented` for a miss.
+FastPath = Callable[[object, Values, Values], Any]
 
 
 class Op:
@@ -51,57 +50,69 @@ class Op:
     ) -> None:
         self.name, self.planner, self.reference = name, planner, reference
         self.derivative, self.inputs = derivative, inputs
-        self.known: Bounded[Found] = Bounded()
+        self.known: Bounded[Verdict] = Bounded()
         self.dense: Bounded[Plan] = Bounded()
-        self.door: Callable[[Op, Values, Values], Any] = no_door  # until the native router has one
+        self.fast_path: FastPath | None = None
 
     def __call__(self, values: Values, options: Values = ()) -> Any:
         if is_dynamo_compiling():
             return self.fall_back(values, options)
-        if (results := self.door(self, values, options)) is not NotImplemented:
+        if (
+            self.fast_path
+            and (results := self.fast_path(self, values, options)) is not NotImplemented
+        ):
             return results
-        found = self.find(values, options)
-        if isinstance(found, Replay):
-            is_repeated, results = found.has_run, found(values)
-        elif found.kind is NeedsDispatcher and self.has_own_gradient(values, options):
-            self.derivative.require(values)  # type: ignore[union-attr]
-            is_repeated, results = True, self.differentiated(values, options)
+        verdict = self.find(values, options)
+        if isinstance(verdict, Replay):
+            is_worth_teaching, results = verdict.has_run and verdict.may_have_route, verdict(values)
+        elif verdict.kind is NeedsDispatcher and self.has_own_gradient(values, options):
+            assert self.derivative
+            self.derivative.require(values)
+            is_worth_teaching, results = True, self.differentiated(values, options)
         else:
-            is_repeated = found.kind is NeedsDispatcher  # any other gains little from the router
-            results = self.refused(found, values, options)
-        if is_repeated and found is not TRACED and (native := router.native()):
-            self.door = native.door(False) if self.door is no_door else self.door
-            native.teach(self.door, values, options, functools.partial(self.route, values, options))
+            is_worth_teaching = verdict.kind is NeedsDispatcher
+            results = self.refused(verdict, values, options)
+        if is_worth_teaching and (native := router.native()):
+            route = functools.partial(self.route, values, options)
+            native.teach(
+                fast_path := self.fast_path or native.fast_path(False), values, options, route
+            )
+            if isinstance(verdict, Refusal) or verdict.may_have_route:  # or it would only miss
+                self.fast_path = fast_path
         return results
 
-    def find(self, values: Values, options: Values = (), is_direct: bool = True) -> Found:
+    def find(self, values: Values, options: Values = (), is_direct: bool = True) -> Verdict:
         """`is_direct` is false below autograd, which has seen to gradients and versions."""
         if (state := eager_state()) is None:
             return TRACED
-        key = (state, options, is_direct, *self.facts(values))
-        if (found := self.known.get(key)) is None:
+        key = (state, options, is_direct, *self.guards(values))
+        if (verdict := self.known.get(key)) is None:
             try:
-                found, is_repeatable = self._plan_or_resize(values, key)
+                verdict, is_repeatable = self._plan_or_resize(values, key)
             except Unsupported as error:
-                found, is_repeatable = Refusal(type(error), str(error)), True
+                verdict, is_repeatable = Refusal(type(error), str(error)), True
             if is_repeatable:
-                self.known.keep(key, found, len(key))
-        return found
+                self.known.keep(key, verdict, len(key))
+        return verdict
 
-    def _plan_or_resize(self, values: Values, key: Values) -> tuple[Found, bool]:
-        dense = self.is_elementwise and dense_layout(values, key[3:])
-        if dense and (alike := self.dense.get(kind := (*key[:3], dense[1]))):
-            return Replay(resized(alike, *dense[0])), True
-        found, is_repeatable = self.plan(values, *key[1:3])
-        if dense and is_repeatable and isinstance(found, Replay):
-            self.dense.keep(kind, found.plan)
-        return found, is_repeatable
+    def _plan_or_resize(self, values: Values, key: Values) -> tuple[Verdict, bool]:
+        state, options, is_direct, *guards = key
+        dense = dense_layout(values, tuple(guards)) if self.is_elementwise else None
+        if dense is None:
+            return self.plan(values, options, is_direct)
+        layout, other_guards = dense
+        if alike := self.dense.get(kind := (state, options, is_direct, other_guards)):
+            return Replay(resized(alike, *layout)), True
+        verdict, is_repeatable = self.plan(values, options, is_direct)
+        if is_repeatable and isinstance(verdict, Replay):
+            self.dense.keep(kind, verdict.plan)
+        return verdict, is_repeatable
 
-    def facts(self, values: Values) -> Any:
-        return map(describe, values)
+    def guards(self, values: Values) -> Iterable[object]:
+        return map(guard_of, values)
 
-    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Found, bool]:
-        """And whether it holds for later calls with the same facts."""
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
+        """And whether it holds for later calls with the same guards."""
         builder = PlanBuilder(self.name, values, is_direct)
         return Replay(self.build(builder, options)), builder.is_repeatable
 
@@ -128,36 +139,42 @@ class Op:
 
     def untracked(self, values: Values, options: Values) -> Any:
         """The results, with no regard for gradients."""
-        found = self.find(values, options, False)
-        return found(values) if isinstance(found, Replay) else self.reference(values, options)
+        verdict = self.find(values, options, False)
+        return verdict(values) if isinstance(verdict, Replay) else self.reference(values, options)
 
-    def backward(self, values: Values, options: Values, grads: Values, needs: Any) -> list[Any]:
-        """A gradient or None for each value. The native router's autograd node calls this too."""
+    def backward(
+        self, values: Values, options: Values, grads: Values, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """For each value. The native router's autograd node calls this too."""
         assert self.derivative
         wanted = tuple(n for n, is_needed in enumerate(needs) if is_needed)
-        found = dict(
-            zip(wanted, self.derivative.backward(values, options, grads, wanted), strict=True)
-        )
-        return [*map(found.get, range(len(needs)))]
+        gradients = iter(self.derivative.backward(values, options, grads, wanted))
+        return [next(gradients) if is_needed else None for is_needed in needs]
 
     def has_own_gradient(self, values: Values, options: Values) -> bool:
         return self.derivative is not None and self.inputs in (None, len(values))
 
     def route(self, values: Values, options: Values) -> router.Route | None:
         """What the native router is to do with such a call, if it can do anything."""
-        found, derivative = self.find(values, options), self.derivative
-        if isinstance(found, Replay):
-            return router.route_of(found.plan) if found.has_run else None
-        if found.kind is not NeedsDispatcher or in_forward_mode():
+        verdict, derivative = self.find(values, options), self.derivative
+        if isinstance(verdict, Replay):
+            return _route_of(verdict) if verdict.has_run else None
+        if verdict.kind is not NeedsDispatcher or in_forward_mode():
             return None
         if derivative is None:
             return {"substitutes": True} if self.inputs is None else None
         if not derivative.saves_inputs or not self.has_own_gradient(values, options):
             return None
         below = self.find(values, options, False)
-        route = router.route_of(below.plan) if isinstance(below, Replay) else None
+        route = _route_of(below) if isinstance(below, Replay) else None
         gradient = {
             "fills_grads": derivative.fills_grads,
             "differentiable": derivative.differentiable,
         }
         return route and route | gradient
+
+
+def _route_of(replay: Replay) -> router.Route | None:
+    route = router.route_of(replay.plan) if replay.may_have_route else None
+    replay.may_have_route = route is not None
+    return route

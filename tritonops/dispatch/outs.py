@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..planning.promotion import require_castable
+from ..ir.promotion import require_castable
 from ..runtime.plan import Values
 from ..runtime.torch_state import requires_grad
 
@@ -45,9 +45,9 @@ def copy_out(name: str, results: Any, outs: Values) -> Any:
     for n, result in enumerate(each):
         require_castable(name, result.dtype, outs[n].dtype)
         shape = outs[n].shape if outs[n].numel() else result.shape  # an empty one is resized
-        found = outs[n].layout, outs[n].device, tuple(shape)
-        if found != (needed := (result.layout, result.device, tuple(result.shape))):
-            raise RuntimeError(f"{name}: out is a {found} tensor, but must be a {needed} one")
+        given = outs[n].layout, outs[n].device, tuple(shape)
+        if given != (needed := (result.layout, result.device, tuple(result.shape))):
+            raise RuntimeError(f"{name}: out is a {given} tensor, but must be a {needed} one")
     for n, result in enumerate(each):
         (outs[n] if outs[n].shape == result.shape else outs[n].resize_(result.shape)).copy_(result)
     return outs[0] if each is not results else outs

@@ -4,12 +4,21 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
-from ..planning.refusals import NeedsTracing, Refusal, Unsupported
+from ..compat.dispatcher import (
+    DispatchKey,
+    DispatchKeySet,
+    OpOverload,
+    excluding_key,
+    no_torch_function,
+    parse_key,
+    remove_kernels,
+    schema_of,
+)
+from ..refusals import NeedsTracing, Refusal, Unsupported
 from ..runtime import router
 from ..runtime.overlap import OverlapError
 from ..runtime.plan import Values, flattened
@@ -17,11 +26,14 @@ from ..runtime.replay import Replay
 from ..runtime.torch_state import SUBSTITUTE, SUBSTITUTE_NAME, is_asking
 from . import counts
 
+if TYPE_CHECKING:
+    from .op import Op
+
 
 class Bound(NamedTuple):
     """An ATen call as one of ours. Its values are some of the call's arguments, in order."""
 
-    op: Any
+    op: "Op"
     values: Values
     options: Values = ()
     finish: Callable[[Any], Any] | None = None  # from the op's result to the overload's
@@ -29,7 +41,7 @@ class Bound(NamedTuple):
 
 Binder = Callable[..., Bound]  # takes all of an overload's arguments, or raises `Unsupported`
 
-_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CPU = DispatchKeySet(DispatchKey.CPU)
 _pending = threading.local()
 # Another thread may still be inside a kernel that is being removed, so the latest few stay alive.
 _kept_alive: dict[tuple[OpOverload, str], list[object]] = {}
@@ -40,16 +52,16 @@ class Override:
 
     def __init__(self, overload: OpOverload, binder: Binder, key: str) -> None:
         self.overload, self.binder, self.key = overload, binder, key
-        self.name = overload._schema.name.removeprefix("aten::")
-        self.is_switch, self.parsed_key = key != SUBSTITUTE_NAME, torch._C._dispatch_key_parse(key)
+        self.name = schema_of(overload).name.removeprefix("aten::")
+        self.is_switch, self.parsed_key = key != SUBSTITUTE_NAME, parse_key(key)
         self.atens = torch.library.get_kernel(overload, key) if self.is_switch else None
-        arguments = overload._schema.arguments
+        arguments = schema_of(overload).arguments
         self.defaults = [a.default_value for a in arguments if not a.kwarg_only]
         self.keywords = {a.name: a.default_value for a in arguments if a.kwarg_only}
         self.tensors = [
             n for n, a in enumerate(arguments[: len(self.defaults)]) if str(a.type) == "Tensor"
         ]
-        self.has_results = bool(overload._schema.returns)
+        self.has_results = bool(schema_of(overload).returns)
         self.library, self.front = torch.library.Library("aten", "IMPL"), None
         # After a graph break, Dynamo would trace the switch's kernel.
         kernel = torch.compiler.disable(self._run) if self.is_switch else self._run
@@ -62,17 +74,17 @@ class Override:
         return self.front is None and router.native() is not None
 
     def make_native(self) -> None:
-        kinds = (str(argument.type) for argument in self.overload._schema.arguments)
+        kinds = (str(argument.type) for argument in schema_of(self.overload).arguments)
         is_exact = ["Tensor" not in kind and "number" not in kind for kind in kinds]
-        names = self.overload._schema.name, self.overload._schema.overload_name
+        names = schema_of(self.overload).name, schema_of(self.overload).overload_name
         self.front = router.native().take_over(*names, self.parsed_key, self.atens, is_exact)
 
     def remove(self) -> None:
         if self.front:
             self.front.destroy()
-        self.library._destroy()
+        remove_kernels(self.library)
 
-    def _run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         if is_asking():
             return self._fall_back(keys, args, kwargs)
         # PyTorch leaves out what equals its default, and a plan must hold for other values too.
@@ -80,39 +92,48 @@ class Override:
         bound, is_teachable = None, True
         try:
             bound = self.binder(*every, **named)
-            found = bound.op.find(bound.values, bound.options, False)
-            if isinstance(found, Replay):
-                is_teachable = found.has_run and not bound.finish
+            verdict = bound.op.find(bound.values, bound.options, False)
+            if isinstance(verdict, Replay):
+                is_teachable = verdict.has_run and not bound.finish
         except Unsupported as error:
-            found = Refusal(type(error), str(error))
+            verdict = Refusal(type(error), str(error))
         except Exception as error:  # PyTorch may well take the call, or has its own error for it
-            found, is_teachable = _refusal_of(error), False
-        if bound and isinstance(found, Replay):
+            verdict, is_teachable = _refusal_of(error), False
+        if bound and isinstance(verdict, Replay):
             try:
-                result = found(bound.values)
+                result = verdict(bound.values)
                 result = bound.finish(result) if bound.finish else result
             except OverlapError as error:
-                found, is_teachable = _refusal_of(error), False
-        outcome = self.name, found.reason if isinstance(found, Refusal) else None
+                verdict, is_teachable = _refusal_of(error), False
+        outcome = self.name, verdict.reason if isinstance(verdict, Refusal) else None
         if self.is_switch:
             counts.count(outcome)
-        if isinstance(found, Refusal):
+        if isinstance(verdict, Refusal):
             result = self._fall_back(keys, args, kwargs)
-        if self.front and is_teachable and getattr(found, "kind", None) is not NeedsTracing:
+        if self.front and is_teachable and getattr(verdict, "kind", None) is not NeedsTracing:
             arguments = *every, *named.values()
-            router.native().teach_override(lambda: self._route(found, outcome, bound, arguments))
+            router.native().teach_override(lambda: self._route(verdict, outcome, bound, arguments))
         return result if self.has_results else None
 
-    def _route(self, found: Any, outcome: Any, bound: Any, arguments: Values) -> Any:
-        counter = {"counter": counts.counter_address(outcome) if self.is_switch else 0}
-        if isinstance(found, Refusal):
+    def _route(
+        self,
+        verdict: Replay | Refusal,
+        outcome: counts.Outcome,
+        bound: Bound | None,
+        arguments: Values,
+    ) -> router.Route | None:
+        counter: router.Route = {
+            "counter": counts.counter_address(outcome) if self.is_switch else 0
+        }
+        if isinstance(verdict, Refusal):
             return counter
+        assert bound
         given = enumerate(every := flattened(arguments))
         sources = [next(n for n, x in given if x is value) for value in flattened(bound.values)]
         own = counter | {"sources": sources if len(sources) < len(every) else ()}
-        return (route := router.route_of(found.plan)) and route | own
+        return (route := router.route_of(verdict.plan)) and route | own
 
-    def _fall_back(self, keys: Any, args: Values, kwargs: dict[str, Any]) -> Any:
+    def _fall_back(self, keys: DispatchKeySet, args: Values, kwargs: dict[str, Any]) -> Any:
         if self.key == "CUDA" and self.name == "copy_" and _is_transfer(*args[:2]):
             # A transfer may wait for the device, and `call_boxed` would hold the GIL meanwhile.
             # One kernel serves every backend, so it is also to be had under the CPU's key.
@@ -121,7 +142,7 @@ class Override:
         def call() -> Any:
             if self.atens:
                 return self.atens.call_boxed(keys, *args, **kwargs)
-            with torch._C._SetExcludeDispatchKeyGuard(SUBSTITUTE, True):
+            with excluding_key(SUBSTITUTE, True):
                 return self.overload.redispatch(keys.remove(SUBSTITUTE), *args, **kwargs)
 
         has_number = not all(isinstance(args[n], torch.Tensor) for n in self.tensors)
@@ -154,7 +175,7 @@ def _with_numbers_as_tensors(call: Callable[[], Any]) -> Any:
     results = []
     _pending.call = lambda: results.append(call())
     try:
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             _carrier()[1]()
     finally:
         _pending.call = None

@@ -6,6 +6,7 @@ each a node that points at the earlier ones. In backward, a stage whose predeces
 hands its gradients on, and the first stage then runs one kernel for all.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, cast
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
+from ..compat.autograd import at_end_of_backward, backward_pass_id
 from ..runtime.native import observers
 
 Stages = tuple[tuple[int, ...], ...]  # the results that need gradients, each after what it reads
@@ -115,6 +117,9 @@ class _Stage:
     # What the next stage has handed over, by backward pass, as threads may run several at once.
     handed: dict[int, _Handed] = field(default_factory=dict)
 
+    def forget(self, backward_pass: int) -> None:
+        self.handed.pop(backward_pass, None)
+
 
 class _Node(torch.autograd.Function):
     @staticmethod
@@ -130,7 +135,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Context, *own_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         stage: _Stage = ctx.stage
         nothing = (None,) * len(ctx.needs_input_grad)
-        backward_pass = torch._C._current_graph_task_id()
+        backward_pass = backward_pass_id()
         handed = stage.handed.pop(backward_pass, None)
         grads: list[Tensor | None] = list(handed.grads) if handed else [None] * stage.result_count
         for n, grad in zip(stage.own, own_grads, strict=True):
@@ -145,15 +150,12 @@ class _Node(torch.autograd.Function):
                 previous.handed[backward_pass] = _Handed(saved, grads)
                 return nothing
             previous.handed[backward_pass] = _Handed(saved, [None] * stage.result_count)
-            _at_end_of_pass(lambda: previous.handed.pop(backward_pass, None))  # it may not run
+            at_end_of_backward(functools.partial(previous.forget, backward_pass))  # it may not run
         if all(grad is None for grad in grads):
             return nothing
         needs = ctx.needs_input_grad[3 + len(stage.earlier) :]
-        found = stage.pullback(Backward(saved, grads, needs, stage.earlier))
-        return None, None, None, *found[len(needs) :], *found[: len(needs)]
+        gradients = stage.pullback(Backward(saved, grads, needs, stage.earlier))
+        return None, None, None, *gradients[len(needs) :], *gradients[: len(needs)]
 
 
 _node = _Node.apply
-_at_end_of_pass: Callable[[Callable[[], Any]], None] = (
-    torch.autograd.Variable._execution_engine.queue_callback
-)

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from ..compat.dispatcher import OpOverload, schema_of
 from ..dispatch.aten import Cover, covered
 from ..dispatch.override import Binder, Bound
-from ..fusion.finder import TapeFinder
-from ..planning.refusals import require
+from ..frontend.capture.finder import TapeFinder
+from ..refusals import REFUSED, Unsupported
 
 aten = torch.ops.aten
 
@@ -24,19 +24,20 @@ def _binder_of(overload: OpOverload) -> Binder | None:
 
     def bind(*args: Any) -> Bound:
         with torch.no_grad():
-            call: Any = finder.find(args, ())
-        require(call)
+            call = finder.find(args, ())
+        if call is None:
+            raise Unsupported(REFUSED)
 
-        def finish(found: Any) -> Any:
+        def finish(results: Any) -> Any:
             if not has_mask:
-                return found
-            each = iter([found] if isinstance(found, torch.Tensor) else found)
+                return results
+            each = iter([results] if isinstance(results, torch.Tensor) else results)
             return tuple(next(each) if is_wanted else None for is_wanted in args[-1])
 
         # With a `finish`, the native router leaves it here, where sizes become the tape's numbers.
         return Bound(call.op, call.values, call.op.options(call.values), finish)
 
-    return bind if overload._overloadname == "default" else None
+    return None if schema_of(overload).overload_name else bind
 
 
 for _op, _names in {

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..dispatch.stages import Backward, Edge, Gradients, attach
-from ..fusion.compiler.tracing import RESULT, gradients
-from ..fusion.fuse import fuse
-from ..fusion.tape_op import TapeOp
-from ..runtime.plan import Allocation, Keeping, Values
+from ..frontend.fuse import fuse
+from ..frontend.tape_op import TapeOp
+from ..ir.tensors import TensorSpec
+from ..passes.tracing import RESULT, gradients
+from ..runtime.plan import Keeping, Values, results_and_kept
 
 # The places of the layer's tensors among all that a loss reads. The bias may be None.
 INPUT, WEIGHT, BIAS = range(3)
@@ -30,7 +31,7 @@ class Chunk(NamedTuple):
     op: TapeOp
     arguments: Values  # the op's after the logits, with a `Slot` for each tensor
     options: Values
-    first_result: Allocation
+    first_result: TensorSpec
 
     def values(self, logits: Tensor, tensors: Tensors) -> Values:
         return logits, *(tensors[x.place] if type(x) is Slot else x for x in self.arguments)
@@ -95,14 +96,13 @@ class _Walk:
         if scale is not None:
             grads = (scale.to(chunk.first_result.dtype).expand(chunk.first_result.shape),)
             wanted = (*self._wanted(chunk), RESULT)
-            if found := chunk.op.gradients(values, grads, wanted, overwrites_first=True):
-                self._pass_on(chunk, values[0], found[:-1])
-                return Keeping(found[-1:], ())
-        found = chunk.op.untracked(values, chunk.options)
-        found, kept = found if type(found) is Keeping else (found, ())
+            if both := chunk.op.gradients(values, grads, wanted, overwrites_first=True):
+                self._pass_on(chunk, values[0], both[:-1])
+                return Keeping(both[-1:], ())
+        results, kept = results_and_kept(chunk.op.untracked(values, chunk.options))
         if scale is not None:
             self.pull_back(chunk, values + kept, grads, ())
-        return Keeping(found if isinstance(found, tuple) else (found,), kept)
+        return Keeping(results, kept)
 
     def pull_back(
         self, chunk: Chunk, values: Values, grads: Values, cuts: Sequence[int]
@@ -110,14 +110,14 @@ class _Walk:
         """It returns the gradients of the results that are `cuts`."""
         wanted = self._wanted(chunk)
         every = wanted + tuple(chunk.op.count + n for n in cuts)
-        found = chunk.op.gradients(values, grads, every, overwrites_first=True)
-        if found is None:
+        pulled = chunk.op.gradients(values, grads, every, overwrites_first=True)
+        if pulled is None:
             values = tuple(_leaf(x) if n in wanted else x for n, x in enumerate(values))
             with torch.enable_grad():
                 results, at_cuts = chunk.op.replay(values, dict.fromkeys(cuts, _leaf))
-            found = tuple(gradients(results, grads, [values[n] for n in wanted] + at_cuts, False))
-        self._pass_on(chunk, values[0], found[: len(wanted)])
-        return found[len(wanted) :]
+            pulled = tuple(gradients(results, grads, [values[n] for n in wanted] + at_cuts, False))
+        self._pass_on(chunk, values[0], pulled[: len(wanted)])
+        return pulled[len(wanted) :]
 
     def _wanted(self, chunk: Chunk) -> tuple[int, ...]:
         """Which of its op's values need gradients."""
@@ -214,10 +214,10 @@ class ChunkedLoss:
                 return self._differentiably(request.saved, request.needs, grads, request.cuts)
             walk, at_cuts = _Walk(self.chunks, self.dtype, request.saved, request.needs), []
             for (chunk, values), kept in zip(walk, self.kept, strict=True):
-                found = walk.pull_back(
-                    chunk, values + kept, _rows_of(grads, chunk), [*request.cuts]
+                pulled = walk.pull_back(
+                    chunk, values + kept, _rows_of(grads, chunk), list(request.cuts)
                 )
-                at_cuts.append([x if x is None else x.clone() for x in found])
+                at_cuts.append([x if x is None else x.clone() for x in pulled])
         return [*map(walk.grads.get, range(len(request.needs))), *self._joined(at_cuts)]
 
     def _by_row(self, tensor: Tensor) -> Tensor:
@@ -249,9 +249,9 @@ class ChunkedLoss:
             at_cuts += own_cuts
             given += _rows_of(grads, chunk)
         wanted = [x for x, is_needed in zip(tensors, needs, strict=True) if is_needed]
-        found = iter(gradients(results, given, wanted + at_cuts, True))
-        for_inputs = [next(found) if is_needed else None for is_needed in needs]
-        return [*for_inputs, *self._joined([[next(found) for _ in cuts] for _ in self.chunks])]
+        pulled = iter(gradients(results, given, wanted + at_cuts, True))
+        for_inputs = [next(pulled) if is_needed else None for is_needed in needs]
+        return [*for_inputs, *self._joined([[next(pulled) for _ in cuts] for _ in self.chunks])]
 
     def _stand_in(self, edge: Edge, chunk: Chunk) -> Callable[[Tensor], Tensor]:
         def rows_of_result(rows: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusion.fuse import fuse
+from ..frontend.fuse import fuse
 
 
 @fuse

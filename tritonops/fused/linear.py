@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
-from ..fusion.fuse import FusedOp, fuse
-from ..planning.builder import PLAIN_TENSORS
+from ..compat.dispatcher import pytree
+from ..frontend.fuse import FusedOp, fuse
 from ..runtime.plan import Values
 from ..runtime.replay import Replay
 from ..runtime.torch_state import autocast_dtype, eager_state, requires_grad
+from ..schedule.builder import PLAIN_TENSORS
 from .chunks import Chunk, ChunkedLoss, Slot, empty_logits
 
 # Each chunk reads and writes all of the weight's float32 gradient. With fewer rows, that would take
@@ -56,16 +56,16 @@ def total_linear_loss(
 
 
 def check_layer(
-    name: str, input: Tensor, weight: Tensor, bias: Any, chunk_bytes: int | None
+    name: str, input: Tensor, weight: Tensor, bias: Tensor | None, chunk_bytes: int | None
 ) -> None:
     if weight.ndim != 2 or not input.ndim or input.shape[-1] != weight.shape[1]:
-        shapes = f"{[*input.shape]} and {[*weight.shape]}"
+        shapes = f"{list(input.shape)} and {list(weight.shape)}"
         raise RuntimeError(
             f"{name}: input and linear_weight must be (..., H) and (classes, H), got {shapes}"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise RuntimeError(
-            f"{name}: linear_bias must have shape [{len(weight)}], got {[*bias.shape]}"
+            f"{name}: linear_bias must have shape [{len(weight)}], got {list(bias.shape)}"
         )
     is_cast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
     for label, x in (("input", input), ("linear_weight", weight), ("linear_bias", bias)):

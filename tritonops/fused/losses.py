@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fusion.fuse import fuse
+from ..frontend.fuse import fuse
 from .linear import check_layer, linear_loss, total_linear_loss
 
 
@@ -24,7 +24,7 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if not input.ndim or not input.is_floating_point():
-        got = f"{input.dtype} of shape {[*input.shape]}"
+        got = f"{input.dtype} of shape {list(input.shape)}"
         raise RuntimeError(f"cross_entropy: input must hold a float for each class, got {got}")
     dim = min(input.ndim - 1, 1)
     options = weight, ignore_index, reduction, label_smoothing
@@ -114,7 +114,7 @@ def token_losses(
     """Classes are the last dimension."""
     (x, norm), classes = _shifted(x), x.shape[-1]
 
-    def weighted(shares: Any) -> Tensor:
+    def weighted(shares: Tensor | float) -> Tensor:
         terms: Tensor = (norm.unsqueeze(-1) - x) * shares
         return (terms if weight is None else terms * weight).sum(-1)
 
@@ -154,7 +154,7 @@ def _cross_entropy(
     target: Tensor,
     dim: int,
     dtype: torch.dtype,
-    weight: Any,
+    weight: Tensor | None,
     ignored: int,
     reduction: str,
     smoothing: float,
@@ -167,15 +167,20 @@ def _cross_entropy(
 
 @fuse
 def _linear_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Any, ignored: int, smoothing: float, softcap: Any
+    logits: Tensor,
+    target: Tensor,
+    weight: tuple[Tensor | None],
+    ignored: int,
+    smoothing: float,
+    softcap: float | None,
 ) -> Tensor:
     return token_losses(widened(logits, softcap), target, weight[0], ignored, smoothing)
 
 
 @fuse
 def _linear_logprobs(
-    logits: Tensor, target: Tensor, temperature: float, softcap: Any, entropy: bool
-) -> Any:
+    logits: Tensor, target: Tensor, temperature: float, softcap: float | None, entropy: bool
+) -> Tensor | tuple[Tensor, Tensor]:
     x, norm = _shifted(widened(logits, softcap) * (1 / temperature))
     if not entropy:
         return _picked(x, norm, target)
@@ -185,10 +190,10 @@ def _linear_logprobs(
 
 def _check(
     name: str,
-    shape: Any,
+    shape: tuple[int, ...],
     dim: int,
     target: Tensor,
-    weight: Any,
+    weight: Tensor | None,
     ignored: int,
     reduction: str,
     smoothing: float,
@@ -198,7 +203,9 @@ def _check(
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"{name}: label_smoothing must be between 0 and 1, got {smoothing}")
     if weight is not None and weight.shape != (shape[dim],):
-        raise RuntimeError(f"{name}: weight must have shape [{shape[dim]}], got {[*weight.shape]}")
+        raise RuntimeError(
+            f"{name}: weight must have shape [{shape[dim]}], got {list(weight.shape)}"
+        )
     if not target.is_floating_point() or target.shape != shape:
         _check_indices(name, target, (*shape[:dim], *shape[dim + 1 :]))
         if weight is not None and weight.requires_grad and torch.is_grad_enabled():
@@ -207,9 +214,9 @@ def _check(
         raise RuntimeError(f"{name}: ignore_index needs a target of class indices")
 
 
-def _check_indices(name: str, target: Tensor, shape: Any) -> None:
+def _check_indices(name: str, target: Tensor, shape: tuple[int, ...]) -> None:
     if target.shape != shape:
-        raise ValueError(f"{name}: target must have shape {[*shape]}, got {[*target.shape]}")
+        raise ValueError(f"{name}: target must have shape {list(shape)}, got {list(target.shape)}")
     if target.dtype not in (torch.int64, torch.int32, torch.uint8):
         raise RuntimeError(f"{name}: target must hold class indices, got {target.dtype}")
 

@@ -1,6 +1,6 @@
 """Norms and softmaxes, with the signatures and results of `torch.nn.functional`.
 
-Each hands plain numbers to a sealed function, so that a call costs one launch's host time.
+Each hands plain numbers to a pure function, so that a call costs one launch's host time.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusion.fuse import fuse
+from ..frontend.fuse import fuse
 
 
 def rms_norm(
@@ -72,14 +72,14 @@ def add_rms_norm(
 
 def _rank(name: str, input: Tensor, shape: Sequence[int]) -> int:
     if not len(shape) or input.shape[-len(shape) :] != tuple(shape):
-        got = f"{[*input.shape]} and {[*shape]}"
+        got = f"{list(input.shape)} and {list(shape)}"
         raise RuntimeError(f"{name}: input's shape must end in normalized_shape, got {got}")
     return len(shape)
 
 
 @fuse
 def _rms_norm(input: Tensor, rank: int, weight: Tensor | None, eps: float | None) -> Tensor:
-    return functional.rms_norm(input, [*input.shape[-rank:]], weight, eps)
+    return functional.rms_norm(input, list(input.shape[-rank:]), weight, eps)
 
 
 @fuse

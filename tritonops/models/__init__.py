@@ -1,1 +1,1 @@
-"""`fuse_model`: a model's memory-bound calls are put off as it runs, and then made together."""
+"""`fuse_model`: a model's memory-bound calls are deferred as it runs, and then made together."""

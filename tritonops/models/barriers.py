@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.autograd import Function
 
+from ..compat.tracers import dynamos_entry
 from .deferred import real
 
 _lock = threading.Lock()
@@ -31,10 +32,9 @@ def barriers(before_compiled: Callable[[], None]) -> Iterator[None]:
 
 
 def _install(before_compiled: Callable[[], None]) -> None:
-    from torch._dynamo import eval_frame
-
-    apply, enter = vars(Function)["apply"], eval_frame._callback_from_stance
-    _originals.update({(Function, "apply"): apply, (eval_frame, "_callback_from_stance"): enter})
+    dynamo, entry = dynamos_entry()
+    apply, enter = vars(Function)["apply"], getattr(dynamo, entry)
+    _originals.update({(Function, "apply"): apply, (dynamo, entry): enter})
 
     def apply_to_real(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return apply.__get__(None, cls)(*map(real, args), **kwargs)
@@ -45,4 +45,4 @@ def _install(before_compiled: Callable[[], None]) -> None:
         return enter(callback)
 
     Function.apply = classmethod(apply_to_real)
-    eval_frame._callback_from_stance = enter_compiled
+    setattr(dynamo, entry, enter_compiled)

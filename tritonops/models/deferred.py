@@ -1,4 +1,4 @@
-"""A call that is put off, and the tensor that stands for its result until it is made."""
+"""A call that is deferred, and the tensor that stands for its result until it is made."""
 
 import contextlib
 import weakref
@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
+from ..compat.autograd import is_forward_grad_enabled, retains_graph
+from ..compat.dispatcher import no_subclass_function, no_torch_function, pytree
+from ..compat.tensors import holder_count, make_wrapper_subclass, swap_contents, version_of
 from ..dispatch.stages import Edge
-from ..fusion.compiler.tracing import gradients
+from ..passes.tracing import gradients
 from .outcomes import Outcome
 from .roles import Role, role
-from .surroundings import is_outside_function, unprofiled
+from .surroundings import unprofiled
 
 Source = tuple["Call", int]  # one of a call's results
 SECOND_BACKWARD = "Trying to backward through the graph a second time: use retain_graph=True"
@@ -36,7 +38,7 @@ class Call:
         return [x for x in self.inputs if type(x) is not tuple]
 
     def require_unchanged(self) -> None:
-        if self.versions and self.versions != [x._version for x in self.tensors]:
+        if self.versions and self.versions != [version_of(x) for x in self.tensors]:
             raise RuntimeError(
                 f"fuse_model: a result of {self.module or 'the model'} was not stored, and what it "
                 "is computed from has since been changed in place. Read it sooner, or name that "
@@ -75,7 +77,7 @@ class Deferred(Tensor):
                 return handle
         if role(func) is not Role.QUESTION:
             args, kwargs = pytree.tree_map_only(Deferred, real, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_function():
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -98,9 +100,9 @@ class Deferred(Tensor):
             result.register_hook(hook)
         self.source[0].is_made = True
         del self.group, self.source
-        if may_turn and self._use_count() == 1:  # type: ignore[attr-defined]
+        if may_turn and holder_count(self) == 1:
             with contextlib.suppress(RuntimeError):  # if C++ refers to either weakly
-                torch._C._swap_tensor_impl(self, result)
+                swap_contents(self, result)
                 self.__class__ = Tensor  # type: ignore[assignment]
                 return
         self.group, self.value = None, result
@@ -115,16 +117,19 @@ def real(tensor: Any) -> Any:
     """The value itself, unless it is deferred."""
     if type(tensor) is Deferred and tensor.group:
         # An `autograd.Function` holds its inputs, and does not count among their users.
-        tensor.group.run(is_outside_function() or not tensor.group.surroundings.is_grad_enabled)
+        tensor.group.run(is_forward_grad_enabled() or not tensor.group.surroundings.is_grad_enabled)
     if type(tensor) is not Deferred:
         return tensor
-    with torch._C.DisableTorchFunction():
-        return tensor if tensor._version else tensor.value  # if written, it has its own history
+    with no_torch_function():
+        return tensor if version_of(tensor) else tensor.value  # if written, it has its own history
 
 
 def results_of(call: Call, tensors: Sequence[Tensor], group: Any) -> Sequence[Deferred]:
-    if any(meta[4] for meta in call.outcome.results) and call.outcome.entry.is_grad_enabled:
-        call.versions = [x._version for x in call.tensors if not x.is_inference()]
+    if (
+        any(spec.requires_grad for spec in call.outcome.results)
+        and call.outcome.entry.is_grad_enabled
+    ):
+        call.versions = [version_of(x) for x in call.tensors if not x.is_inference()]
         with unprofiled():
             results = _noted(call, *tensors)
     else:
@@ -136,7 +141,7 @@ def results_of(call: Call, tensors: Sequence[Tensor], group: Any) -> Sequence[De
 
 
 def _stand_ins(outcome: Outcome) -> list[Any]:
-    make = Tensor._make_wrapper_subclass
+    make = make_wrapper_subclass
     return [
         make(Deferred, shape, strides, dtype=dtype, device=device)
         for dtype, device, shape, strides, _ in outcome.results
@@ -146,7 +151,7 @@ def _stand_ins(outcome: Outcome) -> list[Any]:
 def release(ctx: Any) -> Call | None:
     """A node's call, which it lets go of when autograd frees what other nodes saved."""
     call: Call | None = ctx.call
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not retains_graph():
         ctx.call = None
     return call
 
@@ -160,8 +165,10 @@ class _Noted(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if len(results) > 1:
             pairs = zip(results, call.outcome.results, strict=True)
-            ctx.mark_non_differentiable(*[result for result, meta in pairs if not meta[4]])
-        return (*results,)
+            ctx.mark_non_differentiable(
+                *[result for result, spec in pairs if not spec.requires_grad]
+            )
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

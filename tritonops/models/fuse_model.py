@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from ..report import Report, Tally, all_layers
 from ..runtime.device import device_type
 from ..runtime.native import observers
-from .forward import Forward, forward_of
-from .report import Ledger, ModelReport
+from .wrapper import Forward, forward_of
 
 Selector = str | type[nn.Module]
 
@@ -20,7 +20,7 @@ def fuse_model(
     *,
     include: Iterable[Selector] | Selector | None = None,
     exclude: Iterable[Selector] | Selector = (),
-) -> ModelReport:
+) -> Report:
     """Run a model's memory-bound code on fused kernels from now on. The model changes in place.
 
     `include` and `exclude` take modules' names, with `*` for anything, and classes or their names.
@@ -34,15 +34,17 @@ def fuse_model(
     _undo(modules.values())
     if device_type():
         observers.prepare()
-    ledger, untouched, vocabularies = Ledger(), dict[str, str](), _vocabularies(modules.values())
+    tally, vocabularies = Tally(), _vocabularies(modules.values())
     for name, module in modules.items():
         if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
             continue
         reason = "excluded" if name in excluded else None if name in included else "not included"
         reason = reason or _holds_weights(module)
-        untouched |= {name: reason} if reason else {}
-        Forward(module, name, reason, vocabularies, ledger).install()
-    return ModelReport(ledger, untouched, functools.partial(_undo, [*modules.values()]))
+        note = f"called as it is: {all_layers(name) or 'the model'}: {reason}"
+        if reason and note not in tally.notes:
+            tally.notes.append(note)
+        Forward(module, name, reason, vocabularies, tally).install()
+    return Report(lambda: tally, functools.partial(_undo, list(modules.values())))
 
 
 def _undo(modules: Iterable[nn.Module]) -> None:
@@ -71,15 +73,15 @@ def _vocabularies(modules: Iterable[nn.Module]) -> set[int]:
 def _selected(
     label: str, selectors: Iterable[Selector] | Selector, modules: dict[str, nn.Module]
 ) -> set[str]:
-    found: set[int] = set()
+    chosen: set[int] = set()
     for selector in [selectors] if isinstance(selectors, str | type) else selectors:
         if not isinstance(selector, str | type):
             raise TypeError(f"fuse_model: {label} takes names and classes, got {selector!r}")
         matches = [module for name, module in modules.items() if _matches(selector, name, module)]
         if not matches and isinstance(selector, str):
             raise ValueError(f"fuse_model: {label} names {selector!r}, and no module is called so")
-        found.update(id(inner) for module in matches for inner in module.modules())
-    return {name for name, module in modules.items() if id(module) in found}
+        chosen.update(id(inner) for module in matches for inner in module.modules())
+    return {name for name, module in modules.items() if id(module) in chosen}
 
 
 def _matches(selector: Selector, name: str, module: nn.Module) -> bool:

@@ -3,14 +3,14 @@
 import contextlib
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..compat.dispatcher import no_torch_function
 from ..dispatch.cache import Bounded
+from ..report import Tally
 from .deferred import Call
 from .making.pieces import Node, Value
 from .making.regions import Region, regions_of
-from .report import Ledger
 from .surroundings import Surroundings, present_state
 
 _regions: Bounded[list[Region]] = Bounded(4096)
@@ -45,7 +45,7 @@ class Group:
                 else tensors.setdefault(id(x), (len(tensors), x))[0]  # type: ignore[arg-type]
                 for x in call.inputs
             ]
-            nodes.append((call.outcome, (*inputs,)))
+            nodes.append((call.outcome, tuple(inputs)))
             for n, reference in enumerate(call.results):
                 if (result := reference()) is not None:
                     alive.append((place, n))
@@ -55,7 +55,7 @@ class Group:
             return
         is_at_home = may_turn and present_state() == self.surroundings.state
         with (
-            torch._C.DisableTorchFunction(),
+            no_torch_function(),
             contextlib.nullcontext() if is_at_home else self.surroundings.restored(),
         ):
             for call in self.calls if self.outlives_batch else ():
@@ -65,14 +65,14 @@ class Group:
             known: dict[Value, Tensor] = dict(tensors.values())
             for region in regions:
                 region.run(known, self.surroundings.hooks)
-                self._record(region, self.batch.ledger)
+                self._record(region, self.batch.tally)
             for result, value in zip(results, map(known.__getitem__, alive), strict=True):
                 result.become(value, may_turn and id(value) not in tensors)
 
-    def _record(self, region: Region, ledger: Ledger) -> None:
-        for n, name in zip(region.works, region.names, strict=True):
+    def _record(self, region: Region, tally: Tally) -> None:
+        for n, name in zip(region.computed, region.names, strict=True):
             if region.reason:
-                ledger.left[self.calls[n].module, name, region.reason] += 1
+                tally.left[self.calls[n].module, name, region.reason] += 1
             else:
-                ledger.fused[self.calls[n].module, name] += 1
-        ledger.bytes_saved += 0 if region.reason else region.bytes_saved
+                tally.fused[self.calls[n].module, name] += 1
+        tally.bytes_saved += 0 if region.reason else region.bytes_saved

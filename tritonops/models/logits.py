@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..compat.dispatcher import no_torch_function
+from ..compat.tensors import version_of
 from ..dispatch.stages import Edge
 from ..fused.linear import total_linear_loss
 from ..fused.losses import fused_count, token_losses, widened
-from ..fusion.capture.recording import name_of
-from ..fusion.compiler.tracing import gradients
+from ..passes.tape import name_of
+from ..passes.tracing import gradients
 from ..runtime.native.observers import is_observed
 from ..runtime.torch_state import autocast_dtype
 from .deferred import Call, Deferred, release
 from .groups import Group
-from .making.regions import bytes_of
 from .outcomes import Outcome
 from .surroundings import unprofiled
 
@@ -35,17 +36,17 @@ def loss_of(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    """`functional.cross_entropy`, or None unless the logits are made row by row from a product."""
+    """`functional.cross_entropy`, or None unless the logits are made row by row from a matmul."""
     group, chain = input.group, _chain(input.source[0])
     is_usual = input.ndim == 2 and size_average is None and reduce is None
     if not chain or not is_usual or target.is_floating_point() or reduction == "none":
         return None
-    product, steps = chain[0], []
-    hidden, linear_weight, *bias = product.tensors
+    matmul, steps = chain[0], []
+    hidden, linear_weight, *bias = matmul.tensors
     for call in chain[1:]:
         outcome = call.outcome
         if _name(call) in _RESHAPES:
-            hidden = hidden.reshape(*outcome.results[0][2][:-1], -1)
+            hidden = hidden.reshape(*outcome.results[0].shape[:-1], -1)
         elif outcome.is_view:
             (hidden,) = outcome.play([hidden])
         else:
@@ -65,10 +66,10 @@ def loss_of(
         with unprofiled():
             loss = _through_logits(loss, input, chain, plain, target, weight)
     _outlive(group, loss)
-    ledger = group.batch.ledger
-    ledger.fused[product.module, "linear, with no logits stored"] += 1
-    ledger.bytes_saved += sum(
-        bytes_of(meta) for outcome, _ in steps for meta in (*outcome.inputs, *outcome.results)
+    tally = group.batch.tally
+    tally.fused[matmul.module, "linear, with no logits stored"] += 1
+    tally.bytes_saved += sum(
+        spec.distinct_bytes for outcome, _ in steps for spec in (*outcome.inputs, *outcome.results)
     )
     return loss
 
@@ -130,9 +131,9 @@ def _name(call: Call) -> str:
 
 
 def _chain(call: Call) -> list[Call]:
-    """From a product to this call, if each call between takes a row of logits to a row."""
+    """From a matmul to this call, if each call between takes a row of logits to a row."""
     chain = [call]
-    while not call.outcome.is_product:
+    while not call.outcome.is_matmul:
         sources = {x for x in call.inputs if type(x) is tuple}
         if len(sources) != 1 or not _keeps_rows(call):
             return []
@@ -144,9 +145,9 @@ def _chain(call: Call) -> list[Call]:
 def _keeps_rows(call: Call) -> bool:
     outcome = call.outcome
     before = next(
-        m[2] for m, x in zip(outcome.inputs, call.inputs, strict=True) if type(x) is tuple
+        spec.shape for spec, x in zip(outcome.inputs, call.inputs, strict=True) if type(x) is tuple
     )
-    after = outcome.results[0][2]
+    after = outcome.results[0].shape
     if len(outcome.results) > 1 or not after or after[-1] != before[-1]:
         return False
     if _name(call) in _RESHAPES:
@@ -171,14 +172,14 @@ def _outlive(group: Group, loss: Tensor) -> None:
     group.outlives_batch, reference = True, weakref.ref(group)
 
     def snapshot(*_: Any) -> None:
-        with torch._C.DisableTorchFunction(), torch.enable_grad():
+        with no_torch_function(), torch.enable_grad():
             for call in group.calls if (group := reference()) else ():
-                first = int(call.outcome.is_product)  # the hidden states stay as they are
+                first = int(call.outcome.is_matmul)  # the hidden states stay as they are
                 if any(map(may_change, call.inputs[first:])):
                     call.require_unchanged()
                     own: Any = call.inputs[first:]
                     call.inputs[first:] = [x.clone() if may_change(x) else x for x in own]
-                    call.versions = [x._version for x in call.tensors]
+                    call.versions = [version_of(x) for x in call.tensors]
 
     def may_change(x: Any) -> bool:
         return type(x) is not tuple and (x.requires_grad or is_sharded)

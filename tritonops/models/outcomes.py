@@ -9,23 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
+from ..compat.dispatcher import pytree
+from ..compat.tensors import storage_of
 from ..dispatch.cache import Bounded
-from ..fusion.capture.fakes import Example, faking
-from ..fusion.capture.recording import CONSTANTS, name_of
-from ..fusion.capture.tape import Entry, Kind, Player, Tape
-from ..fusion.compiler import randomness
-from ..fusion.compiler.log import Decomposing
-from ..fusion.compiler.program import Gathered
-from ..fusion.compiler.tracing import Request, trace_once
-from ..planning.refusals import Unsupported
+from ..frontend.capture.recording import CONSTANTS
+from ..ir.graph import Gathered, Standalone
+from ..ir.tensors import TensorSpec
+from ..passes import randomness
+from ..passes.fakes import faking
+from ..passes.log import Decomposing
+from ..passes.tape import Entry, Kind, Player, Tape, name_of
+from ..passes.tracing import Request, trace_once
+from ..refusals import NO_KERNEL, Unsupported
 from ..runtime.device import device_type
 from ..runtime.plan import Values
-from .surroundings import storage_of
 
-Meta = tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...], bool]  # and `requires_grad`
-NO_KERNEL = "no kernel of ours does that"
 _LOSSES = functional.cross_entropy, functional.nll_loss
 
 
@@ -46,15 +45,15 @@ class Signature(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Outcome:
     entry: Entry  # with all its numbers as literals. If it draws, its last tensor is the key
-    inputs: tuple[Meta, ...]
-    results: tuple[Meta, ...]
+    inputs: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
     structure: pytree.TreeSpec | None  # of its result, unless that is one tensor
     same: int | None  # the tensor that it returns as it is
     is_view: bool  # of its first tensor
     is_pointwise: bool = False
     reduces: bool = False
     draws: bool = False
-    is_product: bool = False  # PyTorch makes it, if anything needs it
+    is_matmul: bool = False  # PyTorch makes it, if anything needs it
 
     def play(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         player = Player(iter(tensors), len(tensors), iter(()))
@@ -83,47 +82,39 @@ def encode(value: Any, tensors: list[Tensor], numbers: list[float]) -> Any:
     return kind, *[encode(item, tensors, numbers) for item in value]
 
 
-def meta_of(tensor: Tensor) -> Meta:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
-
-
-def kind_of(meta: Meta) -> Kind:
-    return Kind(meta[0], meta[1], not meta[2], meta[4])
-
-
-def example_of(meta: Meta) -> Example:
-    return Example(meta[0], meta[1], (*meta[2],), meta[3])
+def kind_of(spec: TensorSpec) -> Kind:
+    return Kind(spec.dtype, spec.device, not spec.shape, spec.requires_grad)
 
 
 def outcome_of(
-    signature: Signature, numbers: Sequence[float], metas: tuple[Meta, ...], is_product: bool
+    signature: Signature, numbers: Sequence[float], specs: tuple[TensorSpec, ...], is_matmul: bool
 ) -> Outcome | str:
     """Or why PyTorch must make the call now, which is empty if that is of no interest."""
-    key = signature, repr(numbers), metas
+    key = signature, repr(numbers), specs
     if (found := _outcomes.get(key)) is None:
-        found = _outcomes.keep(key, _try(signature, (*numbers,), metas, is_product))
+        found = _outcomes.keep(key, _try(signature, tuple(numbers), specs, is_matmul))
     return found
 
 
 def _try(
-    signature: Signature, numbers: Values, metas: tuple[Meta, ...], is_product: bool
+    signature: Signature, numbers: Values, specs: tuple[TensorSpec, ...], is_matmul: bool
 ) -> Outcome | str:
-    entry, kinds = Entry(*signature, numbers), (*map(kind_of, metas),)
-    general = signature, kinds, *[len(meta[2]) for meta in metas]
+    entry, kinds = Entry(*signature, numbers), tuple(map(kind_of, specs))
+    general = signature, kinds, *[len(spec.shape) for spec in specs]
     if isinstance(refusal := _traits.get(general), str):
         return refusal
     if any(
-        0 in shape or (device.type != device_type() and shape) for _, device, shape, *_ in metas
+        0 in shape or (device.type != device_type() and shape) for _, device, shape, *_ in specs
     ):
         return ""
     try:
-        outcome = _faked(entry, metas)
+        outcome = _faked(entry, specs)
     except Exception:
         return ""  # so that the error is PyTorch's own
     if any(0 in shape or device.type != device_type() for _, device, shape, *_ in outcome.results):
         return ""
-    if is_product:
-        outcome.is_product = True
+    if is_matmul:
+        outcome.is_matmul = True
         return outcome
     # A reshape may be a view or a copy, and a dropout may be nothing.
     key = general, outcome.is_view, *[0 < number < 1 for number in numbers]
@@ -132,14 +123,14 @@ def _try(
     for name, value in traits.items():
         setattr(outcome, name, value)
     if outcome.draws:
-        entry.function, entry.arguments = _keyed(entry.function), (len(metas), *entry.arguments)
-        outcome.inputs = (*metas, (torch.int64, outcome.results[0][1], torch.Size(), (), False))
+        entry.function, entry.arguments = _keyed(entry.function), (len(specs), *entry.arguments)
+        outcome.inputs = (*specs, TensorSpec(torch.int64, outcome.results[0].device, (), ()))
     return outcome
 
 
-def _faked(entry: Entry, metas: tuple[Meta, ...]) -> Outcome:
+def _faked(entry: Entry, specs: tuple[TensorSpec, ...]) -> Outcome:
     with faking():
-        fakes = [example_of(meta).empty(meta[4]) for meta in metas]
+        fakes = [spec.empty(spec.requires_grad) for spec in specs]
         result = Player(iter(fakes), len(fakes), iter(())).play(entry)
         leaves, structure = pytree.tree_flatten(result)
         same = next((n for n, fake in enumerate(fakes) if fake is result), None)
@@ -147,25 +138,27 @@ def _faked(entry: Entry, metas: tuple[Meta, ...]) -> Outcome:
         is_view = storages == {storage_of(fakes[0])}
         if not leaves or (storages & {*map(storage_of, fakes)} and not is_view and same is None):
             raise NotData
-        results = (*map(meta_of, leaves),)
-    return Outcome(entry, metas, results, None if structure.is_leaf() else structure, same, is_view)
+        results = tuple(map(TensorSpec.of, leaves))
+    return Outcome(entry, specs, results, None if structure.is_leaf() else structure, same, is_view)
 
 
 def _traced(outcome: Outcome, kinds: tuple[Kind, ...]) -> dict[str, bool] | str:
-    count, differentiable = len(kinds), (*[meta[4] for meta in outcome.results],)
-    results = (*range(count, count + len(differentiable)),)
+    count, differentiable = len(kinds), tuple(spec.requires_grad for spec in outcome.results)
+    results = tuple(range(count, count + len(differentiable)))
     tape = Tape((outcome.entry,), count, kinds, results, differentiable)
     with contextlib.suppress(Unsupported, RuntimeError):
-        traced = trace_once("", Request(tape, (*map(example_of, outcome.inputs),)), {})
-        program = traced.program
+        traced = trace_once("", Request(tape, outcome.inputs), {})
+        graph = traced.graph
+        if graph.has(Standalone):
+            return NO_KERNEL
         # A lookup's gradient is a scatter, which only a loss's is simple enough to fuse.
-        if Gathered in map(type, program.steps) and outcome.entry.function not in _LOSSES:
+        if graph.has(Gathered) and outcome.entry.function not in _LOSSES:
             return NO_KERNEL
         if traced.draws and "dropout" not in name_of(outcome.entry.function):
             return "it draws PyTorch's own random numbers"
         return {
-            "is_pointwise": program.is_pointwise,
-            "reduces": bool(program.reductions),
+            "is_pointwise": graph.is_pointwise,
+            "reduces": bool(graph.costly),
             "draws": traced.draws,
         }
     return NO_KERNEL

@@ -4,23 +4,25 @@ import enum
 import functools
 from typing import Any
 
-from ..fusion.capture.recording import name_of, role_of
+from ..compat.dispatcher import FUNCTION_MODULES, OpOverload, schema_of
+from ..frontend.capture.recording import role_of
+from ..passes.tape import name_of
 
 
 class Role(enum.Enum):
     QUESTION = "asks for a dtype, a size or the like"
     VIEW = "costs nothing, and has a gradient that costs nothing"
-    PRODUCT = "reads its tensors, and is no work for our kernels"
+    MATMUL = "reads its tensors, and is no work for our kernels"
     WRITE = "changes its first tensor"
     EXPOSURE = "may change any of its tensors, or let other code do so"
     OPAQUE = "reads its tensors, in a way that no tape holds"
-    CANDIDATE = "may be put off"
+    CANDIDATE = "may be deferred"
 
 
 _NAMES = {
     Role.VIEW: "view view_as reshape reshape_as transpose permute t squeeze unsqueeze flatten "
     "unflatten contiguous detach",
-    Role.PRODUCT: "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d "
+    Role.MATMUL: "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d "
     "scaled_dot_product_attention grouped_mm _grouped_mm",
     Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ "
     "__imod__ __ipow__ __iand__ __ior__ __ixor__",
@@ -29,8 +31,6 @@ _NAMES = {
     "__deepcopy__ __reduce_ex__ empty_like new_empty",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
-_OWN_MODULES = None, "torch", "torch._tensor", "torch._C._nn", "torch._C._special"
-_OWN_MODULES += "torch._C._linalg", "torch.functional", "torch.nn.functional"  # type: ignore[assignment]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,8 +38,8 @@ def role(function: Any) -> Role:
     name, on_tapes = name_of(function), role_of(function)
     if on_tapes in ("kind", "layout"):
         return Role.QUESTION
-    if schema := getattr(function, "_schema", None):
-        return Role.EXPOSURE if schema.is_mutable else Role.OPAQUE
+    if isinstance(function, OpOverload):
+        return Role.EXPOSURE if schema_of(function).is_mutable else Role.OPAQUE
     module = getattr(function, "__module__", None)
     if _ROLES.get(name) is Role.EXPOSURE or str(module).startswith("torch.distributed"):
         return Role.EXPOSURE
@@ -47,6 +47,6 @@ def role(function: Any) -> Role:
         return Role.OPAQUE
     if name.endswith("_") and not name.endswith("__"):
         return Role.WRITE
-    if module not in _OWN_MODULES or on_tapes == "factory":
+    if module not in FUNCTION_MODULES or on_tapes == "factory":
         return Role.OPAQUE
     return _ROLES.get(name, Role.CANDIDATE)

@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from ..compat.dispatcher import no_subclass_function, no_torch_function, pytree
+from ..compat.tensors import has_storage, storage_of
 from ..runtime.plan import Values
 from .batches import Batch
 from .deferred import Deferred, real
 from .making.saving import keep_from_write, saved
 from .roles import Role, role
-from .surroundings import present_state, storage_of
+from .surroundings import present_state
 
 
 class Watcher(TorchFunctionMode):
@@ -31,9 +32,9 @@ class Watcher(TorchFunctionMode):
         outer, self.forward = self.forward, forward
         is_new = not self.batches or present_state() != self.batches[-1].surroundings.state
         if is_new or forward.reason:
-            args, kwargs = (*map(real, args),), {k: real(x) for k, x in kwargs.items()}
+            args, kwargs = tuple(map(real, args)), {k: real(x) for k, x in kwargs.items()}
         if is_new:
-            self.batches.append(Batch(forward.ledger))
+            self.batches.append(Batch(forward.tally))
         try:
             result = forward.plain(*args, **kwargs)
             if is_new:
@@ -56,7 +57,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         kind, has_deferred = role(func), Deferred in types
         if kind is Role.QUESTION or (kind is Role.VIEW and not has_deferred):
-            with torch._C.DisableTorchFunctionSubclass() if has_deferred else _NOTHING:
+            with no_subclass_function() if has_deferred else _NOTHING:
                 return func(*args, **kwargs)
         if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
             kind = Role.EXPOSURE
@@ -67,9 +68,9 @@ class Watcher(TorchFunctionMode):
                 return result
         given = args
         if has_deferred:
-            args = (*map(_with_real, args),)
+            args = tuple(map(_with_real, args))
             kwargs = {name: _with_real(value) for name, value in kwargs.items()}
-        if kind is Role.PRODUCT or kind is Role.VIEW:
+        if kind is Role.MATMUL or kind is Role.VIEW:
             return func(*args, **kwargs)
         touched = args[0] if kind is Role.WRITE and args else (args, kwargs)
         self._run_readers(touched)
@@ -108,5 +109,5 @@ def _with_real(value: Any) -> Any:
 
 def _storages(values: Any) -> set[int]:
     tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, Tensor))
-    with torch._C.DisableTorchFunction():
-        return {storage_of(x) for x in tensors if torch._C._has_storage(x)}
+    with no_torch_function():
+        return {storage_of(x) for x in tensors if has_storage(x)}

@@ -1,4 +1,4 @@
-"""PyTorch's pointwise ops, one file a family. Importing a file registers its ops."""
+"""The built-in ops, a file or folder for each family. Importing one registers its ops."""
 
 from . import (  # noqa: F401
     activations,
@@ -6,11 +6,13 @@ from . import (  # noqa: F401
     backward,
     comparisons,
     copies,
+    diagonal,
     division,
     floats,
     foreach,
     joins,
     logic,
+    packing,
     polynomials,
     powers,
     series,

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch.nn import functional
 from triton.language.extra import libdevice
 
+from ..codegen.scalars import divide, larger, like, rounded, smaller
+from ..compat.dispatcher import schema_of
 from ..dispatch.aten import Cover, covered
 from ..dispatch.override import Bound
-from ..kernels.scalars import divide, larger, like, rounded, smaller
 from .formula import FIRST, INT_TO_FLOAT
 from .publish import op_of, pointwise, with_out
 
@@ -120,7 +121,7 @@ def softshrink(input, lambd=0.5, DTYPE: tl.constexpr = None):
 
 def _log_sigmoid_forward(overload):
     """What `log_sigmoid` calls. Its second result is for the backward pass, on the CPU only."""
-    if overload._overloadname != "default":
+    if schema_of(overload).overload_name:
         return None
     op = op_of(torch.ops.aten.log_sigmoid.default)
 

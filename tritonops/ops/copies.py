@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..dispatch.builtin import BuiltinOp, builtin
-from ..planning.builder import PlanBuilder
-from ..planning.operands import View
-from ..planning.pointwise import copy_work, require_fits
-from ..planning.refusals import require
-from ..runtime.numbers import as_number
+from ..ir.tensors import View
+from ..refusals import require
 from ..runtime.plan import Plan, Values
+from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import unobserved
+from ..schedule.builder import PlanBuilder
+from ..schedule.pointwise import copy_calls, require_fits
 from ..strides import has_self_overlap
 
 
@@ -76,7 +76,7 @@ def _plan_new(
         like = torch.empty_strided(source.shape, source.strides, device="meta")
         strides = torch.empty_like(like, memory_format=memory_format).stride()
     out = builder.allocate(dtype or source.dtype, source.shape, strides)
-    return builder.plan(copy_work(builder, out, source), out)
+    return builder.plan(copy_calls(builder, out, source), out)
 
 
 def _split_new(input: Tensor, **options: Any) -> tuple[Values, Values]:
@@ -96,12 +96,12 @@ def _plan_copy(builder: PlanBuilder, non_blocking: bool = False) -> Plan:
             src = src.expand(dst.shape)
         except ValueError as error:
             raise RuntimeError(f"{builder.name}: src: {error}") from None
-    return builder.plan(copy_work(builder, dst, src), dst)
+    return builder.plan(copy_calls(builder, dst, src), dst)
 
 
 def _plan_fill(builder: PlanBuilder) -> Plan:
     input, value = builder.values
-    is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_number(value) is not None
+    is_scalar = value.ndim == 0 if isinstance(value, Tensor) else as_scalar(value) is not None
     require(is_scalar and isinstance(input, Tensor))
     require(not has_self_overlap(input.shape, input.stride()), "expanded tensor")  # a legal call
     # PyTorch reads a CPU tensor beside a GPU's as a number, and checks its range.

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..kernels.scalars import divide, like, over
-from ..planning.promotion import ROUNDED
+from ..codegen.scalars import divide, like, over
+from ..ir.promotion import ROUNDED
 from .formula import DEFAULT, INT_TO_FLOAT
 from .publish import pointwise
 

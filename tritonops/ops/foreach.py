@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-from torch._ops import OpOverload
-
+from ..compat.dispatcher import OpOverload, schema_of
 from ..dispatch.aten import Cover, covered
 from ..dispatch.override import Binder, Bound
-from ..planning.refusals import require
+from ..refusals import require
 from .publish import foreaches, formulas
 
 _SAME = [
@@ -27,7 +26,7 @@ OPS = {name: name for name in _SAME} | {"maximum": "clamp_min"}  # which has an 
 
 
 def _binder(name: str, in_place: bool, overload: OpOverload) -> Binder | None:
-    if any(argument.is_out for argument in overload._schema.arguments):
+    if any(argument.is_out for argument in schema_of(overload).arguments):
         return None
     names, foreach = list(formulas[name].parameters), foreaches[name + "_" * in_place]
 
@@ -35,7 +34,7 @@ def _binder(name: str, in_place: bool, overload: OpOverload) -> Binder | None:
         # By keyword, since `value` is positional here and keyword-only in the op itself.
         named = {**dict(zip(names, args, strict=False)), **kwargs}
         require(all(column != [] for column in args if isinstance(column, list)), "empty list")
-        return Bound(foreach, (*named.values(),), (*named,)[min(len(args), 2) :])
+        return Bound(foreach, tuple(named.values()), tuple(named)[min(len(args), 2) :])
 
     return bind
 

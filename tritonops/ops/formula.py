@@ -15,19 +15,20 @@ import triton.language as tl
 
 from ..dispatch.builtin import call
 from ..dispatch.cache import Bounded
-from ..dispatch.facts import describe
+from ..dispatch.guards import guard_of
 from ..dispatch.op import Op
 from ..dispatch.override import Bound
-from ..planning.builder import PlanBuilder
-from ..planning.formats import FORMATS
-from ..planning.operands import Constant, Number, View
-from ..planning.pointwise import Arithmetic, Input, Output, pointwise_work, result_layout
-from ..planning.promotion import common_dtype, promote_pair
-from ..planning.refusals import REFUSED, NeedsDispatcher, Unsupported
-from ..planning.scalar_function import ScalarFunction
-from ..runtime.numbers import as_number
+from ..ir.formats import FORMATS
+from ..ir.operations import Arithmetic
+from ..ir.promotion import common_dtype, promote_pair
+from ..ir.scalar_function import ScalarFunction
+from ..ir.tensors import Constant, Input, Scalar, View
+from ..refusals import REFUSED, NeedsDispatcher, Unsupported
 from ..runtime.plan import Plan, Values
+from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import may_autocast, unobserved
+from ..schedule.builder import PlanBuilder
+from ..schedule.pointwise import Output, pointwise_calls, result_layout
 from ..strides import contiguous_strides
 
 DEFAULT, INT_TO_FLOAT, BOOL = "default", "int_to_float", "bool"
@@ -59,7 +60,7 @@ class Formula:
     def constant(self, name: str, value: object) -> Constant | None:
         """An argument as it is compiled in, unless it is an operand."""
         default = self.parameters[name].default
-        is_idle_factor = type(default) is int and default == 1 and as_number(value) == 1
+        is_idle_factor = type(default) is int and default == 1 and as_scalar(value) == 1
         if value is None or name.startswith("_") or is_idle_factor:
             return Constant(None)
         return Constant(value) if "constexpr" in str(self.parameters[name].annotation) else None
@@ -72,10 +73,10 @@ class Formula:
             x
             for name, x in named.items()
             if isinstance(x, View)
-            or (isinstance(x, Number) and x.is_tensor)
+            or (isinstance(x, Scalar) and x.is_tensor)
             # A factor such as `alpha`, known by its default, never promotes.
             or (
-                isinstance(x, Number)
+                isinstance(x, Scalar)
                 and promotion != TENSORS
                 and self.parameters[name].default in (Parameter.empty, None)
             )
@@ -83,7 +84,7 @@ class Formula:
         if not any(isinstance(x, View) for x in voters):
             raise Unsupported("no tensor")
         if promotion == WITH_INTEGER:
-            voters.append(Number(-1, torch.int64))
+            voters.append(Scalar(-1, torch.int64))
         common = voters[0].dtype if promotion == FIRST else common_dtype(voters, promotion)
         return promote_pair(common, torch.float64) if promotion == DOUBLE else common, promotion
 
@@ -104,7 +105,7 @@ class Formula:
 
         def injected(name: str) -> Constant:
             operand = None if name == "DTYPE" else operands[0 if name == "INPUT" else 1]
-            if isinstance(operand, Number) and not operand.is_tensor:
+            if isinstance(operand, Scalar) and not operand.is_tensor:
                 return Constant(None)
             dtype = common if operand is None else operand.dtype
             if dtype not in FORMATS or FORMATS[dtype].float8:
@@ -134,7 +135,7 @@ class PointwiseOp(Op):
         self.probed: Bounded[list[torch.dtype]] = Bounded()
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Bound:
-        return Bound(self, (*args, *kwargs.values()), (*kwargs,))
+        return Bound(self, (*args, *kwargs.values()), tuple(kwargs))
 
     def default(self, name: str) -> Any:
         return (self.signature.parameters.get(name) or self.formula.parameters[name]).default
@@ -145,7 +146,7 @@ class PointwiseOp(Op):
             raise NeedsDispatcher("autocast")
         positions = self._positions(len(builder.values), keywords)
         kinds = [
-            (x.dtype, x.ndim) if isinstance(x, torch.Tensor) else describe(x)
+            (x.dtype, x.ndim) if isinstance(x, torch.Tensor) else guard_of(x)
             for x in builder.values
         ]
         key = torch.get_default_dtype(), keywords, *kinds
@@ -167,8 +168,8 @@ class PointwiseOp(Op):
         outputs = [Output(view, dtypes[n], n) for n, view in enumerate(views)]
         inputs = formula.inputs(named, common)
         arithmetic = Arithmetic.of(common, promotion, True)
-        work = pointwise_work(builder, formula.function, inputs, outputs, arithmetic)
-        return builder.plan(work, *views)
+        calls = pointwise_calls(builder, formula.function, inputs, outputs, arithmetic)
+        return builder.plan(calls, *views)
 
     @functools.cache  # noqa: B019 - ops live as long as the process
     def _positions(self, count: int, keywords: Sequence[str]) -> Mapping[str, int]:
@@ -202,9 +203,9 @@ class PointwiseOp(Op):
             raise Unsupported("several outputs")
         if self.in_place or given.get("inplace"):
             name, position = next(iter(positions.items()))
-            if (found := tuple(given[name].shape)) != shape:
+            if (own := tuple(given[name].shape)) != shape:
                 raise RuntimeError(
-                    f"{builder.name}: {name} has shape {found}, "
+                    f"{builder.name}: {name} has shape {own}, "
                     f"which doesn't match the broadcast shape {shape}"
                 )
             return builder.destination(position, name)

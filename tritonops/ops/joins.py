@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..dispatch.builtin import BuiltinOp, builtin
-from ..planning.builder import PlanBuilder
-from ..planning.lists import plan_copies
-from ..planning.merging import FEW, merged
-from ..planning.operands import View
-from ..planning.pointwise import copy_work
-from ..planning.promotion import category, promote_pair
-from ..planning.refusals import require
+from ..ir.promotion import category, promote_pair
+from ..ir.tensors import View
+from ..refusals import require
 from ..runtime.plan import Plan
+from ..schedule.builder import PlanBuilder
+from ..schedule.lists import plan_copies
+from ..schedule.parts import FEW, merged
+from ..schedule.pointwise import copy_calls
 from ..strides import channels_last_strides, contiguous_strides
 
 
@@ -36,7 +36,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
 def _values(tensors: Sequence[Tensor], out: Tensor | None) -> tuple[Tensor, ...]:
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"tensors must be a list or tuple of tensors, got {type(tensors).__name__}")
-    return (*tensors,) if out is None else (*tensors, out)
+    return tuple(tensors) if out is None else (*tensors, out)
 
 
 def _suggests_channels_last(view: View) -> bool:
@@ -82,7 +82,9 @@ def _plan(builder: PlanBuilder, dim: int, has_out: bool, adds_dim: bool) -> Plan
         builder.keep_apart(out, view)
     if len(pairs) > FEW and not has_out:
         return plan_copies(builder, pairs, out)
-    return builder.plan(merged([work for pair in pairs for work in copy_work(builder, *pair)]), out)
+    return builder.plan(
+        merged([call for pair in pairs for call in copy_calls(builder, *pair)]), out
+    )
 
 
 def _op(name: str, function: Callable[..., Tensor]) -> BuiltinOp:
@@ -91,7 +93,7 @@ def _op(name: str, function: Callable[..., Tensor]) -> BuiltinOp:
         return function(tensors[:-1], dim, out=tensors[-1]) if has_out else function(tensors, dim)
 
     op = BuiltinOp(name, functools.partial(_plan, adds_dim=name == "stack"), reference)
-    op.covers(name, lambda tensors, dim: ((*tensors,), (dim, False)))
+    op.covers(name, lambda tensors, dim: (tuple(tensors), (dim, False)))
     return op
 
 

@@ -7,14 +7,14 @@ from inspect import Parameter, Signature
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from ..compat.dispatcher import OpOverload, OpOverloadPacket, schema_of
 from ..dispatch.aten import Cover, covered
 from ..dispatch.builtin import builtin, call
 from ..dispatch.foreach import Foreach, by_output, members_of
 from ..dispatch.outs import copy_out, require_no_gradient
 from ..dispatch.override import Binder
-from ..planning.scalar_function import ScalarFunction
+from ..ir.scalar_function import ScalarFunction
 from ..runtime.torch_state import overloads_of
 from .formula import DEFAULT, Formula, PointwiseOp
 
@@ -81,7 +81,9 @@ def with_out(reference: Function) -> Function:
 
 def _aten_signature(formula: Formula) -> Signature:
     """The scalar function's signature, keyword-only where all of ATen's overloads have it so."""
-    arguments = [a for overload in overloads_of(formula.name) for a in overload._schema.arguments]
+    arguments = [
+        a for overload in overloads_of(formula.name) for a in schema_of(overload).arguments
+    ]
     by_keyword = {argument.name for argument in arguments if argument.kwarg_only}
     kinds = {False: Parameter.POSITIONAL_OR_KEYWORD, True: Parameter.KEYWORD_ONLY}
     return Signature(
@@ -116,11 +118,11 @@ def _publish(name: str, op: PointwiseOp, accepts: Function | None) -> None:
     def public(*args: Any, **kwargs: Any) -> Any:
         if accepts and not accepts(*args, **kwargs):
             return op.function(*args, **kwargs)
-        return op((*args, *kwargs.values()), (*kwargs,)) if kwargs else op(args)
+        return op((*args, *kwargs.values()), tuple(kwargs)) if kwargs else op(args)
 
     def foreach(*args: Any, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
-        columns, keywords = (*args, *kwargs.values()), (*kwargs,)
+        columns, keywords = (*args, *kwargs.values()), tuple(kwargs)
         members = members_of(name, columns) if accepts else []
         if accepts and not all(call(accepts, member, keywords) for member in members):
             return [call(public, member, keywords) for member in members]
@@ -140,11 +142,11 @@ def binder_of(overload: OpOverload) -> Binder | None:
 @functools.cache
 def op_of(overload: OpOverload) -> PointwiseOp | None:
     """Bind an overload's arguments to its formula's parameters: by position, or by keyword."""
-    if overload._schema.name not in _by_aten_name:
+    if schema_of(overload).name not in _by_aten_name:
         return None
-    formula, in_place = _by_aten_name[overload._schema.name]
+    formula, in_place = _by_aten_name[schema_of(overload).name]
     names, parameters = iter(formula.parameters), []
-    for argument in overload._schema.arguments:
+    for argument in schema_of(overload).arguments:
         name = (
             "out" if argument.is_out else argument.name if argument.kwarg_only else next(names, "")
         )

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..kernels.scalars import is_any, like
+from ..codegen.scalars import is_any, like
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
 

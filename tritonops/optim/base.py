@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-from ..fusion.fuse import fuse
-from ..fusion.lists import foreach_alike
+from ..compat.tensors import foreach_add_
+from ..frontend.fuse import fuse
+from ..frontend.lists import foreach_alike
 from ..ops.publish import foreaches
-from ..planning.builder import PLAIN_TENSORS
+from ..schedule.builder import PLAIN_TENSORS
 from . import shards
 from .clipping import norm_of, scale_of
 from .rounding import key_of, stochastically
@@ -32,7 +34,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         *args: Any,
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
@@ -115,26 +117,25 @@ class Optimizer(torch.optim.Optimizer):
         """Parameters with gradients that one launch can take, and their places in the optimiser."""
         first = 1
         for group in self.param_groups:
-            params, places = group["params"], defaultdict[Any, list[int]](list)
+            params, places = group["params"], defaultdict[object, list[int]](list)
             for n, param in enumerate(params):
                 if (grad := param.grad) is not None:
-                    places[
-                        type(param), param.dtype, grad.dtype, param.device, not param.ndim
-                    ].append(n)
+                    kind = type(param), param.dtype, grad.dtype, param.device, not param.ndim
+                    places[kind].append(n)
             for own in places.values():
                 yield group, [params[n] for n in own], [first + n for n in own]
             first += len(params)
 
     def _call(self, group: Group, params: list[Tensor], places: list[int]) -> Any:
         """The arguments of `_stepped`, and the lists that it writes."""
-        names, rounding = [*self.state_names(group)], group["rounding"]
+        names, rounding = list(self.state_names(group)), group["rounding"]
         if draws := rounding != "nearest" and params[0].dtype == torch.bfloat16:
             names += ["step"] * ("step" not in names) + ["compensation"] * (rounding == "kahan")
         state, grads = self._state_of(params, names, group), [param.grad for param in params]
         columns: Any = [params, grads, *state.values()]
         if type(params[0]) not in PLAIN_TENSORS or params[0].is_complex():
             columns[1] = map(shards.placed_like, grads, params)
-            columns = [[*map(shards.local, column)] for column in columns]
+            columns = [list(map(shards.local, column)) for column in columns]
         written = [
             column for name, column in zip(names, columns[2:], strict=True) if name != "step"
         ]
@@ -151,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
     def _state_of(
         self, params: list[Tensor], names: Sequence[str], group: Group
     ) -> dict[str, list[Tensor]]:
-        states = [*map(self.state.__getitem__, params)] if names else []
+        states = list(map(self.state.__getitem__, params)) if names else []
         # PyTorch's own optimisers write None for a buffer that has not begun.
         for param, state in zip(params, states, strict=False):
             for name in names:
@@ -160,7 +161,7 @@ class Optimizer(torch.optim.Optimizer):
         return {name: [state[name] for state in states] for name in names}
 
     def _fill_state(
-        self, param: Tensor, state: dict[str, Any], names: Sequence[str], group: Group
+        self, param: Tensor, state: dict[str, Tensor], names: Sequence[str], group: Group
     ) -> None:
         has_begun = any(state.get(name) is not None for name in names)
         for name in [name for name in names if state.get(name) is None]:
@@ -173,7 +174,7 @@ class Optimizer(torch.optim.Optimizer):
 
 def _advance(steps: list[Tensor]) -> None:
     if steps[0].is_cpu:
-        torch._foreach_add_(steps, _ONE, alpha=1.0)  # a number would be wrapped for each
+        foreach_add_(steps, _ONE, alpha=1.0)  # a number would be wrapped for each
     else:
         foreaches["add_"]((steps, 1), ())
 
@@ -186,11 +187,8 @@ def _stepped(
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     state = dict(zip(names, tensors[2:], strict=True))
     key = state.pop("key") + state["step"].long() if "key" in state else None
-    param, grad, state = (
-        tensors[0].to(wide),
-        tensors[1].to(wide),
-        {n: x.to(wide) for n, x in state.items()},
-    )
+    param, grad = tensors[0].to(wide), tensors[1].to(wide)
+    state = {name: x.to(wide) for name, x in state.items()}
     if norm is not None:
         grad = grad * scale_of(norm, group["max_grad_norm"])
     if is_compensated := "compensation" in state:
@@ -205,7 +203,7 @@ def _stepped(
     return results
 
 
-def _as_scalar(setting: Any) -> Any:
+def _as_scalar(setting: object) -> object:
     if type(setting) is tuple:
-        return (*map(_as_scalar, setting),)
+        return tuple(map(_as_scalar, setting))
     return setting.squeeze() if isinstance(setting, Tensor) and setting.ndim else setting

@@ -9,12 +9,12 @@ import triton
 from torch import Tensor
 
 from ..dispatch.foreach import ListOp
-from ..fusion.fuse import fuse
+from ..frontend.fuse import fuse
+from ..ir.scalar_function import ScalarFunction
 from ..ops.publish import foreaches
-from ..planning.builder import PLAIN_TENSORS, PlanBuilder
-from ..planning.lists import plan_partial_sums
-from ..planning.scalar_function import ScalarFunction
 from ..runtime.plan import Plan, Values
+from ..schedule.builder import PLAIN_TENSORS, PlanBuilder
+from ..schedule.lists import plan_partial_sums
 from . import shards
 
 
@@ -42,7 +42,7 @@ _root_of_sum = fuse(lambda terms: terms.sum().sqrt())
 
 def norm_of(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
     """The 2-norm of all the gradients, in float32 at least, and the same in every process."""
-    groups: dict[Any, list[Tensor]] = {}
+    groups: dict[tuple[torch.device, object], list[Tensor]] = {}
     for param, grad in zip(params, grads, strict=True):
         if type(grad) in PLAIN_TENSORS and not grad.is_complex():
             groups.setdefault((grad.device, None), []).append(grad)
@@ -82,7 +82,7 @@ def clip_grad_norm_(
     norm = norm_of(params, grads)
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm is non-finite: {norm.item()}")
-    scale, groups = _fused_scale_of(norm, float(max_norm)), dict[Any, list[Tensor]]()
+    scale, groups = _fused_scale_of(norm, float(max_norm)), dict[torch.device, list[Tensor]]()
     for grad in grads:
         groups.setdefault(grad.device, []).append(shards.local(grad))
     for device, own in groups.items():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from ..fusion.compiler.randomness import random_bits
+from ..passes.randomness import random_bits
 
 
 @functools.cache

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Optimizer
+from .base import Group, Optimizer
 
 
 class Adam(Optimizer, torch.optim.Adam):
     """As `torch.optim.Adam`, with the further arguments of `Optimizer`."""
 
-    def state_names(self, group: dict[str, Any]) -> list[str]:
+    def state_names(self, group: Group) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
 
-    def update(
-        self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
-    ) -> Tensor:
+    def update(self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
         grad = -grad if group["maximize"] else grad
         if group["decoupled_weight_decay"]:
@@ -40,21 +37,19 @@ class AdamW(Adam, torch.optim.AdamW):
 class SGD(Optimizer, torch.optim.SGD):
     """As `torch.optim.SGD`, with the further arguments of `Optimizer`."""
 
-    def state_names(self, group: dict[str, Any]) -> list[str]:
+    def state_names(self, group: Group) -> list[str]:
         names = ["momentum_buffer", "step"] if group["dampening"] else ["momentum_buffer"]
         return names if group["momentum"] else []
 
     def _fill_state(
-        self, param: Tensor, state: dict[str, Any], names: Sequence[str], group: dict[str, Any]
+        self, param: Tensor, state: dict[str, Tensor], names: Sequence[str], group: Group
     ) -> None:
         starts_afresh = "momentum_buffer" in names and state.get("momentum_buffer") is None
         super()._fill_state(param, state, names, group)
         if starts_afresh and "step" in state:
             state["step"].zero_()  # so that the buffer's first gradient is not dampened
 
-    def update(
-        self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
-    ) -> Tensor:
+    def update(self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         momentum, dampening = group["momentum"], group["dampening"]
         grad = -grad if group["maximize"] else grad
         # With no decay, a parameter that is infinite must not turn into NaN.
@@ -70,7 +65,7 @@ class SGD(Optimizer, torch.optim.SGD):
         return param - group["lr"] * grad  # type: ignore[no-any-return]
 
 
-def _filled(beta: Any, step: Tensor) -> Tensor:
+def _filled(beta: Tensor | float, step: Tensor) -> Tensor:
     """`1 - beta ** step`, without the digits that float32 would lose to that difference."""
     log = beta.log() if isinstance(beta, Tensor) else math.log(beta) if beta else -math.inf
     return -torch.expm1(step * log)

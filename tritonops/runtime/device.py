@@ -9,15 +9,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 
+from ..compat.jit import INTERPRETED, is_default_driver
+
 drivers = triton.runtime.driver
-INTERPRETED: bool = triton.knobs.runtime.interpret
-# The active driver, or None. Unlike `drivers.active`, this starts no GPU runtime.
-chosen_driver = functools.partial(getattr, drivers, "_active")
 
 
 def device_type() -> str | None:
     """The type of device that kernels run on, if any."""
-    if chosen_driver() is not drivers._default:
+    if not is_default_driver():
         return str(drivers.active.get_active_torch_device().type)
     # Triton's own choice is a GPU driver. Asking it would initialise CUDA, or fail after a fork.
     return "cuda" if torch.cuda.is_available() else None

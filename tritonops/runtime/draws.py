@@ -9,7 +9,7 @@ import torch
 from .device import selected
 from .torch_state import unobserved
 
-KEYS = 2**52, 2**53  # the facts of a call tell no two of these apart
+KEYS = 2**52, 2**53  # a call's guards tell no two of these apart
 _lock = threading.Lock()
 
 

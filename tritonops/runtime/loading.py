@@ -1,53 +1,57 @@
 """Compiled kernels, loaded on a device, and launched with as little work as Triton allows."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from .compiler import Variant, compile_variant
-from .device import INTERPRETED, drivers, index_of, selected, target_of
+from ..codegen.variant import Variant
+from ..compat.jit import INTERPRETED, load_on_device
+from .compiler import compile_variant
+from .device import drivers, index_of, selected, target_of
 from .forking import at_fork
 
 # Never evicted: Triton unloads a kernel that it drops, and a CUDA graph may still launch it.
-loaded: dict[tuple[Variant, object, torch.device], "Kernel"] = {}
+loaded: dict[tuple[Variant, object, torch.device], "LoadedKernel"] = {}
 _loading = threading.Lock()
 at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 _knobs = triton.knobs.runtime
 
 
-def launch_hooks() -> list[Any]:
+def launch_hooks() -> list[object]:
     """Each a list of what profilers have added, a function that was assigned instead, or None."""
-    return [getattr(h, "calls", h) for h in (_knobs.launch_enter_hook, _knobs.launch_exit_hook)]
+    enter, exit = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+    return [getattr(enter, "calls", enter), getattr(exit, "calls", exit)]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LoadedKernel:
     variant: Variant
     device: torch.device
     index: int = field(compare=False)
-    compiled: Any = field(compare=False)  # Triton's, or None under the interpreter
+    compiled: CompiledKernel = field(compare=False)  # under the interpreter, the function
 
     def __str__(self) -> str:
-        return f"{self.variant.kernel.fn.__name__} on {self.device}"
+        return f"{self.variant.code.name} on {self.device}"
 
-    def launch(self, programs: int, operands: Any, geometry: tuple[int, ...]) -> None:
+    def launch(self, programs: int, arguments: Sequence[object]) -> None:
         """In the device's current stream."""
-        compiled, constants = self.compiled, self.variant.constants
-        if compiled is None:
-            self.variant.kernel[(programs,)](operands, geometry, *constants)
+        compiled = self.compiled
+        if INTERPRETED:
+            compiled[(programs,)](*arguments)
         elif (driver := drivers.active).get_current_device() != self.index:
             with selected(self.index):
-                self.launch(programs, operands, geometry)
+                self.launch(programs, arguments)
         elif any(launch_hooks()):
-            compiled[programs, 1, 1](operands, geometry, *constants)
+            compiled[programs, 1, 1](*arguments)
         else:
             stream = driver.get_current_stream(self.index)
             handles = stream, compiled.function, compiled.packed_metadata, None, None, None
-            compiled.run(programs, 1, 1, *handles, operands, geometry, *constants)
+            compiled.run(programs, 1, 1, *handles, *arguments)
 
 
 def fit_to_grid(variant: Variant, programs: int, target: GPUTarget) -> Variant:
@@ -58,15 +62,15 @@ def fit_to_grid(variant: Variant, programs: int, target: GPUTarget) -> Variant:
     return replace(variant, warps=min(variant.warps, 1 << (most_warps.bit_length() - 1)))
 
 
-def load(variant: Variant, device: torch.device, programs: int) -> Kernel:
+def load(variant: Variant, device: torch.device, programs: int) -> LoadedKernel:
     if INTERPRETED:
-        return Kernel(variant, device, -1, None)
+        return LoadedKernel(variant, device, -1, variant.function().jitted())
     variant = fit_to_grid(variant, max(programs, 1), target_of(device))
     key = variant, drivers.active, device
     with _loading:  # what holds this waits for no other thread
         if (kernel := loaded.get(key)) is None:
             with selected(index := index_of(device)):
                 compiled = compile_variant(variant, target_of(device))
-                compiled._init_handles()
-            kernel = loaded[key] = Kernel(variant, device, index, compiled)
+                load_on_device(compiled)
+            kernel = loaded[key] = LoadedKernel(variant, device, index, compiled)
     return kernel

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..ir.tensors import Access
 from ..strides import TensorMeta, overlaps
-from .plan import Access, Plan
+from .plan import Plan
 
 EXACT_TESTS = 8  # for each access. Many interleaved views would take a quadratic number
 
@@ -51,7 +52,7 @@ def need_turns(plan: Plan, addresses: Sequence[int]) -> bool:
     pairs = zip(addresses, plan.accesses, strict=True)
     extents = [_Extent(at + a.begin, at + a.end, at, a) for at, a in pairs]
     members = itertools.groupby(extents, lambda extent: extent.access.member)
-    for own in ([*own] for _, own in members):
+    for own in (list(own) for _, own in members):
         partial = (pair for pair in _crossings(own, False) if not _coincide(*pair))
         if any(_share(*pair) for pair in itertools.chain(partial, _crossings(own, True))):
             raise overlap_error(plan.name)

@@ -8,25 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..strides import TensorMeta
-from .loading import Kernel
+from ..ir.kernel import Matmul
+from ..ir.printer import kernel_text
+from ..ir.tensors import Access, TensorSpec
+from .loading import LoadedKernel
 
 Values = tuple[Any, ...]
 Result = int | None | tuple["Result", ...] | list["Result"]  # indices, arranged as it is returned
-
-
-class Allocation(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    device: torch.device
 
 
 class Fixed(NamedTuple):
     number: complex
 
 
-class NumberOf(NamedTuple):
+class ScalarOf(NamedTuple):
     """The Python number in another value, such as a 0-dim CPU tensor, or its two parts."""
 
     value: int
@@ -40,18 +35,7 @@ class Draw(NamedTuple):
     on_device: bool
 
 
-Extra = Allocation | Fixed | NumberOf | Draw
-
-
-class Access(NamedTuple):
-    """Bytes of one of the caller's tensors that a launch touches."""
-
-    value: int
-    elements: TensorMeta  # in bytes, from the tensor's address
-    begin: int
-    end: int
-    is_written: bool
-    member: int = 0  # of a list
+Extra = TensorSpec | Fixed | ScalarOf | Draw  # a spec is of a tensor to allocate
 
 
 class Hazard(NamedTuple):
@@ -69,6 +53,12 @@ class Keeping(NamedTuple):
     kept: Values
 
 
+def results_and_kept(outcome: Any) -> tuple[tuple[torch.Tensor, ...], Values]:
+    """From what a plan has returned."""
+    results, kept = outcome if type(outcome) is Keeping else (outcome, ())
+    return results if type(results) is tuple else (results,), kept
+
+
 class Member(NamedTuple):
     """What one tensor, or one member of a list, gives a kernel."""
 
@@ -80,14 +70,14 @@ class Member(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: LoadedKernel
     member: Member
 
 
 class ListLaunch(NamedTuple):
     """Its kernel reads the members from a table. See `tables`."""
 
-    kernel: Kernel
+    kernel: LoadedKernel
     members: tuple[Member, ...]
     types: tuple[str, ...]  # of a member's operands
     tiles: int  # for each program
@@ -99,23 +89,26 @@ class Plan:
     count: int  # of the call's own values
     extras: tuple[Extra, ...]
     written: tuple[int, ...]  # the caller's tensors whose versions advance
-    launches: tuple[Launch | ListLaunch, ...]
+    launches: tuple[Launch | ListLaunch | Matmul, ...]
     result: Result
     hazards: tuple[Hazard, ...] = ()
     accesses: tuple[Access, ...] = ()  # of a list's members, if any writes
     is_loop: bool = False  # then a member may read what another writes, in its turn
     kept: tuple[int | None, ...] = ()  # for backward, after the call's own values
 
-    def allocated_results(self) -> list[Allocation]:
+    def allocated_results(self) -> list[TensorSpec]:
         places = self.result if isinstance(self.result, tuple) else (self.result,)
         made = [self.extras[n - self.count] for n in places if isinstance(n, int)]
-        return [extra for extra in made if isinstance(extra, Allocation)]
+        return [extra for extra in made if isinstance(extra, TensorSpec)]
 
     def __str__(self) -> str:
         lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]
         lines += [f"check v{a.value} against v{b.value}" for a, b, _ in self.hazards]
         lines += [f"check {len(self.accesses)} accesses against one another"] * bool(self.accesses)
         for launch in self.launches:
+            if isinstance(launch, Matmul):
+                lines.append(kernel_text(launch))
+                continue
             for member in [launch.member] if isinstance(launch, Launch) else launch.members:
                 operands = ", ".join(f"v{n}" for n in member.operands)
                 lines.append(f"{launch.kernel}[{member.programs}]({operands}; {member.geometry})")
@@ -129,7 +122,7 @@ def renumbered(item: Any, indices: Values | list[int]) -> Any:
     """A result or an extra, for a call in which value n is at `indices[n]`."""
     if type(item) in (tuple, list):
         return type(item)(renumbered(each, indices) for each in item)
-    if isinstance(item, NumberOf):
+    if isinstance(item, ScalarOf):
         return item._replace(value=indices[item.value])
     return indices[item] if type(item) is int else item
 

@@ -7,47 +7,60 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from ..ir.kernel import Matmul
+from ..ir.tensors import TensorSpec, View
 from .draws import draw
-from .numbers import as_number
 from .overlap import need_turns, overlap_error, share_memory
-from .plan import Allocation, Draw, Extra, Fixed, Keeping, Launch, ListLaunch, Plan, Result, Values
+from .plan import Draw, Extra, Fixed, Keeping, Launch, ListLaunch, Plan, Result, Values
+from .scalars import as_scalar
 from .tables import TableLauncher
 
 
 class Replay:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.has_run = plan, False
+        self.may_have_route = True  # until the native router is found unable to replay it
         self.tables = [TableLauncher(each) for each in plan.launches if type(each) is ListLaunch]
         self.tabled = {index for table in self.tables for index in table.indices}
-        self.checked: tuple[Any, bool] = None, False  # the last addresses, and if they need turns
+        self.checked: tuple[list[int], bool] = [], False  # the last addresses; if they need turns
 
     def __call__(self, values: Values) -> Any:
+        plan, made = self.plan, list(values)
+        if plan.written or plan.hazards:
+            self._check_writes(values)
+        for extra in plan.extras:
+            if type(extra) is TensorSpec:
+                dtype, device, shape, strides, _ = extra
+                made.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            else:
+                made.append(_scalar(extra, made))
+        if self.tables:
+            self._launch_lists(made)
+        for launch in plan.launches:
+            if type(launch) is Launch:
+                kernel, (operands, programs, geometry, _, _) = launch
+                kernel.launch(programs, (*map(made.__getitem__, operands), *geometry))
+            elif type(launch) is Matmul:
+                _multiply(launch, made)
+        if plan.written:
+            increment_version([values[n] for n in plan.written])
+        self.has_run = True
+        result = made[plan.result] if type(plan.result) is int else _arranged(plan.result, made)
+        return Keeping(result, _arranged(plan.kept, made)) if plan.kept else result
+
+    def _check_writes(self, values: Values) -> None:
         plan = self.plan
-        written = [values[n] for n in plan.written]
-        if any(map(torch.Tensor.is_inference, written)) and not torch.is_inference_mode_enabled():
-            raise RuntimeError(
-                f"{plan.name}: an inference tensor cannot be updated in place outside inference "
-                "mode: clone it first"
-            )
+        for n in plan.written:
+            if values[n].is_inference() and not torch.is_inference_mode_enabled():
+                raise RuntimeError(
+                    f"{plan.name}: an inference tensor cannot be updated in place outside "
+                    "inference mode: clone it first"
+                )
         for a, b, may_coincide in plan.hazards:
             distance = values[b.value].data_ptr() - values[a.value].data_ptr()
             is_near = -b.end < distance < a.end and (distance or not may_coincide)
             if is_near and share_memory(a.elements, b.elements, distance):
                 raise overlap_error(plan.name)
-        made = [*values]
-        for extra in plan.extras:
-            made.append(_make(extra, made))
-        if self.tables:
-            self._launch_lists(made)
-        for launch in plan.launches:
-            if type(launch) is Launch:
-                operands, programs, geometry, _, _ = launch.member
-                launch.kernel.launch(programs, (*map(made.__getitem__, operands),), geometry)
-        if written:
-            increment_version(written)
-        self.has_run = True
-        result = _arranged(plan.result, made)
-        return Keeping(result, _arranged(plan.kept, made)) if plan.kept else result
 
     def _launch_lists(self, made: Sequence[Any]) -> None:
         cells = list(made)
@@ -65,20 +78,28 @@ class Replay:
         alone = [
             launch._replace(members=(member,)) for launch in lists for member in launch.members
         ]
-        return [*map(TableLauncher, sorted(alone, key=lambda launch: launch.members[0].turn))]
+        return list(map(TableLauncher, sorted(alone, key=lambda launch: launch.members[0].turn)))
 
 
-def _make(extra: Extra, values: Sequence[Any]) -> Any:
-    if isinstance(extra, Allocation):
-        dtype, shape, strides, device = extra
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def _scalar(extra: Extra, values: Sequence[object]) -> object:
+    assert not isinstance(extra, TensorSpec)
     if isinstance(extra, Fixed):
         return extra.number
     if isinstance(extra, Draw):
         return draw(*extra)
     value = values[extra.value]
-    number = value.item() if isinstance(value, torch.Tensor) else as_number(value)
+    number = value.item() if isinstance(value, torch.Tensor) else as_scalar(value)
     return (number.real, number.imag) if extra.as_parts else number
+
+
+@torch.no_grad()
+def _multiply(matmul: Matmul, values: Values | list[object]) -> None:
+    def tensor(view: View) -> torch.Tensor:
+        base = values[view.value_index]
+        assert isinstance(base, torch.Tensor)
+        return base.as_strided(view.shape, view.strides, base.storage_offset() + view.start)
+
+    getattr(torch, matmul.op)(*map(tensor, matmul.operands), out=tensor(matmul.out))
 
 
 def _arranged(result: Result, values: Sequence[Any]) -> Any:

@@ -7,20 +7,22 @@ it out, and `TRITONOPS_ROUTER=native` waits for it.
 import ctypes
 import functools
 import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 import triton
+from triton.backends.driver import DriverBase
 
-from .device import INTERPRETED, drivers
-from .loading import Kernel, launch_hooks
+from ..compat.jit import INTERPRETED, hip_library
+from ..ir.tensors import TensorSpec
+from .device import drivers
+from .loading import LoadedKernel, launch_hooks
 from .native.extensions import Extension
-from .numbers import NUMBER_CLASSES
 from .overlap import walk_of
-from .plan import Allocation, Draw, Fixed, Launch, ListLaunch, Member, Plan
+from .plan import Draw, Extra, Fixed, Launch, ListLaunch, Member, Plan
+from .scalars import SCALAR_CLASSES
 from .tables import fixed_part
 
 Route = dict[str, Any]  # see `route_from` in router.cpp
@@ -28,16 +30,20 @@ _KINDS = {"fp32": "f", "fp64": "d", "i64": "q"}
 
 
 def _prepare(module: ModuleType) -> None:
-    module.set_number_classes(NUMBER_CLASSES)
+    module.set_number_classes(SCALAR_CLASSES)
     module.set_hooks(launch_hooks())
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
     _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
     _on_assignment(drivers, module.forget)
 
 
-def _on_assignment(owner: object, notify: Any) -> None:
-    def notifying(change: Any) -> Any:
-        return lambda *args: (change(*args), notify())[0]
+def _on_assignment(owner: object, notify: Callable[[], None]) -> None:
+    def notifying(change: Callable[..., None]) -> Callable[..., None]:
+        def change_and_notify(*args: object) -> None:
+            change(*args)
+            notify()
+
+        return change_and_notify
 
     for name in ("__setattr__", "__delattr__"):
         setattr(type(owner), name, notifying(getattr(type(owner), name)))
@@ -76,40 +82,40 @@ def description() -> str:
 
 
 @functools.cache
-def _entries(driver: Any) -> Route | None:
+def _entries(driver: DriverBase) -> Route | None:
     """The C functions of a driver, or None if we know of none."""
     if hasattr(driver, "native_launch"):  # a simulator's
         return {"launch_kernel": driver.native_launch(), "shows_memory": True}
     if not type(driver).__module__.startswith("triton.backends."):
         return None
     if torch.version.hip:
-        path = sys.modules[type(driver).__module__]._get_path_to_hip_runtime_dylib()
+        path = hip_library(driver)
         names = "hipModuleLaunchKernel", "hipStreamIsCapturing"
     else:
         path, names = "libcuda.so.1", ("cuLaunchKernel", "cuStreamIsCapturing")
-    found = (ctypes.cast(ctypes.CDLL(path)[name], ctypes.c_void_p).value for name in names)
-    return dict(zip(["launch_kernel", "is_capturing"], found, strict=True))
+    addresses = (ctypes.cast(ctypes.CDLL(path)[name], ctypes.c_void_p).value for name in names)
+    return dict(zip(["launch_kernel", "is_capturing"], addresses, strict=True))
 
 
 def route_of(plan: Plan) -> Route | None:
     """None for a plan that only Python can replay."""
-    devices = {launch.kernel.device for launch in plan.launches}
-    devices |= {extra.device for extra in plan.extras if isinstance(extra, Allocation)}
+    launches = [launch for launch in plan.launches if isinstance(launch, Launch | ListLaunch)]
+    if len(launches) < len(plan.launches):  # PyTorch runs a matmul
+        return None
+    devices = {launch.kernel.device for launch in launches}
+    devices |= {extra.device for extra in plan.extras if isinstance(extra, TensorSpec)}
     if INTERPRETED or len(devices) != 1 or (entries := _entries(drivers.active)) is None:
         return None
-    if any(launch.kernel.compiled.metadata.profile_scratch_size for launch in plan.launches):
+    if any(launch.kernel.compiled.metadata.profile_scratch_size for launch in launches):
         return None
     if any(isinstance(extra, Draw) for extra in plan.extras):
         return None
-    walks: dict[Any, int] = {}
+    walks: dict[object, int] = {}
     has_table = any(isinstance(launch, ListLaunch) for launch in plan.launches)
     return entries | {
         "is_capturing": entries.get("is_capturing", 0) if has_table else 0,
         "device": devices.pop(),
-        "extras": [
-            ("a" if isinstance(e, Allocation) else "f" if isinstance(e, Fixed) else "n", *e)
-            for e in plan.extras
-        ],
+        "extras": list(map(_extra, plan.extras)),
         "written": plan.written,
         "hazards": [(a.value, b.value, -b.end, a.end, may) for a, b, may in plan.hazards],
         "accesses": [
@@ -123,16 +129,22 @@ def route_of(plan: Plan) -> Route | None:
             )
             for a in plan.accesses
         ],
-        "launches": [*map(_launch, plan.launches)],
+        "launches": list(map(_launch, launches)),
         "result": plan.result,
         "kept": [-1 if n is None else n for n in plan.kept],
     }
 
 
-def _launch(launch: Launch | ListLaunch) -> tuple[Any, ...]:
+def _extra(extra: Extra) -> tuple[object, ...]:
+    if isinstance(extra, TensorSpec):
+        return "a", extra.dtype, extra.shape, extra.strides
+    return "f" if isinstance(extra, Fixed) else "n", *extra
+
+
+def _launch(launch: Launch | ListLaunch) -> tuple[object, ...]:
     if isinstance(launch, Launch):
         types = [operand.type for operand in launch.kernel.variant.operands]
-        operands, cells, fixed = [*_parameters(launch.member, types)], [], b""
+        operands, cells, fixed = list(_parameters(launch.member, types)), [], b""
         _, programs, geometry, *_ = launch.member
     else:
         wide = ["fp64" if type_ == "fp32" else type_ for type_ in launch.types]
@@ -143,13 +155,15 @@ def _launch(launch: Launch | ListLaunch) -> tuple[Any, ...]:
     return function, programs, threads, shared, operands, cells, constants, fixed
 
 
-def _handle(kernel: Kernel) -> tuple[int, int, int]:
+def _handle(kernel: LoadedKernel) -> tuple[int, int, int]:
     compiled, metadata = kernel.compiled, kernel.compiled.metadata
     function = getattr(compiled.run, "native_handle", compiled.function)
     return function, metadata.num_warps * metadata.target.warp_size, metadata.shared
 
 
-def _parameters(member: Member, types: Sequence[Any]) -> Iterator[tuple[str, int, int]]:
+def _parameters(
+    member: Member, types: Sequence[str | tuple[str, ...]]
+) -> Iterator[tuple[str, int, int]]:
     for n, (value, type_) in enumerate(zip(member.operands, types, strict=True)):
         if isinstance(type_, tuple):
             yield from ((_KINDS[part], value, is_imag) for is_imag, part in enumerate(type_))

@@ -7,7 +7,6 @@ geometry, and last, as int32, each program's member. Only the operands change be
 import struct
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -21,11 +20,11 @@ _captured: list[tuple[torch.Tensor, torch.Tensor]] = []
 
 def fixed_part(launch: ListLaunch) -> tuple[bytes, int]:
     """All of the table but the operands, and the number of programs."""
-    facts, owners = array("q"), array("i")
+    geometries, owners = array("q"), array("i")
     for n, member in enumerate(launch.members):
-        facts.extend((len(owners), member.programs, *member.geometry))
+        geometries.extend((len(owners), member.programs, *member.geometry))
         owners.extend(array("i", [n]) * -(-member.programs // launch.tiles))
-    return facts.tobytes() + owners.tobytes() + bytes(len(owners) % 2 * 4), len(owners)
+    return geometries.tobytes() + owners.tobytes() + bytes(len(owners) % 2 * 4), len(owners)
 
 
 class TableLauncher:
@@ -48,14 +47,12 @@ class TableLauncher:
         ]
         self.last: tuple[bytes, int, torch.Tensor] | None = None
 
-    def __call__(self, cells: Sequence[Any]) -> None:
+    def __call__(self, cells: Sequence[int]) -> None:
         """`cells` are the call's values, with addresses in place of tensors."""
-        operands = [*map(cells.__getitem__, self.indices)]
+        operands = list(map(cells.__getitem__, self.indices))
         for place, shift in self.shifts:
             operands[place] += shift
-        self.kernel.launch(
-            self.programs, (self._table(self.pack(*operands)),), (len(self.members),)
-        )
+        self.kernel.launch(self.programs, (self._table(self.pack(*operands)), len(self.members)))
 
     def _table(self, changing: bytes) -> torch.Tensor:
         device, index = self.kernel.device, self.kernel.index

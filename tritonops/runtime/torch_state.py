@@ -1,14 +1,26 @@
-"""What PyTorch is doing around a call. All use of its private state is here."""
+"""What PyTorch is doing around a call."""
 
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch._C import DispatchKey, _TorchDispatchModeKey
-from torch.autograd import forward_ad
 
-from .device import chosen_driver, device_type
+from ..compat import dispatcher
+from ..compat.autograd import forward_grad_enabled, forward_level
+from ..compat.dispatcher import (
+    DispatchKey,
+    OpOverload,
+    dispatch_mode_count,
+    has_function_mode,
+    in_transform,
+    is_autocasting,
+    is_deterministic,
+    is_jit_tracing,
+)
+from ..compat.jit import chosen_driver
+from ..compat.tensors import has_storage, is_functional
+from .device import device_type
 
 
 class _Thread(threading.local):
@@ -19,24 +31,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 # Below autograd, and used by nothing in PyTorch but its tests of custom random generators.
 SUBSTITUTE_NAME = "CustomRNGKeyId"
-SUBSTITUTE = torch._C._dispatch_key_parse(SUBSTITUTE_NAME)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_jit_tracing = torch._C._is_tracing
-in_transform = torch._C._are_functorch_transforms_active
+SUBSTITUTE = dispatcher.parse_key(SUBSTITUTE_NAME)
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
-_included_keys = torch._C._dispatch_tls_local_include_set
-_is_autocasting = torch._C._is_any_autocast_enabled
-_TRACER_MODES = [
-    _TorchDispatchModeKey.FAKE,
-    _TorchDispatchModeKey.PROXY,
-    _TorchDispatchModeKey.FUNCTIONAL,
-]
 
 
 def _mask(*names: str) -> int:
-    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
-    return sum(key.raw_repr() for key in keys)
+    return sum(dispatcher.DispatchKeySet(dispatcher.parse_key(name)).raw_repr() for name in names)
 
 
 _TRACING = _mask("FuncTorchDynamicLayerFrontMode", "Tracer", "PreDispatch", "Functionalize")
@@ -45,16 +45,24 @@ _ANY_MODE = _mask("Python")
 
 def eager_state() -> tuple[object, ...] | None:
     """All outside its arguments that a plan depends on, or None under a tracer or transform."""
-    may_be_traced = _dispatch_modes() or _has_function_mode() or in_transform() or _is_jit_tracing()
+    may_be_traced = (
+        dispatch_mode_count() or has_function_mode() or in_transform() or is_jit_tracing()
+    )
     if may_be_traced and _is_traced():  # the exact test costs twice those four
         return None
-    level = forward_ad._current_level
-    return _is_grad_enabled(), level, _is_autocasting(), _default_dtype(), chosen_driver()
+    return (
+        _is_grad_enabled(),
+        forward_level(),
+        is_autocasting(),
+        is_deterministic(),
+        _default_dtype(),
+        chosen_driver(),
+    )
 
 
 def _is_traced() -> bool:
-    keys = _included_keys().raw_repr()
-    has_tracer_mode = keys & _ANY_MODE and any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
+    keys = dispatcher.included_keys().raw_repr()
+    has_tracer_mode = keys & _ANY_MODE and dispatcher.has_tracer_mode()
     return bool(keys & _TRACING or has_tracer_mode or _thread.is_recording)
 
 
@@ -64,10 +72,10 @@ def unobserved(hides_modes: bool = True) -> Iterator[None]:
     before, _thread.is_asking = is_asking(), True
     try:
         with (
-            torch._C._DisableTorchDispatch() if hides_modes else contextlib.nullcontext(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast() if hides_modes else contextlib.nullcontext(),
-            torch._C._SetExcludeDispatchKeyGuard(SUBSTITUTE, True),
+            dispatcher.no_dispatch_modes() if hides_modes else contextlib.nullcontext(),
+            dispatcher.no_torch_function(),
+            dispatcher.no_autocast() if hides_modes else contextlib.nullcontext(),
+            dispatcher.excluding_key(SUBSTITUTE, True),
             torch.no_grad(),
         ):
             yield
@@ -82,14 +90,15 @@ def is_asking() -> bool:
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Our own ops give way to PyTorch's in a block, as they do for any tracer."""
-    _thread.is_recording, had_forward_mode = True, torch._C._is_fwd_grad_enabled()
-    torch._C._set_fwd_grad_enabled(True)  # so that it shows when an `autograd.Function` runs
+    _thread.is_recording = True
     try:
-        with torch._C._SetExcludeDispatchKeyGuard(SUBSTITUTE, True):  # which the native router sees
+        with (
+            forward_grad_enabled(True),  # so that it shows when an `autograd.Function` runs
+            dispatcher.excluding_key(SUBSTITUTE, True),  # which the native router sees
+        ):
             yield
     finally:
         _thread.is_recording = False
-        torch._C._set_fwd_grad_enabled(had_forward_mode)
 
 
 def is_recording() -> bool:
@@ -98,7 +107,7 @@ def is_recording() -> bool:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False of the stand-ins that transforms make, and of autograd's efficient zeros."""
-    is_wrapper = not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
+    is_wrapper = not has_storage(tensor) or is_functional(tensor)
     return not is_wrapper and bool(tensor.data_ptr() or not tensor.numel())
 
 
@@ -108,30 +117,25 @@ def requires_grad(values: Iterable[object]) -> bool:
     )
 
 
-def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
-
-
 def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return forward_level() >= 0
 
 
-def is_composite(overload: torch._ops.OpOverload) -> bool:
+def is_composite(overload: OpOverload) -> bool:
     """Whether PyTorch writes this op in terms of others, and differentiates it through them."""
     has_kernel = overload.has_kernel_for_dispatch_key
     return has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU)
 
 
-def overloads_of(name: str) -> list[torch._ops.OpOverload]:
-    """An ATen op's overloads, less those that only TorchScript has."""
+def overloads_of(name: str) -> list[OpOverload]:
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+    return list(filter(dispatcher.is_dispatched, overloads))
 
 
 def autocast_dtype() -> torch.dtype | None:
     """That of the driver's device type, if autocast is on there."""
-    if _is_autocasting() and (device := device_type()) and torch.is_autocast_enabled(device):
+    if is_autocasting() and (device := device_type()) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 
@@ -139,7 +143,7 @@ def autocast_dtype() -> torch.dtype | None:
 def may_autocast(name: str) -> bool:
     """Whether autocast is on and may change the dtypes of the ATen op of this name."""
     keys = (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
-    return _is_autocasting() and any(
+    return is_autocasting() and any(
         is_composite(overload) or any(map(overload.has_kernel_for_dispatch_key, keys))
         for overload in overloads_of(name)
     )

@@ -94,7 +94,12 @@ def _with_assertions(ir: str) -> str:
         texts.append(comment[1])
         return f"call void @note_assertion({comment[2]}, ptr @asserted.{len(texts)})"
 
-    ir = re.sub(r'asm sideeffect "s_trap 2", ""\(\)', "@trap()", _ASSERTED.sub(noted, ir))
+    # These print the message through a buffer that only a real host serves.
+    printing = r"@(__triton_assert_fail|__ockl_f?printf\w+)\("
+    ir = re.sub(rf"(?ms)^define [^\n]*{printing}.*?^}}", "", ir)
+    ir = re.sub(rf"(?m)^.* call .*{printing}.*", "", ir)
+    traps = r'call void (asm sideeffect "s_trap 2", ""|@llvm\.trap)\(\)'
+    ir = re.sub(traps, "call void @trap()", _ASSERTED.sub(noted, ir))
     return ir + "".join(
         f'\n@asserted.{n} = internal constant [{len(text) + 1} x i8] c"{text}\\00"\n'
         for n, text in enumerate(texts, 1)

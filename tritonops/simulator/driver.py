@@ -120,7 +120,7 @@ def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any) 
     arguments = b"".join(ctypes.string_at(parameters[n], 8) for n in range(count))
     words = itertools.takewhile(bool, map(memory.__getitem__, itertools.count()))
     try:
-        launcher.run((blocks, 1, 1), arguments, [*zip(words, words, strict=True)], map_nothing)
+        launcher.run((blocks, 1, 1), arguments, list(zip(words, words, strict=True)), map_nothing)
     except Exception:
         return 1
     state.launches += 1
@@ -193,7 +193,7 @@ def install(*, target: str | None = None) -> None:
         raise RuntimeError("the simulator runs compiled kernels: unset TRITON_INTERPRET")
     name = target or os.environ.get("TRITONOPS_SIMULATOR_TARGET") or "sm_90"
     if name not in TARGETS:
-        raise ValueError(f"the simulator's target must be one of {[*TARGETS]}, got {name!r}")
+        raise ValueError(f"the simulator's target must be one of {list(TARGETS)}, got {name!r}")
     require_compilers()
     if not isinstance(active := getattr(triton.runtime.driver, "_active", None), SimulatorDriver):
         triton.runtime.driver.set_active(SimulatorDriver(name))

@@ -1,1 +1,1 @@
-"""Making the calls that were put off: as fused ops, with their autograd nodes."""
+"""Making the calls that were deferred: as fused ops, with their autograd nodes."""

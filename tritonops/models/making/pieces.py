@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...dispatch.cache import Bounded
-from ...fusion.capture.recording import name_of
-from ...fusion.capture.tape import Entry, Tape
-from ...fusion.compiler.program import Load
-from ...fusion.tape_op import TapeOp
+from ...frontend.tape_op import TapeOp
+from ...ir.graph import Load
+from ...ir.tensors import TensorSpec
+from ...passes.tape import Entry, Tape, name_of
 from ...runtime.plan import Values
-from ..outcomes import Meta, Outcome, example_of, kind_of
+from ..outcomes import Outcome, kind_of
 
 Value = int | tuple[int, int]  # one of a group's real tensors, or a result of one of its calls
 _TAKE_SIZES = {"view", "reshape", "expand", "repeat", "narrow", "unflatten", "__getitem__"}
@@ -32,32 +32,30 @@ class Piece:
     def __init__(
         self, nodes: Sequence[Node], calls: Sequence[int], results: Sequence[Value]
     ) -> None:
-        metas: dict[Value, Meta] = {}
+        specs: dict[Value, TensorSpec] = {}
         for n in calls:
-            for value, meta in zip(nodes[n].inputs, nodes[n].outcome.inputs, strict=True):
+            for value, spec in zip(nodes[n].inputs, nodes[n].outcome.inputs, strict=True):
                 if isinstance(value, int) or value[0] not in calls:
-                    metas[value] = meta
-        self.inputs, self.results = [*metas], results
-        self.examples = [*map(example_of, metas.values())]
-        kinds = (*map(kind_of, metas.values()),)
+                    specs[value] = spec
+        self.inputs, self.results = list(specs), results
+        self.examples = list(specs.values())
+        kinds = tuple(map(kind_of, specs.values()))
         for n in calls:
-            metas |= {(n, k): meta for k, meta in enumerate(nodes[n].outcome.results)}
-        places = {value: place for place, value in enumerate(metas)}
+            specs |= {(n, k): spec for k, spec in enumerate(nodes[n].outcome.results)}
+        places = {value: place for place, value in enumerate(specs)}
         entries = [_rewired(nodes[n], places) for n in calls]
-        ends = (*[places[value] for value in results],)
-        tape = Tape((*entries,), len(kinds), kinds, ends, (*[metas[x][4] for x in results],))
+        ends = tuple(places[value] for value in results)
+        tape = Tape(
+            tuple(entries), len(kinds), kinds, ends, tuple(specs[x].requires_grad for x in results)
+        )
         self.op, self.numbers = _shared(tape)
         self.unsaved: set[int] = set()
 
     def find_saved(self) -> None:
         """Raises `Unsupported` if no kernel gives backward."""
-        tape = self.op.tape
         if self.op.is_differentiable:
-            wanted = (*[n for n, kind in enumerate(tape.kinds) if kind.requires_grad],)
-            grads = (*[has_gradient or None for has_gradient in tape.differentiable],)
-            program = self.op.trace((*self.examples, *self.numbers), grads, wanted)[0].program
-            needed = program.needed(x.value.value_index for x in program.results if x)
-            loads = {step for n in needed if type(step := program.steps[n]) is Load}
+            graph = self.op.whole_backward((*[x.detached() for x in self.examples], *self.numbers))
+            loads = {graph.nodes[n] for n in graph.needed(graph.result_nodes)}
             self.unsaved = {n for n in range(len(self.inputs)) if Load(n) not in loads}
 
 
@@ -67,7 +65,7 @@ def _rewired(node: Node, places: dict[Value, int]) -> Entry:
             return places[node.inputs[old]]
         return (old[0], *map(argument, old[1:])) if type(old) is tuple and old[0] else old
 
-    return replace(node.outcome.entry, arguments=(*map(argument, node.outcome.entry.arguments),))
+    return replace(node.outcome.entry, arguments=tuple(map(argument, node.outcome.entry.arguments)))
 
 
 def _shared(tape: Tape) -> tuple[TapeOp, Values]:
@@ -84,11 +82,11 @@ def _shared(tape: Tape) -> tuple[TapeOp, Values]:
         for entry in tape.entries
         for number in entry.literals
     )
-    known, op = _ops.get(key) or ((*guesses,), None)
-    literals = (*[a if repr(a) == repr(b) else None for a, b in zip(known, numbers, strict=True)],)
+    known, op = _ops.get(key) or (tuple(guesses), None)
+    literals = tuple(a if repr(a) == repr(b) else None for a, b in zip(known, numbers, strict=True))
     if op is None or literals.count(None) != known.count(None):
         each = iter(literals)
-        entries = (replace(e, literals=(*[next(each) for _ in e.literals],)) for e in tape.entries)
-        op = TapeOp(replace(tape, entries=(*entries,)), "fuse_model", lambda: None)
+        entries = (replace(e, literals=tuple(next(each) for _ in e.literals)) for e in tape.entries)
+        op = TapeOp(replace(tape, entries=tuple(entries)), "fuse_model", lambda: None)
         _ops.keep(key, (literals, op))
-    return op, (*[x for x, literal in zip(numbers, literals, strict=True) if literal is None],)
+    return op, tuple(x for x, literal in zip(numbers, literals, strict=True) if literal is None)

@@ -1,17 +1,16 @@
 """How to make a group's calls: which share kernels, which PyTorch makes, and which go unmade."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...fusion.capture.recording import name_of
-from ...planning.refusals import Refusal, Unsupported
-from ...runtime.plan import Keeping
-from ..outcomes import Meta
+from ...ir.tensors import TensorSpec
+from ...passes.tape import name_of
+from ...refusals import Refusal, Unsupported
+from ...runtime.plan import results_and_kept
 from ..surroundings import unprofiled
 from .pieces import Node, Piece, Value
 from .saving import saving
@@ -23,7 +22,7 @@ _WORTH_ALONE = "norm", "gelu", "silu", "mish", "dropout", "cross_entropy"
 
 
 def regions_of(nodes: Sequence[Node], alive: Sequence[Value]) -> list["Region"]:
-    """In the order to run them. A product comes alone, and rows are normalised before they are cut.
+    """In the order to run them. A matmul comes alone, and rows are normalised before they are cut.
 
     A kernel that did both would need float32 buffers, which cost more than one stored result.
     """
@@ -31,8 +30,8 @@ def regions_of(nodes: Sequence[Node], alive: Sequence[Value]) -> list["Region"]:
     needed = _ancestors(nodes, alive, done)
     for n in needed:
         outcome, inputs = nodes[n]
-        early = [n] if outcome.is_product else []
-        if outcome.is_view and outcome.results[0][2].numel() < outcome.inputs[0][2].numel():
+        early = [n] if outcome.is_matmul else []
+        if outcome.is_view and outcome.results[0].numel < outcome.inputs[0].numel:
             early = _ancestors(nodes, inputs[:1], done)
             early *= any(nodes[m].outcome.reduces for m in early)
         if outcome.is_view and _is_held_and_read(nodes, n, alive, needed):
@@ -50,7 +49,7 @@ def _is_held_and_read(
 ) -> bool:
     """Inside a kernel, the gradient of what reads such a view would pass it by."""
     held = {x for x in alive if _maker(x) == view}
-    if not held or not nodes[view].outcome.results[0][4]:
+    if not held or not nodes[view].outcome.results[0].requires_grad:
         return False
     for n in needed:
         if held.intersection(nodes[n].inputs):
@@ -66,14 +65,16 @@ class Region:
     def __init__(self, nodes: Sequence[Node], wanted: Sequence[Value], done: set[int]) -> None:
         self.nodes, self.done, self.needed = nodes, done, _ancestors(nodes, wanted, done)
         self.views: list[int] = []
-        stored = [x for x in dict.fromkeys(map(self._base, wanted)) if _maker(x) in self.needed]
+        stored = [
+            x for x in dict.fromkeys(map(self._behind_views, wanted)) if _maker(x) in self.needed
+        ]
         self.views = sorted({*self.views})
         calls = _ancestors(nodes, stored, done)
-        self.works = [n for n in calls if not nodes[n].outcome.is_view]
-        self.names = [name_of(nodes[n].outcome.entry.function).strip("_") for n in self.works]
+        self.computed = [n for n in calls if not nodes[n].outcome.is_view]
+        self.names = [name_of(nodes[n].outcome.entry.function).strip("_") for n in self.computed]
         self.reason: str | None = STORED if self.names == ["linear"] else ALONE
         self.bytes_saved = 0
-        if len(self.works) > 1 or any(w in name for name in self.names for w in _WORTH_ALONE):
+        if len(self.computed) > 1 or any(w in name for name in self.names for w in _WORTH_ALONE):
             self.whole = Piece(nodes, calls, stored)
             self.pieces = self._cut(calls, stored) or [self.whole]
             self.reason = self._refusal()
@@ -97,11 +98,9 @@ class Region:
             return f"it does not compile ({type(error).__name__})"
         if isinstance(replay, Refusal):
             return replay.reason
-        found = replay(values)
-        found, kept = found if type(found) is Keeping else (found, ())
-        results = found if type(found) is tuple else (found,)
+        results, kept = results_and_kept(replay(values))
         for value, result in zip(self.whole.results, results, strict=True):
-            known[value] = _laid_out(result, self._meta(value))
+            known[value] = _laid_out(result, self._spec(value))
         if op.is_differentiable:
             with saving(hooks), unprofiled():
                 for piece in (piece for piece in self.pieces if piece.op.is_differentiable):
@@ -138,20 +137,22 @@ class Region:
                 return [Piece(self.nodes, head, early), Piece(self.nodes, tail, late)]
         return []
 
-    def _base(self, value: Value) -> Value:
+    def _behind_views(self, value: Value) -> Value:
         while (n := _maker(value)) in self.needed and self.nodes[n].outcome.is_view:
             self.views.append(n)
             value = self.nodes[n].inputs[0]
         return value
 
-    def _meta(self, value: Any) -> Meta:
+    def _spec(self, value: Any) -> TensorSpec:
         return self.nodes[value[0]].outcome.results[value[1]]  # type: ignore[no-any-return]
 
     def _bytes_saved(self) -> int:
-        outcomes = [self.nodes[n].outcome for n in self.works]
-        apart = [meta for outcome in outcomes for meta in (*outcome.inputs, *outcome.results)]
-        together = [*self.whole.examples, *map(self._meta, self.whole.results)]
-        return sum(map(bytes_of, apart)) - sum(map(bytes_of, together))
+        outcomes = [self.nodes[n].outcome for n in self.computed]
+        apart = [spec for outcome in outcomes for spec in (*outcome.inputs, *outcome.results)]
+        together = [*self.whole.examples, *map(self._spec, self.whole.results)]
+        return sum(spec.distinct_bytes for spec in apart) - sum(
+            spec.distinct_bytes for spec in together
+        )
 
 
 def _maker(value: Value) -> int:
@@ -160,23 +161,16 @@ def _maker(value: Value) -> int:
 
 def _ancestors(nodes: Sequence[Node], values: Iterable[Value], done: set[int]) -> list[int]:
     """The calls that are still to be made for these values."""
-    found = {*map(_maker, values)}
+    makers = {*map(_maker, values)}
     for n in reversed(range(len(nodes))):
-        if n in found and n not in done:
-            found.update(map(_maker, nodes[n].inputs))
-    return sorted(found - done - {-1})
+        if n in makers and n not in done:
+            makers.update(map(_maker, nodes[n].inputs))
+    return sorted(makers - done - {-1})
 
 
-def bytes_of(meta: Any) -> int:
-    dtype, _, shape, strides, *_ = meta
-    return int(
-        dtype.itemsize * math.prod(n for n, step in zip(shape, strides, strict=True) if step)
-    )
-
-
-def _laid_out(result: Tensor, meta: Meta) -> Tensor:
+def _laid_out(result: Tensor, spec: TensorSpec) -> Tensor:
     """With the strides that the model has been told of."""
-    dtype, device, shape, strides, _ = meta
+    dtype, device, shape, strides, _ = spec
     if result.stride() == strides:
         return result
     if all(n == 1 or a == b for n, a, b in zip(shape, result.stride(), strides, strict=True)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..surroundings import storage_of
+from ...compat.tensors import storage_of, version_of
 
 
 class _Saved(threading.local):
@@ -35,16 +35,16 @@ def saving(outer: Any) -> Any:
 
     def pack(tensor: Tensor) -> Any:
         alias: Any = tensor.detach()
-        alias.saved_version = alias._version
+        alias.saved_version = version_of(alias)
         saved.aliases.setdefault(storage_of(alias), []).append(weakref.ref(alias))
         return outer[0](alias) if outer else alias
 
     def unpack(packed: Any) -> Tensor:
         alias: Tensor = outer[1](packed) if outer else packed
-        if getattr(alias, "saved_version", alias._version) != alias._version:
+        if getattr(alias, "saved_version", version_of(alias)) != version_of(alias):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {alias.dtype} tensor of shape {[*alias.shape]}, which "
+                f"inplace operation: a {alias.dtype} tensor of shape {list(alias.shape)}, which "
                 "fuse_model saved"
             )
         return alias

@@ -27,6 +27,6 @@ if __name__ == "__main__":
             cpp_extension.load(library.stem, [str(source)], flags, build_directory=work)
             built = Path(work, library.name)
             code = built.read_bytes()
-            sealed = built.with_suffix(".sealed")  # a new file, since the built one is mapped
-            sealed.write_bytes(code + hashlib.sha256(code).digest())
-            sealed.rename(library)
+            stamped = built.with_suffix(".stamped")  # a new file, since the built one is mapped
+            stamped.write_bytes(code + hashlib.sha256(code).digest())
+            stamped.rename(library)

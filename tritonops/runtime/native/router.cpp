@@ -2,6 +2,7 @@
 //
 // It decides nothing. Python *teaches* it a route for a call that it has seen twice, and any call
 // that needs a closer look, or would fail, is a miss and goes to Python as if this were not here.
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -25,8 +26,8 @@ using LaunchKernel = int (*)(void*, unsigned, unsigned, unsigned, unsigned, unsi
                              unsigned, void*, void**, void**);
 using IsCapturing = int (*)(void*, int*);
 
-constexpr size_t ROUTE_LIMIT = 1024, KEY_LIMIT = 2'000'000;  // of a door: routes, and their words
-constexpr auto SUBSTITUTE = c10::DispatchKey::CustomRNGKeyId;  // see torch_state.py
+constexpr size_t ROUTE_LIMIT = 1024, KEY_LIMIT = 2'000'000;  // of a fast path: routes, and their words
+constexpr auto SUBSTITUTE = c10::DispatchKey::CustomRNGKeyId;  // see compat.py
 
 // Held for a lookup or a swap, and never while anything is waited for.
 struct SpinLock {
@@ -50,23 +51,23 @@ Held hold(py::handle object) {
   });
 }
 
-// A call's values, and the facts of them that dispatch/facts.py tells apart.
+// A call's values, and the guards of them that dispatch/guards.py tells apart.
 
 struct Number { double real, imag; int64_t integer; };
 struct Value { const Tensor* tensor; Number number; PyObject* object; };
 using Values = c10::SmallVector<Value, 12>;
 
-struct Facts {
+struct Guards {
   enum Tag : int64_t { TENSOR = 1, SEQUENCE, TEXT, TRUTH, INTEGER, INTEGER_CLASS, REAL, COMPLEX, CONSTANT };
   Key key;
   Values values;
 
   template <class... Words> void note(Words... words) { (key.push_back(int64_t(words)), ...); }
 
-  Facts() {
+  Guards() {
     auto keys = c10::impl::tls_local_dispatch_key_set();  // autocast, inference mode, transforms
     note(keys.included_.raw_repr(), keys.excluded_.raw_repr(),
-         epoch << 16 | c10::GradMode::is_enabled() << 8 | int(c10::get_default_dtype_as_scalartype()));
+         epoch << 16 | at::globalContext().deterministicAlgorithms() << 9 | c10::GradMode::is_enabled() << 8 | int(c10::get_default_dtype_as_scalartype()));
   }
 
   bool add_tensor(const Tensor& tensor, PyObject* object = nullptr) {
@@ -215,10 +216,10 @@ struct Route {
   bool has_gradient = false, fills_grads = false;
   std::vector<bool> differentiable;
   std::vector<int> kept;  // for backward, or -1 for None
-  Held op, options;  // whose derivative it has, unless it is the door's own
+  Held op, options;  // whose derivative it has, unless it is the fast path's own
 };
 
-struct Door {
+struct FastPath {
   struct Hash {
     size_t operator()(const Key& key) const {
       size_t hash = 0;
@@ -244,14 +245,14 @@ struct Door {
     routes[key].swap(route);
   }
 
-  bool describe(Facts& facts, PyObject* values, PyObject* options) {
-    if (c10::impl::TorchDispatchModeTLS::stack_len() || !facts.add(values, is_exact)) return false;
-    size_t count = facts.values.size();
+  bool describe(Guards& guards, PyObject* values, PyObject* options) {
+    if (c10::impl::TorchDispatchModeTLS::stack_len() || !guards.add(values, is_exact)) return false;
+    size_t count = guards.values.size();
     for (size_t a = 0; is_exact && a < count; a++)
       for (size_t b = 0; b < a; b++)
-        if (facts.values[a].tensor && facts.values[a].object == facts.values[b].object) facts.note(a, b);
-    if (!facts.add(options, true)) return false;
-    return facts.values.resize(count), true;
+        if (guards.values[a].tensor && guards.values[a].object == guards.values[b].object) guards.note(a, b);
+    if (!guards.add(options, true)) return false;
+    return guards.values.resize(count), true;
   }
 };
 
@@ -338,7 +339,7 @@ bool replay(Route& route, Values& values, c10::SmallVector<Tensor, 4>& made, boo
       values.push_back({&made.back()});
     } else {
       Value source = extra.kind == 'n' ? values[extra.value] : Value{nullptr, extra.number};
-      values.push_back({nullptr, source.tensor ? Facts::number_of(Facts::item_of(*source.tensor)) : source.number});
+      values.push_back({nullptr, source.tensor ? Guards::number_of(Guards::item_of(*source.tensor)) : source.number});
     }
   }
   for (auto& launch : route.launches) {
@@ -461,12 +462,12 @@ void track(const std::shared_ptr<Route>& route, PyObject* op, PyObject* options,
   for (size_t n = 0; n < places.size(); n++) values[places[n].value].tensor = &results[n];
 }
 
-// door(op, values, options): the results, or NotImplemented for a miss.
-PyObject* call_door(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
+// fast_path(op, values, options): the results, or NotImplemented for a miss.
+PyObject* call_fast_path(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   HANDLE_TH_ERRORS
-  Door& door = *(Door*)PyCapsule_GetPointer(capsule, nullptr);
-  Facts facts;
-  auto route = door.describe(facts, args[1], args[2]) ? door.find(facts.key) : nullptr;
+  FastPath& fast_path = *(FastPath*)PyCapsule_GetPointer(capsule, nullptr);
+  Guards guards;
+  auto route = fast_path.describe(guards, args[1], args[2]) ? fast_path.find(guards.key) : nullptr;
   if (!route) Py_RETURN_NOTIMPLEMENTED;
   for (auto& [holder, name, value] : route->bindings) {
     bool is_item = PyDict_Check(holder.get());
@@ -481,18 +482,18 @@ PyObject* call_door(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   }
   c10::SmallVector<Tensor, 4> made;
   variable_list tracked;
-  take_sources(*route, facts.values);
-  size_t count = facts.values.size();
-  if (!replay(*route, facts.values, made, true)) Py_RETURN_NOTIMPLEMENTED;
-  if (route->has_gradient) track(route, args[0], args[2], facts.values, count, tracked);
-  return to_python(route->result, facts.values);
+  take_sources(*route, guards.values);
+  size_t count = guards.values.size();
+  if (!replay(*route, guards.values, made, true)) Py_RETURN_NOTIMPLEMENTED;
+  if (route->has_gradient) track(route, args[0], args[2], guards.values, count, tracked);
+  return to_python(route->result, guards.values);
   END_HANDLE_TH_ERRORS
 }
 
 // ATen's calls. The kernel has no state of its own, since a call may race its replacement.
 
 struct Override {
-  Door door{false};
+  FastPath fast_path{false};
   std::vector<bool> is_exact;  // for each argument
   std::shared_ptr<Kernels> kernels;
 };
@@ -515,14 +516,14 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   Override* own = (std::lock_guard(routes_lock), &overrides[IS_SUBSTITUTE].at(op));
   auto kernels = [&] { return std::lock_guard(routes_lock), own->kernels; };
   size_t count = own->is_exact.size();
-  auto describe = [&](Facts& facts, c10::ArrayRef<c10::IValue> arguments) {
+  auto describe = [&](Guards& guards, c10::ArrayRef<c10::IValue> arguments) {
     for (size_t n = 0; n < count; n++)
-      if (!facts.add(arguments[n], own->is_exact[n])) return false;
+      if (!guards.add(arguments[n], own->is_exact[n])) return false;
     return true;
   };
-  Facts facts;
-  bool is_known = !is_uploading && describe(facts, torch::jit::last(*stack, count));
-  auto route = is_known ? own->door.find(facts.key) : nullptr;
+  Guards guards;
+  bool is_known = !is_uploading && describe(guards, torch::jit::last(*stack, count));
+  auto route = is_known ? own->fast_path.find(guards.key) : nullptr;
   if (route ? route->is_refusal : is_uploading) {
     if (route && route->counter) ++*route->counter;
     if (!IS_SUBSTITUTE) return (route ? route->kernels.get() : kernels().get())->atens->callBoxed(op, keys, stack);
@@ -531,11 +532,11 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   }
   if (route) {
     c10::SmallVector<Tensor, 4> made;
-    take_sources(*route, facts.values);
-    if (replay(*route, facts.values, made, false)) {
+    take_sources(*route, guards.values);
+    if (replay(*route, guards.values, made, false)) {
       if (route->counter) ++*route->counter;
       c10::SmallVector<c10::IValue, 2> results;
-      if (!op.schema().returns().empty()) push(route->result, facts.values, results);
+      if (!op.schema().returns().empty()) push(route->result, guards.values, results);
       torch::jit::drop(*stack, count);
       for (auto& result : results) stack->push_back(std::move(result));
       return;
@@ -546,16 +547,16 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   auto reset = c10::make_scope_exit([&] { is_listening = was_listening, lesson = nullptr; });
   auto current = kernels();
   current->python.callBoxed(op, keys, stack);
-  // Unless the call has changed its own facts, as by resizing `out`.
-  if (Facts after; lesson && is_listening && describe(after, arguments) && after.key == facts.key)
-    lesson->kernels = current, own->door.keep(facts.key, std::move(lesson));
+  // Unless the call has changed its own guards, as by resizing `out`.
+  if (Guards after; lesson && is_listening && describe(after, arguments) && after.key == guards.key)
+    lesson->kernels = current, own->fast_path.keep(guards.key, std::move(lesson));
 }
 
 // Lessons, in the form that router.py gives them.
 
 Number number_from(py::handle object) {
-  Facts facts;
-  return facts.add(object.ptr(), true) ? facts.values[0].number : Number{};
+  Guards guards;
+  return guards.add(object.ptr(), true) ? guards.values[0].number : Number{};
 }
 
 Result result_from(py::handle object) {
@@ -622,7 +623,7 @@ std::shared_ptr<Route> route_from(py::dict given) {
   return route;
 }
 
-Door& door_of(py::handle function) { return *(Door*)PyCapsule_GetPointer(PyCFunction_GET_SELF(function.ptr()), nullptr); }
+FastPath& fast_path_of(py::handle function) { return *(FastPath*)PyCapsule_GetPointer(PyCFunction_GET_SELF(function.ptr()), nullptr); }
 
 }  // namespace
 
@@ -642,17 +643,17 @@ PYBIND11_MODULE(tritonops_router, module) {
   module.def("forget", [] { epoch++; });
   module.def("launch_count", [] { return launch_count.load(); });
 
-  module.def("door", [](bool is_exact) {
-    static PyMethodDef method{"door", (PyCFunction)(void*)call_door, METH_FASTCALL};
-    py::capsule door(new Door{is_exact}, [](PyObject* own) { delete (Door*)PyCapsule_GetPointer(own, nullptr); });
-    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, door.ptr()));
+  module.def("fast_path", [](bool is_exact) {
+    static PyMethodDef method{"fast_path", (PyCFunction)(void*)call_fast_path, METH_FASTCALL};
+    py::capsule fast_path(new FastPath{is_exact}, [](PyObject* own) { delete (FastPath*)PyCapsule_GetPointer(own, nullptr); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, fast_path.ptr()));
   });
   // `make_route` is called only if there is something to learn.
-  module.def("teach", [](py::handle door, py::handle values, py::handle options, py::function make_route) {
-    Facts facts;
-    if (!door_of(door).describe(facts, values.ptr(), options.ptr())) return;
-    if (auto known = door_of(door).find(facts.key); known && known->bindings.empty()) return;
-    if (py::object route = make_route(); !route.is_none()) door_of(door).keep(facts.key, route_from(route));
+  module.def("teach", [](py::handle fast_path, py::handle values, py::handle options, py::function make_route) {
+    Guards guards;
+    if (!fast_path_of(fast_path).describe(guards, values.ptr(), options.ptr())) return;
+    if (auto known = fast_path_of(fast_path).find(guards.key); known && known->bindings.empty()) return;
+    if (py::object route = make_route(); !route.is_none()) fast_path_of(fast_path).keep(guards.key, route_from(route));
   });
   module.def("teach_override", [](py::function make_route) {
     if (py::object route = is_listening ? make_route() : py::none(); !route.is_none()) lesson = route_from(route);
@@ -664,11 +665,11 @@ PYBIND11_MODULE(tritonops_router, module) {
                              std::optional<c10::SafeKernelFunction> atens, std::vector<bool> is_exact) {
     auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     auto kernels = std::make_shared<Kernels>(Kernels{atens, op.getComputedKernelForDispatchKey(key)});
-    decltype(Door::routes) dropped;
+    decltype(FastPath::routes) dropped;
     {
       std::lock_guard held(routes_lock);
       auto& own = overrides[key == SUBSTITUTE].try_emplace(op, Override{{false}, is_exact}).first->second;
-      own.kernels.swap(kernels), own.door.routes.swap(dropped), own.door.words = 0;
+      own.kernels.swap(kernels), own.fast_path.routes.swap(dropped), own.fast_path.words = 0;
     }
     auto library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     auto full_name = *overload ? std::string(name) + "." + overload : name;

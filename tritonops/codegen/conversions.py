@@ -1,0 +1,98 @@
+"""Scalar functions that convert with PyTorch's rounding, and that move bits."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def as_tensor(result):
+    """A user's function may return a constant."""
+    return result if isinstance(result, tl.tensor) else tl.core.to_tensor(result)
+
+
+@triton.jit
+def decode_float8(codes, TYPE: tl.constexpr):
+    magnitude = (codes & 0x7F).to(tl.int32)
+    # Lined up as a float32 the bits are right but for the exponent's bias, subnormals included.
+    value = (magnitude << (23 - TYPE.mantissa_bits)).to(tl.float32, bitcast=True)
+    bits = (value * 2.0 ** (127 - TYPE.bias)).to(tl.int32, bitcast=True)
+    special = tl.where(
+        (magnitude == TYPE.largest + 1) & (magnitude != 0x7F), 0x7F800000, 0x7FC00000
+    )
+    bits = tl.where(magnitude > TYPE.largest, special, bits)
+    if not TYPE.has_negative_zero:
+        bits = tl.where(codes == 0x80, 0x7FC00000, bits)
+    return (bits | (codes.to(tl.int32) >> 7 << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_float8(values, TYPE: tl.constexpr):
+    DROPPED: tl.constexpr = 23 - TYPE.mantissa_bits
+    bits = values.to(tl.int32, bitcast=True)
+    magnitude = bits & 0x7FFFFFFF
+    half_to_even = (1 << (DROPPED - 1)) - 1 + ((magnitude >> DROPPED) & 1)
+    normal = (magnitude - ((127 - TYPE.bias) << 23) + half_to_even) >> DROPPED
+    # Adding a number whose last place is the smallest subnormal rounds to a multiple of that.
+    ANCHOR: tl.constexpr = DROPPED + 1 - TYPE.bias
+    anchored = (tl.abs(values) + 2.0**ANCHOR).to(tl.int32, bitcast=True)
+    code = tl.where(magnitude < (128 - TYPE.bias) << 23, anchored - ((127 + ANCHOR) << 23), normal)
+    code = tl.where(code > TYPE.largest, TYPE.overflow, code)
+    code = tl.where(magnitude > 0x7F800000, 0x7F if TYPE.has_negative_zero else 0x80, code)
+    signed = code | ((bits >> 24) & 0x80)
+    return (signed if TYPE.has_negative_zero else tl.where(code == 0, 0, signed)).to(tl.uint8)
+
+
+@triton.jit
+def decode_part(stored, FORMAT: tl.constexpr):
+    if FORMAT.float8 is not None:
+        return decode_float8(stored, FORMAT.float8)
+    elif FORMAT.compute == tl.int1:
+        return stored != 0
+    else:
+        return stored.to(FORMAT.compute)
+
+
+@triton.jit
+def to_compute(part, COMPUTE: tl.constexpr):
+    if COMPUTE == tl.int1:
+        return part if part.dtype == tl.int1 else part != 0
+    elif COMPUTE.is_int() and COMPUTE.primitive_bitwidth < 32 and part.dtype.is_floating():
+        # PyTorch goes through a wide integer, which wraps where a direct conversion saturates.
+        return part.to(tl.int64 if COMPUTE == tl.uint8 else tl.int32).to(COMPUTE)
+    else:
+        return part.to(COMPUTE)
+
+
+@triton.jit
+def encode_part(part, FORMAT: tl.constexpr):
+    if FORMAT.float8 is not None:
+        return encode_float8(part, FORMAT.float8)
+    else:
+        return part.to(FORMAT.storage)
+
+
+@triton.jit
+def negate(part):
+    return part * -1.0 if part.dtype.is_floating() else 0 - part  # -x loses -0.0 on Triton 3.6
+
+
+@triton.jit
+def reinterpret(x, OLD: tl.constexpr, NEW: tl.constexpr):
+    """The same bits, for formats of one width."""
+    return decode_part(encode_part(x, OLD).to(NEW.storage, bitcast=True), NEW)
+
+
+@triton.jit
+def half_of(pair, WHICH: tl.constexpr, FORMAT: tl.constexpr):
+    """Of two neighbours that were read as one integer."""
+    BITS: tl.constexpr = FORMAT.storage.primitive_bitwidth
+    half = (pair >> (WHICH * BITS)).to(tl.core.get_int_dtype(BITS, False))
+    return decode_part(half.to(FORMAT.storage, bitcast=True), FORMAT)
+
+
+@triton.jit
+def pair_of(low, high, FORMAT: tl.constexpr, PAIR: tl.constexpr):
+    BITS: tl.constexpr = FORMAT.storage.primitive_bitwidth
+    low = encode_part(low, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
+    high = encode_part(high, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
+    return low.to(PAIR.storage) | (high.to(PAIR.storage) << BITS)

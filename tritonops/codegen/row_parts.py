@@ -1,0 +1,173 @@
+"""Where a `rows` kernel loads and stores. Its values are [rows, columns], or broadcast to that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir.tensors import Argument
+from ..ir.tiles import Axis, RowTiling, RowWalk
+from .source import Arguments
+from .values import Value
+
+
+class Part(NamedTuple):
+    """Some rows, and maybe some of their columns."""
+
+    rows: str
+    row_mask: str
+    head: str | None  # how far each row's columns are moved on, so that its vectors are aligned
+    cols: str = ""
+    col_mask: str = ""
+    is_wide: bool = True  # its columns may be taken a vector at a time
+
+
+class Span:
+    """The rows and columns of one program."""
+
+    def __init__(self, arguments: Arguments, tiling: RowTiling) -> None:
+        self.arguments, self.tiling, self.let = arguments, tiling, arguments.source.let
+        down, across = arguments.divide(arguments.program_id(), tiling.across, "programs_across")
+        across = self.let("across", across)
+        self.share = down if tiling.sums_rows else across  # its number among those that reduce
+        self.first_row, self.end_row = self._range(down, tiling.rows, "row")
+        self.first_col, self.end_col = self._range(across, tiling.cols, "col")
+        if tiling.transposed:
+            self.first_row = self.let("first_row", _aligned(self.first_row, tiling.width))
+            self.end_row = self.let("end_row", _aligned(self.end_row, tiling.width))
+        else:
+            self.first_col = self.let("first_col", _aligned(self.first_col, tiling.width))
+
+    def _range(self, number: str, axis: Axis, name: str) -> tuple[str, str]:
+        assert axis.step is not None
+        step = self.arguments.slot(axis.step, f"{name}s_per_program")
+        first = self.let(f"{name}_start", f"{number} * {step}")
+        count = self.arguments.slot(axis.count, f"n_{name}s")
+        return first, self.let(f"{name}_end", f"tl.minimum({first} + {step}, {count})")
+
+    def lines(self, first: str) -> Part:
+        """A tile's rows, with no columns."""
+        tiling, head = self.tiling, None
+        rows = self.let("rows", f"({first} + tl.arange(0, {tiling.rows.block}))[:, None]")
+        if tiling.is_peeled:
+            walk = tiling.walks[tiling.leader]
+            terms = [self._down(rows, walk, "leader"), *self._start(walk, "leader")]
+            head = f"-({' + '.join(terms)}) & {tiling.width - 1}"
+            head = self.let("head", f"tl.minimum({head}, {self.end_col} - {self.first_col})")
+        return Part(rows, self.let("row_mask", f"{rows} < {self.end_row}"), head)
+
+    def middle(self, lines: Part, first: str) -> Part:
+        """A tile of the rows' whole vectors."""
+        cols = self.let("cols", f"({first} + tl.arange(0, {self.tiling.cols.block}))[None, :]")
+        end = self.end_col if self.tiling.transposed else self._end_of_vectors(lines)
+        return lines._replace(cols=cols, col_mask=self.let("col_mask", f"{cols} < {end}"))
+
+    def ends(self, lines: Part) -> Part:
+        """What lies before each row's first whole vector, and after its last."""
+        width = self.tiling.width
+        lane = self.let("lane", f"tl.arange(0, {2 * width})[None, :]")
+        is_head = self.let("is_head", f"{lane} < {width}")
+        tail = f"{self._end_of_vectors(lines)} + {lines.head} - {width}"
+        cols = self.let("end_cols", f"tl.where({is_head}, {self.first_col}, {tail}) + {lane}")
+        mask = f"tl.where({is_head}, {lane} < {lines.head}, {cols} < {self.end_col})"
+        return Part(lines.rows, lines.row_mask, None, cols, self.let("end_mask", mask), False)
+
+    def _end_of_vectors(self, lines: Part) -> str:
+        length = f"({self.end_col} - {lines.head})" if lines.head else self.end_col
+        return self.let("vectors_end", _aligned(length, self.tiling.width))
+
+    def offsets(self, part: Part, walk: RowWalk, indices: Sequence[Value], name: str) -> str:
+        arguments, transposed = self.arguments, self.tiling.transposed
+        width = walk.width if part.is_wide else 1
+        terms = self._start(walk, name)
+        if walk.factors is not None:
+            for slot, index in enumerate(indices, walk.factors):
+                value = index.to(arguments.index_dtype).named(arguments.source, "index").template
+                terms.append(f"{value} * {arguments.slot(slot, f'{name}_factor')}")
+        if walk.by_row and (width == 1 or not transposed):
+            terms.append(self._down(part.rows, walk, name))
+        if walk.by_col and (width == 1 or transposed):
+            cols = self.let("cols", f"{part.cols} + {part.head}") if part.head else part.cols
+            terms.append(self._along(cols, walk, name))
+        if width > 1:
+            terms += [part.head] if part.head else []
+            bases = [_aligned(f"({' + '.join(terms)})", width)] if terms else []
+            terms = [*bases, self._run(part, walk, name)]
+        return self.let(
+            f"{name}_offsets", " + ".join(terms) or f"tl.full((), 0, {arguments.index})"
+        )
+
+    def _run(self, part: Part, walk: RowWalk, name: str) -> str:
+        """The offsets along the axis that vectors run along."""
+        if self.tiling.transposed:
+            run, is_flat, shape = self._down(part.rows, walk, name), walk.flat_rows, [walk.width, 1]
+        else:
+            run, is_flat, shape = (
+                self._along(part.cols, walk, name),
+                walk.flat_cols,
+                [1, walk.width],
+            )
+        if is_flat:
+            return run
+        return self.let(
+            f"{name}_run", f"tl.max_contiguous(tl.multiple_of({run}, {shape}), {shape})"
+        )
+
+    def _start(self, walk: RowWalk, name: str) -> list[str]:
+        return [] if walk.start is None else [self.arguments.slot(walk.start, f"{name}_start")]
+
+    def _down(self, rows: str, walk: RowWalk, name: str) -> str:
+        return self._line(rows, self.tiling.rows, walk.row_strides, walk.flat_rows, f"{name}_row")
+
+    def _along(self, cols: str, walk: RowWalk, name: str) -> str:
+        return self._line(cols, self.tiling.cols, walk.col_strides, walk.flat_cols, f"{name}_col")
+
+    def _line(self, index: str, axis: Axis, strides: int | None, is_flat: bool, name: str) -> str:
+        if is_flat or strides is None:
+            return index if is_flat else f"{index} * 0"
+        return self.arguments.offset_along(index, axis, strides, name)
+
+    def mask(self, part: Part, by_row: bool, by_col: bool, own: Value | None = None) -> str | None:
+        """Of the elements that exist, among those of a value that varies so."""
+        masks = [part.row_mask] * by_row + [part.col_mask] * by_col
+        masks += [] if own is None else [own.named(self.arguments.source, "mask").template]
+        return self.let("mask", " & ".join(masks)) if masks else None
+
+    def load(
+        self, part: Part, argument: Argument, indices: Sequence[Value], own: Value | None, name: str
+    ) -> Value:
+        """A tensor's elements, as stored. What is masked off is undefined."""
+        assert argument.format and argument.walk is not None
+        walk = self.tiling.walks[argument.walk]
+        pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
+        offsets = self.offsets(part, walk, indices, name)
+        is_one_a_row = walk.by_row and not walk.by_col and own is None
+        if is_one_a_row and self.tiling.rows.block == 1:
+            # As a scalar, which Triton does not load again for each element of a thread.
+            text = f"tl.load({pointer} + tl.max({offsets}))"
+        elif is_one_a_row and not self.tiling.transposed:  # nor a tensor of one dimension
+            exists = self.let("row_exists", f"tl.max({part.row_mask}.to(tl.int32), 1) > 0")
+            text = f"tl.load({pointer} + tl.max({offsets}, 1), {exists})[:, None]"
+        else:
+            mask = self.mask(part, walk.by_row, walk.by_col, own)
+            text = f"tl.load({pointer} + {offsets}{f', {mask}' if mask else ''})"
+        return Value(text, argument.format.storage)
+
+    def store(
+        self,
+        part: Part,
+        argument: Argument,
+        indices: Sequence[Value],
+        value: Value,
+        adds: bool,
+        name: str,
+    ) -> None:
+        assert argument.walk is not None
+        source, walk = self.arguments.source, self.tiling.walks[argument.walk]
+        pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
+        pointers = f"{pointer} + {self.offsets(part, walk, indices, name)}"
+        given = f"{pointers}, {value.text(source)}, {self.mask(part, walk.by_row, walk.by_col)}"
+        source.line(f'tl.atomic_add({given}, sem="relaxed")' if adds else f"tl.store({given})")
+
+
+def _aligned(offset: str, width: int) -> str:
+    """It is a multiple already, or the end of the last one. This shows that to the compiler."""
+    return offset if width == 1 else f"({offset} >> {width.bit_length() - 1}) * {width}"

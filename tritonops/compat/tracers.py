@@ -1,0 +1,73 @@
+"""Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table, get_decompositions
+from torch._subclasses import FakeTensorMode, fake_tensor
+from torch.export import ExportedProgram
+
+if TYPE_CHECKING:
+    from torch._guards import Source
+
+__all__ = ["FakeTensorMode", "decomposition_table", "get_decompositions"]
+
+DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+Boxed = Callable[[list[object]], object]  # takes its arguments in one list, which it may empty
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
+
+
+def dynamos_entry() -> tuple[ModuleType, str]:
+    """The module and name of a function that each call of a compiled function goes through."""
+    from torch._dynamo import eval_frame
+
+    return eval_frame, "_callback_from_stance"
+
+
+def graph_break_reasons() -> list[str]:
+    from torch._dynamo.utils import counters
+
+    return list(counters["graph_break"])
+
+
+def aot_autograd(**options: object) -> Callable[..., Callable[..., Sequence[object]]]:
+    from torch._dynamo.backends import common
+
+    return common.aot_autograd(**options)  # type: ignore[arg-type]
+
+
+def boxed_forward(module: fx.GraphModule) -> Boxed:
+    module.graph.set_codegen(fx.graph._BoxedCodeGen())
+    module.recompile()
+    return module.forward
+
+
+def mark_boxed(function: Boxed) -> Boxed:
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def symbol_source(name: str) -> "Source":
+    from torch._dynamo.source import ConstantSource
+
+    return ConstantSource(name)
+
+
+def python_text(expression: object) -> str:
+    """Of a symbolic size."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+def unshare_state(program: ExportedProgram) -> None:
+    """From the program that it was derived from, whose tensors a move would otherwise replace."""
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)

@@ -1,1 +1,0 @@
-"""The switch that routes unchanged PyTorch code to our kernels."""

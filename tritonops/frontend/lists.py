@@ -1,0 +1,47 @@
+"""A fused function over lists whose members are known to be alike, so that it runs once a list."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..dispatch.foreach import members_of
+from ..runtime.plan import Values
+from .fuse import FusedOp
+from .tape_op import TapeOp
+
+
+def foreach_alike(
+    function: FusedOp, calls: Sequence[tuple[Values, Sequence[list[Tensor]]]]
+) -> None:
+    """Each call is its arguments and its `out=` lists. Calls that record one tape share a launch.
+
+    The last arguments are lists of tensors, in each of which all are on one device, and either
+    all have dimensions or none has.
+    """
+    shared: dict[tuple[TapeOp, Values], list[Values]] = {}
+    for args, outs in calls:
+        lists = [x for x in args if type(x) is list and x and isinstance(x[0], Tensor)]
+        fixed = args[: len(args) - len(lists)]
+        recorded = function._finder.find((*fixed, *[column[0] for column in lists]), ())
+        is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
+        if recorded is None or recorded.reads_layout or is_mixed:
+            for member in members_of(function._name, (*lists, *outs)):
+                function(*fixed, *member[: len(lists)], out=member[len(lists) :])
+            continue
+        first = sum(isinstance(x, Tensor) for x in fixed)
+        columns = *recorded.values[:first], *lists, *recorded.values[first + len(lists) :], *outs
+        shared.setdefault((recorded.op, recorded.op.options(recorded.values)), []).append(columns)
+    for (op, options), each in shared.items():
+        op.foreach(each[0] if len(each) == 1 else _joined(each), options)
+
+
+def _joined(calls: Sequence[Values]) -> Values:
+    counts = [len(columns[-1]) for columns in calls]
+    return tuple(
+        [
+            x
+            for own, n in zip(column, counts, strict=True)
+            for x in (own if type(own) is list else [own] * n)
+        ]
+        for column in zip(*calls, strict=True)
+    )

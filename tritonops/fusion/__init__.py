@@ -1,1 +1,0 @@
-"""FX graphs of pointwise ops as single kernels."""

@@ -1,1 +1,0 @@
-"""From tapes and ATen graphs to programs."""

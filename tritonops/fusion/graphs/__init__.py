@@ -1,1 +1,0 @@
-"""Whole models' graphs, with their pointwise regions fused."""

@@ -1,1 +1,0 @@
-"""From a program and one call's sizes to the fewest kernels."""

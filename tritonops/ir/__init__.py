@@ -1,0 +1,1 @@
+"""The compiler's types, with their printer and verifier."""

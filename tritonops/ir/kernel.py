@@ -1,0 +1,240 @@
+"""A kernel: instructions that share one loop nest, at one call's sizes.
+
+Views are gone by here. They have become the indices of its reads and stores. A *memory* is one of
+the call's values, or a buffer between kernels if it is negative.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from .index import Index
+from .operations import Operation
+from .tensors import View
+
+
+@dataclass(frozen=True)
+class Read:
+    """Where its `mask` is false it loads nothing, and its value is undefined."""
+
+    memory: int
+    offset: Index
+    mask: int | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        """Then it reads exactly the elements that its strides say."""
+        return not self.offset.terms and self.mask is None
+
+
+@dataclass(frozen=True)
+class Count:
+    """An index, as a value."""
+
+    offset: Index
+    reach: int  # its largest magnitude
+
+
+@dataclass(frozen=True)
+class Given:
+    """A scalar that comes with each launch: the graph's argument, or else a fixed value."""
+
+    argument: int | None
+    value: float | None = None
+    serial: int = 0  # keeps values apart, so that the code is the same when two happen to be equal
+
+
+@dataclass(frozen=True)
+class Immediate:
+    """A scalar that is compiled in."""
+
+    value: float
+    text: str  # tells 1 from 1.0
+    operands: ClassVar[tuple[int, ...]] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: Operation
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """An index that is asserted to be below a length, and 0 wherever there is no element."""
+
+    operands: tuple[int, ...]  # the index, the length, and maybe a mask
+    message: str
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One accumulator of a reduction of each row. Each accumulator has an operand."""
+
+    op: str
+    operands: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    result: int = 0
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The sums of each row so far."""
+
+    operands: tuple[int, ...]  # one
+    dtype: torch.dtype
+
+
+Instruction = Read | Count | Given | Immediate | Call | Check | Fold | Scan
+
+
+def operands_of(instruction: Instruction) -> tuple[int, ...]:
+    match instruction:
+        case Read(mask=int(mask)):
+            return *instruction.offset.instructions, mask
+        case Read() | Count():
+            return instruction.offset.instructions
+        case Given():
+            return ()
+    return instruction.operands
+
+
+class Store(NamedTuple):
+    memory: int
+    offset: Index
+    value: int  # an instruction
+    dtype: torch.dtype  # of the value, which is rounded to this first
+    adds: bool = False  # atomically, to what is there
+    partial: Fold | None = None  # that reduces a program's share, whose result is what is stored
+    stride: int = 0  # between the partial results of neighbouring programs
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.offset.terms and not self.partial
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.partial.operands if self.partial else (self.value, *self.offset.instructions)
+
+
+class Share(NamedTuple):
+    """How a long reduction is dealt out among programs."""
+
+    of_rows: bool  # or else of the columns
+    length: int
+
+
+@dataclass
+class Kernel:
+    sizes: tuple[int, ...]  # of its axes
+    cols: frozenset[int] | None = None  # the axes of a row, where that matters
+    share: Share | None = None
+    instructions: dict[Instruction, int] = field(default_factory=dict)  # each after its operands
+    stores: list[Store] = field(default_factory=list)
+
+    def add(self, instruction: Instruction) -> int:
+        return self.instructions.setdefault(instruction, len(self.instructions))
+
+    @property
+    def reads(self) -> list[Read]:
+        return [x for x in self.instructions if isinstance(x, Read)]
+
+    def has(self, kind: type) -> bool:
+        return any(isinstance(x, kind) for x in self.instructions)
+
+    def variation(self) -> tuple[list[bool], list[bool]]:
+        """For each instruction, whether it changes from row to row, and whether along the row."""
+        by_row, by_col = list[bool](), list[bool]()
+        for x in self.instructions:
+            strides = x.offset.strides if isinstance(x, Read | Count) else ()
+            are_cols = {axis in (self.cols or ()) for axis, stride in enumerate(strides) if stride}
+            operands = operands_of(x)
+            rows = False in are_cols or any(by_row[n] for n in operands)
+            cols = True in are_cols or any(by_col[n] for n in operands)
+            by_row.append(rows or isinstance(x, Fold | Scan))
+            by_col.append(isinstance(x, Scan) or (cols and not isinstance(x, Fold)))
+        return by_row, by_col
+
+    def early_reads(self) -> dict[Read, int]:
+        """Gathered elements, one a row, that a program can read before it walks its whole rows."""
+        if self.share or not self.has(Fold):
+            return {}
+        by_col, waits = self.variation()[1], list[bool]()
+        for x in self.instructions:
+            waits.append(isinstance(x, Fold) or any(waits[n] for n in operands_of(x)))
+        return {
+            x: n
+            for x, n in self.instructions.items()
+            if isinstance(x, Read) and x.offset.terms and not by_col[n] and not waits[n]
+        }
+
+    def pruned(self) -> "Kernel":
+        """Without the instructions that no store needs, which an attempt that failed may leave."""
+        needed = {n for store in self.stores for n in store.operands}
+        for x, n in reversed(self.instructions.items()):
+            if n in needed or isinstance(x, Check):
+                needed.update((n, *operands_of(x)))
+        if len(needed) == len(self.instructions):
+            return self
+        kernel = Kernel(self.sizes, self.cols, self.share)
+        kernel.take(
+            self, lambda index: index, lambda x: None if self.instructions[x] in needed else -1
+        )
+        return kernel
+
+    def take(
+        self,
+        other: "Kernel",
+        moved: Callable[[Index], Index],
+        instead: Callable[[Instruction], int | None] = lambda _: None,
+    ) -> None:
+        """Also do all that another does. `moved` gives its indices over these axes.
+
+        `instead` may give an instruction of this kernel in place of one of the other's.
+        """
+        places: list[int] = []
+
+        def index(old: Index) -> Index:
+            return moved(old)._replace(terms=tuple((places[n], by) for n, by in old.terms))
+
+        def operands(old: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple([places[n] for n in old])
+
+        for x in other.instructions:
+            if (place := instead(x)) is None:
+                if isinstance(x, Read):
+                    x = Read(x.memory, index(x.offset), None if x.mask is None else places[x.mask])
+                elif isinstance(x, Count):
+                    x = Count(index(x.offset), x.reach)
+                elif isinstance(x, Call | Check | Fold | Scan):
+                    x = replace(x, operands=operands(x.operands))
+                place = self.add(x)
+            places.append(place)
+        for store in other.stores:
+            fold = store.partial and replace(
+                store.partial, operands=operands(store.partial.operands)
+            )
+            offset, value = index(store.offset), places[store.value]
+            self.stores.append(store._replace(offset=offset, value=value, partial=fold))
+
+
+class Matmul(NamedTuple):
+    """A step between kernels that PyTorch runs, on views of memories."""
+
+    op: str
+    operands: tuple[View, ...]
+    out: View
+
+
+def memories_read(step: Kernel | Matmul) -> list[int]:
+    if isinstance(step, Matmul):
+        return [operand.value_index for operand in step.operands]
+    return [read.memory for read in step.reads]
+
+
+def memories_written(step: Kernel | Matmul) -> list[int]:
+    if isinstance(step, Matmul):
+        return [step.out.value_index]
+    return [store.memory for store in step.stores]

@@ -1,0 +1,134 @@
+"""The diagonal ops that PyTorch lacks. Matrices are the last two dimensions; the rest is batch."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...dispatch.builtin import BuiltinOp, builtin
+from ...refusals import require
+from ...runtime.plan import Values
+from . import planners, references
+from .checks import integer
+
+
+@builtin
+def diag_fill(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+    """A copy of `x` whose diagonal `offset` holds `values`, cast to x's dtype.
+
+    `values` is a number, or a tensor that broadcasts to `x.diagonal(offset, -2, -1)`.
+    """
+    return _DIAG_FILL((x, values), (integer("diag_fill", "offset", offset),))
+
+
+@builtin
+def diag_fill_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+    """`diag_fill` in place. It touches only the diagonal."""
+    return _DIAG_FILL_((x, values), (integer("diag_fill_", "offset", offset),))
+
+
+@builtin
+def diag_add(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+    """A copy of `x` with `values`, as for `diag_fill`, added to its diagonal `offset`."""
+    return _DIAG_ADD((x, values), (integer("diag_add", "offset", offset),))
+
+
+@builtin
+def diag_add_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+    """`diag_add` in place. It touches only the diagonal."""
+    return _DIAG_ADD_((x, values), (integer("diag_add_", "offset", offset),))
+
+
+@builtin
+def diag_fill_band(x: Tensor, scale: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    """A copy of `x` in which the last element of each row's band is taken from `scale`.
+
+    Row r of an m x n matrix has the band from column `r - num_lower` to `c = r + num_upper`; a
+    negative count extends it to that edge of the matrix. If c lies in both the band and the matrix,
+    element (r, c) becomes `scale[..., (r * n + c) % m]`. `scale` has shape (m,) or (..., m).
+    """
+    return _DIAG_FILL_BAND((x, scale), _counts("diag_fill_band", num_lower, num_upper))
+
+
+@builtin
+def batch_diag(x: Tensor, offset: int = 0) -> Tensor:
+    """Each matrix's diagonal `offset`, as a new contiguous tensor of shape (..., k)."""
+    return _BATCH_DIAG((x,), (integer("batch_diag", "offset", offset),))
+
+
+@builtin
+def band_part(x: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    """A contiguous copy of `x`, zero outside a band. A negative count keeps that whole side."""
+    return _BAND_PART((x,), _counts("band_part", num_lower, num_upper))
+
+
+@builtin
+def trace(input: Tensor) -> Tensor:
+    """The sum of each matrix's diagonal, the same on every run. Integers sum as int64."""
+    return _TRACE((input,))
+
+
+def _counts(name: str, num_lower: int, num_upper: int) -> tuple[int, int]:
+    return integer(name, "num_lower", num_lower), integer(name, "num_upper", num_upper)
+
+
+def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
+    of_x = diag_fill(grad, 0, offset) if needs[0] else None
+    return of_x, batch_diag(grad, offset) if needs[1] else None
+
+
+def _add_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
+    return grad if needs[0] else None, batch_diag(grad, offset) if needs[1] else None
+
+
+def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: object, *counts: int) -> Values:
+    of_x = diag_fill_band(grad, grad.new_zeros(grad.shape[-2]), *counts) if needs[0] else None
+    if not needs[1]:
+        return of_x, None
+    rows, cols, picks = references.band_cells(grad, *counts)
+    return of_x, grad.new_zeros(grad.shape[:-1]).index_add(-1, picks, grad[..., rows, cols])
+
+
+def _split_trace(x: Tensor) -> tuple[Values, Values]:
+    require(x.ndim == 2)
+    return (x,), ()
+
+
+def _embedded(values: Tensor, shape: Sequence[int], offset: int) -> Tensor:
+    return references.diag_fill(values.new_zeros(shape), values, offset)
+
+
+_EMBED = BuiltinOp(
+    "batch_diag's backward",
+    planners.embed_in,
+    _embedded,
+    lambda grad, _, __, shape, offset: (batch_diag(grad, offset),),
+)
+_fill, _add = (functools.partial(planners.update, adds=adds) for adds in (False, True))
+_fill_, _add_ = (functools.partial(planners.update_in_place, adds=adds) for adds in (False, True))
+_DIAG_FILL = BuiltinOp("diag_fill", _fill, references.diag_fill, _fill_adjoint)
+_DIAG_ADD = BuiltinOp("diag_add", _add, references.diag_add, _add_adjoint)
+_DIAG_FILL_ = BuiltinOp("diag_fill_", _fill_, references.diag_fill_)
+_DIAG_ADD_ = BuiltinOp("diag_add_", _add_, references.diag_add_)
+_DIAG_FILL_BAND = BuiltinOp(
+    "diag_fill_band", planners.diag_fill_band, references.diag_fill_band, _fill_band_adjoint
+)
+_BATCH_DIAG = BuiltinOp(
+    "batch_diag",
+    planners.batch_diag,
+    references.batch_diag,
+    lambda grad, _, specs, offset: (_EMBED((grad,), (specs[0].shape, offset)),),
+)
+_BAND_PART = BuiltinOp(
+    "band_part",
+    planners.band_part,
+    references.band_part,
+    lambda grad, _, __, *counts: (band_part(grad, *counts),),
+)
+_TRACE = BuiltinOp(
+    "trace",
+    planners.trace,
+    references.trace,
+    lambda grad, _, specs: (_EMBED((grad[..., None],), (specs[0].shape, 0)),),
+)
+_TRACE.covers("trace", _split_trace)

@@ -1,0 +1,142 @@
+"""The family in plain PyTorch, for other devices and for tracers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir.promotion import category
+from ...runtime.scalars import as_scalar
+from . import checks
+
+
+def _clamped(x: Tensor, offset: int) -> int:
+    """PyTorch's own arithmetic overflows on a huge offset."""
+    return max(-x.shape[-2], min(offset, x.shape[-1]))
+
+
+def _diagonal(x: Tensor, offset: int) -> Tensor:
+    return x.diagonal(_clamped(x, offset), -2, -1)
+
+
+def _plain(values: Any) -> Any:
+    return (
+        values
+        if isinstance(values, (Tensor, int, float, torch.SymInt, torch.SymFloat))
+        else as_scalar(values)
+    )
+
+
+def _cast(values: Any, x: Tensor) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.to(x.device, x.dtype)
+    return torch.full((), _plain(values), dtype=x.dtype, device=x.device)
+
+
+def _addend(values: Any, x: Tensor) -> Any:
+    """Values keep their precision for a sum, unless they would change its kind of dtype."""
+    if isinstance(values, Tensor):
+        return values if category(values.dtype) <= category(x.dtype) else _cast(values, x)
+    return (
+        _plain(values)
+        if x.is_floating_point() and not isinstance(values, complex)
+        else _cast(values, x)
+    )
+
+
+def _sum(diagonal: Tensor, addend: Any) -> Tensor:
+    if diagonal.is_floating_point() and diagonal.dtype.itemsize == 1:  # PyTorch cannot add float8
+        return (diagonal.float() + (addend.float() if isinstance(addend, Tensor) else addend)).to(
+            diagonal.dtype
+        )
+    return (diagonal + addend).to(diagonal.dtype)  # type: ignore[no-any-return]
+
+
+def _with_diagonal(x: Tensor, diagonal: Tensor, offset: int) -> Tensor:
+    # Given a view, diagonal_scatter would copy the whole storage and keep its gaps.
+    diagonal = diagonal.expand(_diagonal(x, offset).shape)
+    return x.clone().diagonal_scatter(diagonal, _clamped(x, offset), -2, -1)
+
+
+def diag_fill(x: Tensor, values: Any, offset: int) -> Tensor:
+    checks.diagonal_update("diag_fill", x, values, offset)
+    return _with_diagonal(x, _cast(values, x), offset)
+
+
+def diag_fill_(x: Tensor, values: Any, offset: int) -> Tensor:
+    checks.diagonal_update("diag_fill_", x, values, offset)
+    if isinstance(values, Tensor):
+        _diagonal(x, offset).copy_(values)
+    else:
+        _diagonal(x, offset).fill_(_plain(values))
+    return x
+
+
+def diag_add(x: Tensor, values: Any, offset: int) -> Tensor:
+    checks.diagonal_update("diag_add", x, values, offset)
+    return _with_diagonal(x, _sum(_diagonal(x, offset), _addend(values, x)), offset)
+
+
+def diag_add_(x: Tensor, values: Any, offset: int) -> Tensor:
+    checks.diagonal_update("diag_add_", x, values, offset)
+    diagonal, addend = _diagonal(x, offset), _addend(values, x)
+    if x.is_floating_point() and x.dtype.itemsize == 1:
+        diagonal.copy_(_sum(diagonal, addend))
+    else:
+        diagonal.add_(addend)
+    return x
+
+
+def band_row_count(m: int, n: int, num_lower: int, num_upper: int) -> int:
+    """How many rows, from the first, `diag_fill_band` changes."""
+    if num_upper >= 0:
+        return checks.diagonal_length(m, n, num_upper)
+    return 0 if n == 0 else m if num_lower < 0 else min(m, n + num_lower)
+
+
+def band_cells(x: Tensor, num_lower: int, num_upper: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows and columns that `diag_fill_band` sets, and the index in `scale` of each."""
+    m, n = x.shape[-2:]
+    rows = torch.arange(band_row_count(m, n, num_lower, num_upper), device=x.device)
+    cols = rows + min(num_upper, n) if num_upper >= 0 else torch.full_like(rows, n - 1)
+    return rows, cols, (rows * n + cols) % max(m, 1)
+
+
+def diag_fill_band(x: Tensor, scale: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    checks.band_scale("diag_fill_band", x, scale)
+    rows, cols, picks = band_cells(x, num_lower, num_upper)
+    values = _cast(scale, x).expand(x.shape[:-1]).index_select(-1, picks).movedim(-1, 0)
+    return x.movedim((-2, -1), (0, 1)).index_put((rows, cols), values).movedim((0, 1), (-2, -1))
+
+
+def batch_diag(x: Tensor, offset: int) -> Tensor:
+    checks.matrices("batch_diag", x)
+    return torch.diagonal_copy(x, _clamped(x, offset), -2, -1)
+
+
+def band_part(x: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    checks.matrices("band_part", x)
+    m, n = x.shape[-2:]
+    distance = torch.arange(n, device=x.device) - torch.arange(m, device=x.device)[:, None]
+    lowest, highest = (
+        -m if num_lower < 0 else -min(num_lower, m),
+        n if num_upper < 0 else min(num_upper, n),
+    )
+    return torch.where(
+        (distance >= lowest) & (distance <= highest), x, x.new_zeros(())
+    ).contiguous()
+
+
+def trace(x: Tensor) -> Tensor:
+    checks.matrices("trace", x)
+    is_plain = x.ndim == 2 and x.dtype in (torch.float32, torch.float64)
+    return torch.trace(x) if is_plain else x.diagonal(0, -2, -1).sum(-1)
+
+
+def fill_diagonal_(x: Tensor, value: Any, wrap: bool) -> Tensor:
+    if wrap is not True or not isinstance(x, Tensor) or x.ndim != 2 or x.shape[0] <= x.shape[1] + 1:
+        return x.fill_diagonal_(value, wrap)
+    # PyTorch's wrap takes the matrix for contiguous, and writes outside any other view.
+    m, n = x.shape
+    steps = torch.arange(m - m // (n + 1), device=x.device)
+    return x.index_put_((steps + steps // n, steps % n), _cast(value, x)) if n else x

@@ -1,0 +1,1 @@
+"""From PyTorch's calls to a graph of the IR."""

@@ -1,0 +1,96 @@
+"""Gathers and scatters."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..checks import checked_index
+from .positions import positions_along
+from .table import decomposes
+
+aten = torch.ops.aten
+SCATTER_LIMIT = 16  # indices a row, up to which each is compared with every position
+
+
+@decomposes(aten.gather.default)
+def gather(x: Tensor, dim: int, index: Tensor, **_: object) -> Tensor:
+    if not index.numel():
+        return x.new_zeros(index.shape)
+    if x.ndim and index.ndim:
+        return NotImplemented
+    return x.view(-1).gather(0, index.view(-1)).view(index.shape)
+
+
+@decomposes(aten.index_select.default)
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not x.ndim:
+        return x.gather(0, index.long().view(()))
+    shape = list(x.shape)
+    shape[dim] = index.numel()
+    spread = index.long().view(index.numel(), *[1] * (x.ndim - 1 - dim % x.ndim))
+    return x.gather(dim, spread.expand(shape))
+
+
+@decomposes(aten.embedding.default)
+def embedding(table: Tensor, index: Tensor, *_: object) -> Tensor:
+    return table.index_select(0, index.reshape(-1)).view(*index.shape, *table.shape[1:])
+
+
+@decomposes(aten.index.Tensor)
+def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """With integer tensors for dimensions that lie side by side."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    first, last = min(given), max(given)
+    is_plain = all(i.dtype in (torch.int32, torch.int64) for i in given.values())
+    if (
+        not is_plain
+        or len(given) <= last - first
+        or {i.device for i in given.values()} != {x.device}
+    ):
+        return NotImplemented
+    flat: Tensor | None = None
+    for dim, index in given.items():
+        index, size = index.long(), x.shape[dim]
+        index = torch.where((index < 0) & (index >= -size), index + size, index)
+        index = checked_index(index, size) if len(given) > 1 else index  # or the gather checks it
+        flat = index if flat is None else flat * size + index
+    assert flat is not None
+    picked = x.flatten(first, last).index_select(first, flat.reshape(-1))
+    return picked.view((*x.shape[:first], *flat.shape, *x.shape[last + 1 :]))
+
+
+@decomposes(aten.scatter.src, aten.scatter.value, adds=False)
+@decomposes(aten.scatter_add.default, adds=True)
+def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, adds: bool) -> Tensor:
+    """The gradient of a gather along the row."""
+    if not x.ndim:
+        return scatter(x.view(1), 0, index.view(1), source, adds=adds).view(())
+    others = (index.shape[n] == x.shape[n] for n in range(x.ndim) if n != dim % x.ndim)
+    if index.ndim != x.ndim or not all(others) or not 0 < index.shape[dim] <= SCATTER_LIMIT:
+        return NotImplemented
+    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    source = source.reshape(source.shape or (1,))[tuple(map(slice, index.shape))]
+    index = checked_index(index.long(), x.shape[dim])
+    for places, values in zip(index.split(1, dim), source.split(1, dim), strict=True):
+        x = torch.where(positions_along(x, dim) == places, x + values if adds else values, x)
+    return x
+
+
+@decomposes(aten.index_add.default, scatter=Tensor.scatter_add)
+@decomposes(aten.index_add_.default, scatter=Tensor.scatter_add_)
+def index_add(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: float = 1,
+    scatter: Callable[..., Tensor],
+) -> Tensor:
+    others = [size for n, size in enumerate(x.shape) if n != dim % x.ndim]
+    is_plain = x.ndim == source.ndim > 0 and index.ndim == 1 and not index.is_floating_point()
+    if not is_plain or list(source.movedim(dim, 0).shape) != [index.numel(), *others]:
+        return NotImplemented
+    spread = index.long().view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)).expand(source.shape)
+    return scatter(x, dim, spread, source if alpha == 1 else source * alpha)

@@ -1,0 +1,63 @@
+"""Ops whose results depend on where an element lies."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .table import decomposes
+
+aten = torch.ops.aten
+
+
+def positions_along(x: Tensor, dim: int) -> Tensor:
+    """Along one dimension, to be broadcast."""
+    line = torch.arange(x.shape[dim], device=x.device)
+    return line.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
+@decomposes(aten.arange.start, aten.arange.start_step)
+def arange(
+    start: float,
+    end: float,
+    step: float = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor:
+    is_whole = not any(isinstance(x, float | torch.SymFloat) for x in (start, end, step))
+    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    places = aten.arange.default(count, **options)
+    values = (places if is_whole else places.double()) * step + start
+    return values.to(dtype or (torch.int64 if is_whole else torch.get_default_dtype()))
+
+
+@decomposes(aten.arange.default)
+def arange_to(end: float, *, dtype: torch.dtype | None = None, **options: object) -> Tensor:
+    return arange(0, end, 1, dtype=dtype, **options) if isinstance(end, float) else NotImplemented
+
+
+@decomposes(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    x: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    """PyTorch's own decomposition writes to a view, which no kernel follows."""
+    if part.shape != x.diagonal(offset, dim1, dim2).shape:
+        return NotImplemented
+    moved = x.movedim((dim1, dim2), (-2, -1))
+    line = part.to(x.dtype)
+    if line.shape[-1] != moved.shape[-2 if offset >= 0 else -1]:
+        places = torch.arange(moved.shape[-2 if offset >= 0 else -1], device=x.device)
+        line = line[..., places.clamp(max=line.shape[-1] - 1)]
+    is_on = positions_along(moved, -1) - positions_along(moved, -2) == offset
+    updated = torch.where(is_on, line.unsqueeze(-1 if offset >= 0 else -2), moved)
+    return aten.copy(x, updated.movedim((-2, -1), (dim1, dim2)))
+
+
+@decomposes(aten.diag_embed.default)
+def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """With an offset, PyTorch's own would take a second kernel."""
+    shape, rank = list(x.shape[:-1]), x.ndim + 1
+    for dim in sorted((dim1 % rank, dim2 % rank)):
+        shape.insert(dim, x.shape[-1] + abs(offset))
+    return diagonal_scatter(x.new_zeros(shape), x, offset, dim1, dim2)

@@ -1,0 +1,238 @@
+"""From a tape to a graph, for its results or for their gradients.
+
+The tape is played on fake tensors, with a marker for each scalar that is an input. Where PyTorch
+does more with a scalar than pass it on, the trace is *pinned* to that scalar's value. A graph
+that is not pointwise is traced once more, with symbols for its sizes.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..compat.dispatcher import OpOverload
+from ..ir.graph import Graph, Load
+from ..ops.publish import op_of
+from ..refusals import NO_KERNEL, REFUSED, Unsupported
+from ..runtime.plan import Values
+from ..runtime.torch_state import unobserved
+from ..strides import dimension_order
+from .checks import checked_call
+from .fakes import faking
+from .log import Log
+from .lowering import Lowering, NotFusable, WritesArgument
+from .randomness import drawing_from
+from .symbols import Sizes, Symbols, example_size
+from .tape import Cut, Player, Tape, name_of
+
+# Whether these do anything depends on dtypes alone.
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"}
+_CASTS |= {"dropout", "__pos__"}
+RESULT = -1  # as the last of `wanted`, it asks for the first result too
+
+
+class Request(NamedTuple):
+    tape: Tape
+    values: Values  # with a spec for each tensor
+    grads: Values = ()  # for each result, None if it has no gradient
+    wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
+    cuts: Sequence[Cut] = ()  # for those of the wanted that are results, which count after `values`
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph's arguments: the request's `values` and `grads`, a key in two parts, sizes."""
+
+    graph: Graph
+    sizes: Sizes | None  # None if it holds wherever the same dimensions broadcast
+    draws: bool
+    aten_graph: fx.Graph
+    markers: Mapping[float, int]
+    pinned: frozenset[int] = frozenset()  # it holds for these scalars' present values only
+
+    def sizes_for(self, values: Values) -> Values | None:
+        """None if it does not hold for them."""
+        return self.sizes(values) if self.sizes else ()
+
+    def require_accepted(self, values: Values) -> None:
+        """Have PyTorch check dtypes and scalars' ranges, which it does not for fake tensors."""
+
+        def real(value: fx.node.Argument) -> fx.node.Argument:
+            if isinstance(value, fx.Node):
+                if not isinstance(example := value.meta["val"], Tensor):
+                    return example_size(example)  # type: ignore[no-any-return]
+                return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
+            if isinstance(value, int | float) and type(value) is not bool and value in self.markers:
+                return values[self.markers[value]]  # type: ignore[no-any-return]
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+
+        with unobserved():
+            for node in self.aten_graph.nodes:
+                if isinstance(node.target, OpOverload) and _takes_no_size(node.target):
+                    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
+                    try:
+                        node.target(*args, **kwargs)
+                    except Exception:
+                        raise Unsupported(REFUSED) from None
+
+
+def _takes_no_size(op: OpOverload) -> bool:
+    is_fill = any(word in op.name() for word in ("fill", "_like", "scalar_tensor"))
+    return op.namespace == "aten" and (is_fill or op_of(op) is not None)
+
+
+def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
+    """The most general one there is."""
+    plain = trace_once(name, request, {})
+    scalars = list(range(len(request.tape.kinds), len(request.values)))
+    if plain.sizes:  # then an integer may be a size, which no marker can stand for
+        scalars = [n for n in scalars if type(request.values[n]) is float]
+    free = [n for n in scalars if n not in pinned]
+    best = _for_all_values(name, request, free) if free else plain
+    if best is None:
+        free = list(_free_among(name, request, free))
+        best = (_for_all_values(name, request, free) if free else None) or plain
+    pinned = frozenset(scalars).difference(best.markers.values())
+    is_general = not best.sizes
+    if best.sizes:
+        # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
+        with contextlib.suppress(Unsupported, RuntimeError):
+            best, is_general = trace_once(name, request, best.markers, is_symbolic=True), True
+    graph = replace(best.graph, inlines=is_general and not pinned)
+    return replace(best, graph=graph, pinned=pinned)
+
+
+def _free_among(name: str, request: Request, doubtful: Sequence[int]) -> Iterator[int]:
+    """By bisection, of scalars that are not all free."""
+    middle = len(doubtful) // 2
+    for half in (doubtful[:middle], doubtful[middle:]) if middle else ():
+        is_free = _for_all_values(name, request, half)
+        yield from half if is_free else _free_among(name, request, half)
+
+
+def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace | None:
+    """A constant that PyTorch works out from a scalar shows by moving with its marker."""
+
+    def markers(moved: bool) -> dict[float, int]:
+        # In ranges that suit every op, and like no constant that anyone would write.
+        steps = {n: 2 * place + moved for place, n in enumerate(free)}
+        return {
+            41 + step if type(request.values[n]) is int else 0.3711930542871649 + step / 65537: n
+            for n, step in steps.items()
+        }
+
+    with contextlib.suppress(Unsupported, RuntimeError):
+        first = trace_once(name, request, markers(False))
+        # One that is never loaded was rounded, or branched on.
+        are_loaded = all(Load(n) in first.graph.nodes for n in free)
+        if are_loaded and first.graph == trace_once(name, request, markers(True)).graph:
+            return first
+    return None
+
+
+def trace_once(
+    name: str, request: Request, markers: Mapping[float, int], is_symbolic: bool = False
+) -> Trace:
+    marked = {n: marker for marker, n in markers.items()}
+    values = tuple(marked.get(n, value) for n, value in enumerate(request.values))
+    symbols = Symbols(values) if is_symbolic else None
+    log = Log(first_size=len(values) + len(request.grads) + 2)
+    try:
+        with faking(symbols.environment if symbols else None):
+            outputs, reads_layout = _play(log, request, symbols.values if symbols else values)
+    except Exception:
+        raise Unsupported(REFUSED) from None
+    log.merge_equal_sizes()
+    graph = _lowered(Lowering(name, markers), log.graph, outputs, request)
+    if graph.is_pointwise and not reads_layout:
+        return Trace(graph, None, log.draws, log.graph, markers)
+    pairs = zip(graph.results, outputs, strict=True)
+    results = [x._replace(order=order_of(node)) if x and node else None for x, node in pairs]
+    sizes = symbols.sizes(list(log.sizes)) if symbols else _only_for(request.values)
+    return Trace(replace(graph, results=tuple(results)), sizes, log.draws, log.graph, markers)
+
+
+def _lowered(
+    lowering: Lowering, aten_graph: fx.Graph, outputs: Sequence[fx.Node | None], request: Request
+) -> Graph:
+    for node in aten_graph.find_nodes(op="placeholder"):
+        if node.users or node.meta["position"] < len(request.values) or node in outputs:
+            lowering.argument(node, node.meta["position"])
+    try:
+        lowering.lower(node for node in aten_graph.nodes if node.op != "placeholder")
+        return lowering.graph([lowering.result(node) if node else None for node in outputs])
+    except NotFusable as error:
+        if request.wanted:
+            raise Unsupported(f"{error} in the derivative") from None
+        place = error.node.meta["place"] if error.node else ""
+        hint = "use out=" if isinstance(error, WritesArgument) else NO_KERNEL
+        message = f"{lowering.name} cannot be fused: {place}it calls {error}: {hint}"
+        raise RuntimeError(message) from None
+
+
+def _only_for(known: Values) -> Sizes:
+    def guards(values: Values) -> Values:
+        return tuple(value for value in values if type(value) is not float)
+
+    return lambda values: () if guards(values) == guards(known) else None
+
+
+def order_of(node: fx.Node) -> tuple[int, ...]:
+    """Of its value's dimensions in memory."""
+    example = node.meta["val"]
+    shape, strides = (list(map(example_size, x)) for x in (example.shape, example.stride()))
+    return dimension_order(shape, strides)
+
+
+def _play(log: Log, request: Request, values: Values) -> tuple[list[fx.Node | None], bool]:
+    """The nodes that are asked for, and whether the graph may differ for another layout."""
+    tape, count = request.tape, len(request.tape.kinds)
+    reads_layout = any(0 in spec.shape for spec in request.values[:count])  # ops skip those
+    inputs = [values[n].empty(kind.requires_grad) for n, kind in enumerate(tape.kinds)]
+    for n, input in enumerate(inputs):
+        log.placeholder(n, input)
+    key = log.key(next((x.device for x in inputs if not x.is_cpu), inputs[0].device))
+    player = Player(iter(inputs), tape.given, iter(values[count:]))
+    stand_ins: dict[int, Tensor] = {}
+    with log, drawing_from(key):
+        for done, entry in enumerate(tape.entries):
+            stand_ins |= player.cut(request.cuts, done)
+            before, name = len(log.graph.nodes), name_of(entry.function)
+            log.place, log.function = entry.place, name
+            player.play(checked_call(entry))
+            # What has nothing to do now, such as `sum_to_size`, may have for another layout.
+            reads_layout |= len(log.graph.nodes) == before and name not in _CASTS
+            reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
+        stand_ins |= player.cut(request.cuts, len(tape.entries))
+    results = [player.tensors[n] for n in tape.results]
+    if not request.wanted:
+        return [log.nodes[id(result)] for result in results], reads_layout
+    grads: list[Tensor | None] = []
+    for n, (result, has_gradient) in enumerate(zip(results, request.grads, strict=True)):
+        grads.append(result.new_empty(result.shape) if has_gradient else None)
+        if has_gradient:
+            log.placeholder(len(values) + n, grads[-1])
+    wanted = [inputs[n] for n in request.wanted if 0 <= n < count]
+    wanted += [stand_ins[n] for n in range(len(request.cuts))]
+    with log:
+        log.is_backward, log.function = True, "backward"
+        outputs = list(gradients(results, grads, wanted, create_graph=False))
+    outputs += results[:1] if RESULT in request.wanted else []
+    return [None if x is None else log.nodes[id(x)] for x in outputs], reads_layout
+
+
+def gradients(
+    results: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    pairs = zip(results, grads, strict=False)
+    used = [(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    outputs, given = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, inputs, given, create_graph=create_graph, allow_unused=True)

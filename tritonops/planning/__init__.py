@@ -1,1 +1,0 @@
-"""From a call's facts to a plan."""

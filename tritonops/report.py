@@ -1,0 +1,92 @@
+"""What ran on our kernels, what did not, and why."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Tally:
+    """A *place* is where an op was called: a module, a graph or a kernel. It may be empty."""
+
+    fused: Counter[tuple[str, str]] = field(default_factory=Counter)  # by place and op
+    left: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # and by reason
+    bytes_saved: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Callable[[], "Tally"], tuple[()]]:
+        return new_tally, ()  # a copy of a model counts afresh
+
+
+def new_tally() -> Tally:
+    return Tally()
+
+
+class Report:
+    """What ran on our kernels, what was left to PyTorch, and why. Print it, or read its counts."""
+
+    def __init__(self, tally: Callable[[], Tally], undo: Callable[[], None] | None = None) -> None:
+        self._tally, self._undo = tally, undo
+
+    @property
+    def fused(self) -> Counter[tuple[str, str]]:
+        """Calls that ran on our kernels, by place and op. In a model, a place is a module."""
+        return self._tally().fused.copy()
+
+    @property
+    def left(self) -> Counter[tuple[str, str, str]]:
+        """Calls that were left to PyTorch, by place, op and reason."""
+        return self._tally().left.copy()
+
+    @property
+    def kernel_calls(self) -> Counter[str]:
+        """`fused`, by op alone."""
+        calls = Counter[str]()
+        for (_, op), count in self.fused.items():
+            calls[op] += count
+        return calls
+
+    @property
+    def fallbacks(self) -> Counter[tuple[str, str]]:
+        """`left`, by op and reason alone."""
+        calls = Counter[tuple[str, str]]()
+        for (_, op, reason), count in self.left.items():
+            calls[op, reason] += count
+        return calls
+
+    @property
+    def bytes_saved(self) -> int:
+        """Reads and writes that were spared. For a model, those of its forward passes so far."""
+        return self._tally().bytes_saved
+
+    def undo(self) -> None:
+        """Make a fused model plain again."""
+        if self._undo is None:
+            raise TypeError("undo: only the report of fuse_model has a model to make plain")
+        self._undo()
+
+    def __str__(self) -> str:
+        tally = self._tally()
+        lines = _section("fused", ((*key, "", count) for key, count in tally.fused.items()))
+        lines += _section("left to PyTorch", ((*key, count) for key, count in tally.left.items()))
+        lines = lines or ["Nothing has run yet."]
+        lines += [f"bytes saved: {tally.bytes_saved:,}"] if tally.bytes_saved else []
+        return "\n".join([*lines, *tally.notes])
+
+
+def all_layers(module: str) -> str:
+    """With `*` for a layer's number."""
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", module)
+
+
+def _section(title: str, rows: Iterable[tuple[str, str, str, int]]) -> list[str]:
+    """A line for each place and reason, with like layers as one."""
+    ops: dict[tuple[str, str], Counter[str]] = {}
+    for place, op, reason, count in rows:
+        ops.setdefault((all_layers(place), reason), Counter())[op] += count
+    lines = []
+    for (place, reason), counts in ops.items():
+        listed = ", ".join(op if count == 1 else f"{op} x {count}" for op, count in counts.items())
+        lines.append("  " + ": ".join(filter(None, [place, listed, reason])))
+    return [f"{title}:", *lines] if lines else []

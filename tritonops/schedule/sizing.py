@@ -1,0 +1,193 @@
+"""A graph at one call's sizes: each node's layout, and the buffers between its kernels."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..ir import graph as g
+from ..ir import views
+from ..ir.kernel import Share
+from ..ir.promotion import is_narrow
+from ..ir.tensors import Scalar, View
+from ..strides import channels_last_strides, contiguous_strides, dense_strides, dimension_order
+from .pointwise import result_layout
+
+# Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
+WEIGHT_LIMIT = 200
+
+GraphArgument = View | Scalar | int | None  # an int is a size, and None is never read
+
+
+class Buffer(NamedTuple):
+    """Memory for a node's value or, given a `share`, for a reduction's partial results."""
+
+    node: int
+    view: View
+    share: Share | None = None
+
+
+class SizedGraph:
+    def __init__(self, name: str, graph: g.Graph, arguments: Sequence[GraphArgument]) -> None:
+        self.name, self.graph, self.nodes, self.arguments = name, graph, graph.nodes, arguments
+        self.values: list[View | Scalar] = []  # only those in `stored` have memory
+        self.stored: dict[int, View] = {}
+        self.mappings: dict[int, views.Mapping] = {}
+        self.buffers: dict[int, Buffer] = {}  # by their memories
+        self._buffered: dict[tuple[int, View, Share | None], View] = {}
+        self.runs: dict[int, int] = {}
+        self.computed_once: set[int] = set()  # and then read by all that need them. See `ties`
+        for n, node in enumerate(graph.nodes):
+            self.values.append(value := self._layout(n, node))
+            if isinstance(node, g.Load) and isinstance(value, View):
+                self.stored[n] = value
+
+    def size(self, size: g.Size) -> int:
+        given = self.arguments[size.argument] if isinstance(size, g.Load) else size
+        assert isinstance(given, int)
+        return given
+
+    def sizes(self, sizes: Sequence[g.Size]) -> tuple[int, ...]:
+        return tuple(map(self.size, sizes))
+
+    def _setting(self, value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(self._setting, value))
+        return self.size(value) if isinstance(value, g.Load) else value
+
+    def _layout(self, n: int, node: g.Node) -> View | Scalar:
+        match node:
+            case g.Load():
+                given = self.arguments[node.argument]
+                return given if isinstance(given, View | Scalar) else Scalar(-1, torch.int64)
+            case g.Literal():
+                return Scalar(-1, torch.int64)
+            case g.Position():
+                return _contiguous(torch.int64, self.sizes(node.shape))
+            case g.Apply():
+                return self._pointwise_layout(node)
+        first, *others = (self.values[source] for source in g.sources_of(node))
+        dtype, sizes = g.dtype_of(node), list(first.shape)
+        assert dtype
+        match node:
+            case g.Viewed():
+                self.mappings[n] = node.rule(first.shape, *map(self._setting, node.arguments))
+                shape = tuple(dim.size for dim in self.mappings[n].dims)
+                return View(-1, dtype, shape, tuple(map(abs, self._strides(n, first))))
+            case g.Reshaped():
+                sizes = list(self.sizes(node.shape))
+                if -1 in sizes:
+                    sizes[sizes.index(-1)] = math.prod(first.shape) // max(-math.prod(sizes), 1)
+                return _contiguous(dtype, sizes)
+            case g.Gathered():
+                return _contiguous(dtype, others[0].shape)
+            case g.Opaque():
+                a, b = [first, *others][-2:]
+                return _contiguous(dtype, (*a.shape[:-1], b.shape[-1]))
+            case g.Checked():
+                return View(-1, dtype, first.shape, first.strides)
+            case g.Joined():
+                sizes[node.dim] += sum(other.shape[node.dim] for other in others)
+            case g.Reduced():
+                sizes = [1 if dim in node.dims else size for dim, size in enumerate(sizes)]
+        order = dimension_order(first.shape, first.strides)
+        return View(-1, dtype, tuple(sizes), dense_strides(sizes, order))
+
+    def _pointwise_layout(self, node: g.Apply) -> View:
+        operands = [self.values[x.value_index] for x in (*node.like, *node.operands)]
+        shape, strides = result_layout(self.name, [x for x in operands if x.shape] or operands)
+        if node.memory_format == torch.contiguous_format:
+            strides = contiguous_strides(shape)
+        elif node.memory_format != torch.preserve_format:
+            strides = channels_last_strides(shape)
+        return View(-1, node.dtype, shape, strides)
+
+    def _strides(self, n: int, source: View | Scalar) -> tuple[int, ...]:
+        """Of the view that node n is."""
+        steps = (dim.steps.items() for dim in self.mappings[n].dims)
+        return tuple(sum(source.strides[dim] * by for dim, by in each) for each in steps)
+
+    def buffer(self, n: int, is_contiguous: bool = False, share: Share | None = None) -> View:
+        """Narrow floats are kept in float32, as they are within a kernel."""
+        node, value = self.nodes[n], self.values[n]
+        if isinstance(node, g.Opaque):
+            return self.rounded_buffer(n)
+        shape, order = value.shape, dimension_order(value.shape, value.strides)
+        is_contiguous &= n not in self.computed_once and not isinstance(node, g.ScatterAdded)
+        strides = contiguous_strides(shape) if is_contiguous else dense_strides(shape, order)
+        if share:
+            (source,), count = g.sources_of(node), math.prod(shape)
+            length = math.prod(self.values[source].shape) // count
+            shape, strides = (-(-length // share.length), *shape), (count, *strides)
+        dtype = torch.float32 if is_narrow(value.dtype) else value.dtype
+        return self._buffer(n, View(-1, dtype, shape, strides), share)
+
+    def rounded_buffer(self, n: int) -> View:
+        """In the node's own dtype, as PyTorch takes and gives it."""
+        return self._buffer(n, _contiguous(self.values[n].dtype, self.values[n].shape), None)
+
+    def _buffer(self, n: int, layout: View, share: Share | None) -> View:
+        if (key := (n, layout, share)) not in self._buffered:
+            view = self._buffered[key] = replace(layout, value_index=-2 - len(self.buffers))
+            self.buffers[view.value_index] = Buffer(n, view, share)
+        return self._buffered[key]
+
+    def use_as_buffer(self, n: int, view: View) -> bool:
+        """Let a new tensor be the node's buffer, if it is laid out as that would be."""
+        layout = replace(self.buffer(n), value_index=-1)
+        if layout != replace(view, value_index=-1) or self.buffer(n).value_index >= 0:
+            return self.buffer(n) == view
+        self._buffered[n, layout, None] = view
+        self.buffers[view.value_index] = Buffer(n, view)
+        return True
+
+    def in_memory(self, n: int) -> View:
+        """As a view that PyTorch can be given, with no copy if it is a view of a stored tensor."""
+        node, shape = self.nodes[n], self.values[n].shape
+        if n in self.stored:
+            return self.stored[n]
+        if isinstance(node, g.Viewed) and node.rule is not views.flip:
+            source = self.in_memory(node.source.value_index)
+            start = sum(source.strides[dim] * at for dim, at in self.mappings[n].starts.items())
+            strides = self._strides(n, source)
+            return replace(source, shape=shape, strides=strides, start=source.start + start)
+        if isinstance(node, g.Reshaped):
+            source = self.in_memory(node.source.value_index)
+            if source.shape == shape:
+                return source
+            if source.strides == contiguous_strides(source.shape):
+                return replace(source, shape=shape, strides=contiguous_strides(shape))
+        return self.rounded_buffer(n)
+
+    @functools.cached_property
+    def reduced_dims(self) -> list[set[int]]:
+        """For each node, its dimensions that are reduced or scanned after pointwise ops."""
+        dims = [set[int]() for _ in self.nodes]
+        for n, node in reversed(list(enumerate(self.nodes))):
+            for source in g.sources_of(node):
+                if isinstance(node, g.Reduced | g.Scanned):
+                    dims[source].update(node.dims if isinstance(node, g.Reduced) else [node.dim])
+                elif isinstance(node, g.Joined) or (
+                    isinstance(node, g.Apply) and self.values[source].shape == self.values[n].shape
+                ):
+                    dims[source] |= dims[n]
+        return dims
+
+    def cut_into_runs(self, results: Sequence[int]) -> None:
+        """A kernel computes the nodes of one run, and reads what it needs of earlier ones."""
+        run, weight = 0, 0
+        for n in self.graph.needed(results, self.stored):
+            node = self.nodes[n]
+            if n not in self.stored and not isinstance(node, g.Load | g.Literal | g.Position):
+                own = node.function.weight if isinstance(node, g.Apply) else 1
+                if weight and weight + own > WEIGHT_LIMIT:
+                    run, weight = run + 1, 0
+                weight += own
+                self.runs[n] = run
+
+
+def _contiguous(dtype: torch.dtype, shape: Sequence[int]) -> View:
+    return View(-1, dtype, tuple(shape), contiguous_strides(shape))
