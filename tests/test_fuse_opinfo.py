@@ -24,8 +24,7 @@ OPS = [
     if op.name.removeprefix("nn.functional.") in NAMES.split()
     and op.variant_test_name not in ("binary", "nuc")  # pointwise, and an SVD
 ]
-# A scatter along more than the row.
-PYTORCHS_BACKWARD = {"gather", "index_select", "take_along_dim", "nn.functional.embedding", "trace"}
+PYTORCHS_BACKWARD = {"nn.functional.embedding", "trace"}
 
 
 def widened(x):

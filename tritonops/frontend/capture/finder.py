@@ -17,7 +17,7 @@ from ...runtime.plan import Values
 from ...runtime.torch_state import autocast_dtype, eager_state, in_forward_mode
 from ...schedule.builder import PLAIN_TENSORS
 from ..tape_op import TapeOp
-from . import pure as pure
+from . import pure
 from .recording import CONSTANTS, Recording, Tapes, Unrecordable
 
 TRACE_WARNING = 32  # traces of one function

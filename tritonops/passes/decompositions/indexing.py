@@ -88,9 +88,14 @@ def index_add(
     alpha: float = 1,
     scatter: Callable[..., Tensor],
 ) -> Tensor:
+    if not x.ndim and not source.ndim and index.numel() == 1:
+        return scatter(x, dim, index.long().view(()), source if alpha == 1 else source * alpha)
     others = [size for n, size in enumerate(x.shape) if n != dim % x.ndim]
-    is_plain = x.ndim == source.ndim > 0 and index.ndim == 1 and not index.is_floating_point()
+    source = source if source.ndim else source.view(1)
+    is_plain = x.ndim == source.ndim and index.ndim <= 1 and not index.is_floating_point()
     if not is_plain or list(source.movedim(dim, 0).shape) != [index.numel(), *others]:
         return NotImplemented
-    spread = index.long().view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)).expand(source.shape)
+    spread = (
+        index.long().view(index.numel(), *[1] * (x.ndim - 1 - dim % x.ndim)).expand(source.shape)
+    )
     return scatter(x, dim, spread, source if alpha == 1 else source * alpha)
