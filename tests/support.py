@@ -124,6 +124,10 @@ def assert_same_storage(actual, expected, **options):
     assert_same(storage_of(actual), storage_of(expected), **options)
 
 
+def widened(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
 def assert_as_exact_as(found, eagers, exact, names=None):
     """Each tensor's error against float64 is no more than twice eager's, or than one rounding."""
     for n, (ours, theirs, best) in enumerate(zip(found, eagers, exact, strict=True)):

@@ -5,11 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from perf.cases import CASES
-from tests.support import DEVICE, assert_as_exact_as, launches
-
-
-def widened(x):
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+from tests.support import DEVICE, assert_as_exact_as, launches, widened
 
 
 def outcome(case, function, change=lambda x: x):

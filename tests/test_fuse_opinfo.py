@@ -5,7 +5,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support import DEVICE, have_same_strides, launches
+from tests.support import DEVICE, have_same_strides, launches, widened
 from tritonops import fuse
 
 NAMES = """
@@ -25,10 +25,6 @@ OPS = [
     and op.variant_test_name not in ("binary", "nuc")  # pointwise, and an SVD
 ]
 PYTORCHS_BACKWARD = {"nn.functional.embedding", "trace"}
-
-
-def widened(x):
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
 @pytest.mark.parametrize(

@@ -270,6 +270,8 @@ def test_a_matmul_that_backward_does_not_read_is_not_saved():
 def test_a_matmul_alone_is_written_straight_to_its_result():
     x, y = rand(4, 6, dtype=bf16), rand(7, 6, dtype=bf16)
     check(lambda x, y: x @ y.T, x, y, forward=0)
+    steps = fuse(lambda x, y: x @ y.T).explain(x, y).left  # a fallback would launch nothing too
+    assert [(place, op) for place, op, _ in steps] == [("forward 1", "matmul")]
     out = torch.empty_like(x[:, :4])
     with launches(1):
         assert_same(fuse(lambda x: x @ x.T)(x, out=out), x @ x.T)
