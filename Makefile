@@ -2,6 +2,7 @@
 OUT ?= build
 MINUTES ?= 9
 PYTEST = $(PYTHON) -m pytest -q
+NATIVE_TESTS = $(patsubst %,tests/test_%.py,random_programs deferred_state deferring fusing whole_gradients router)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 ifndef PYTHON
@@ -9,7 +10,7 @@ PYTHON = .venv/bin/python
 ENVIRONMENT = .venv/ready
 endif
 
-.PHONY: demo test test-full mutants lint docs perf gpu-check
+.PHONY: demo test test-sanitized test-full mutants lint docs perf gpu-check
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/demo.py
@@ -17,7 +18,13 @@ demo: $(ENVIRONMENT)
 test: $(ENVIRONMENT)
 	$(PYTEST) -n auto --dist worksteal -m "not slow"
 
-test-full: $(ENVIRONMENT)
+# The sanitizer's runtime must come first in a process, and finds C++'s exceptions only if that is there.
+test-sanitized: $(ENVIRONMENT)
+	CXX=$(CURDIR)/tools/sanitized-c++ TRITON_CACHE_DIR=$(abspath $(OUT))/sanitized TEST_TIMEOUT=1800 \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -s -m "not slow" $(NATIVE_TESTS)
+
+test-full: $(ENVIRONMENT) test-sanitized
 	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/sm_90.journal
 	TRITONOPS_SIMULATOR_TARGET=gfx942 $(PYTEST) -n auto --dist worksteal -p tools.journal \
 		--journal=$(OUT)/gfx942.journal

@@ -148,12 +148,18 @@ def host(results):
     rows = results["host"].items()
     return (
         "Host time of a call. The ratio is to `add`, with gradients where the call has them, or "
-        "for a list to `torch._foreach_mul_`, for `fuse_model` to the plain model, and for AdamW "
+        "for a list to `torch._foreach_mul_`, and for AdamW "
         "to PyTorch's with `fused=True`. Without the router, it is to a plain Triton "
         f"launch.{note}",
         ["call", "µs", "ratio"],
         [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
     )
+
+
+def recorder(results):
+    rows = [[name, f"{row['ratio']:.2f}"] for name, row in results["recorder"].items()]
+    caption = "Host time of fused code, over the same code's in plain PyTorch unless it says."
+    return caption, ["work", "ratio"], rows
 
 
 def first_call(results):
@@ -181,6 +187,7 @@ TABLES = [
     ("steps", steps),
     ("linear loss", linear_loss),
     ("host", host),
+    ("recorder", recorder),
     ("first call", first_call),
     ("training", training),
     *(
@@ -209,9 +216,6 @@ SUMMARY = {
         "add, through the switch",
         "a user's op, without the router",
         "fused gelu",
-        "fused gelu, not pure",
-        "fuse_model, a training step",
-        "fuse_model, a decoded token",
         "AdamW's step",
     ],
     "first call": ["tritonops.fuse", "torch.compile", "fuse_model, a step of 32 layers"],

@@ -18,7 +18,7 @@ from tritonops.runtime import router
 
 from .case import DEVICE
 from .cases import gelu
-from .timing import host_ratio
+from .timing import cold_cache, host_ratio
 
 x, y, matrix = (torch.randn(shape, device=DEVICE) for shape in [(16,), (16,), (4, 4)])
 leaf, long = x.clone().requires_grad_(), torch.randn(1 << 16, device=DEVICE)
@@ -50,7 +50,6 @@ def add(a, b):
 
 
 fused_gelu, compiled_gelu = tritonops.fuse(gelu), torch.compile(gelu)
-open_gelu = tritonops.fuse(functools.partial(gelu))
 ADD, TRACKED = (lambda: x + y), (lambda: leaf + y)
 # Each call, and PyTorch's own that it is measured against.
 CALLS = {
@@ -62,7 +61,6 @@ CALLS = {
     "a user's op, out=": (lambda: add(x, y, out=y), ADD),
     "fused gelu": (lambda: fused_gelu(x), ADD),
     "fused gelu, out=": (lambda: fused_gelu(x, out=y), ADD),
-    "fused gelu, not pure": (lambda: open_gelu(x), ADD),
     "gelu in eager": (lambda: gelu(x), ADD),
     "gelu under torch.compile": (lambda: compiled_gelu(x), ADD),
     "diag_fill": (lambda: tritonops.diag_fill(matrix, 1.0), ADD),
@@ -100,8 +98,6 @@ def test_host_time_without_the_router(save):
     save("host", "a user's op, without the router", **ratio)
 
 
-# The router's build would go on in the background, and into the next measurement.
-ALONE = {"TRITONOPS_ROUTER": "python"}
 FIRST_CALL = """
 import time, torch, tritonops, tritonops.simulator
 from perf.cases import gelu
@@ -119,7 +115,7 @@ print(time.perf_counter() - start)
     "wrapper", ["tritonops.fuse", pytest.param("torch.compile", marks=pytest.mark.gpu)]
 )
 def test_first_call_with_cold_caches(wrapper, tmp_path, save):
-    caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
+    caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], cold_cache(tmp_path))
     command = [sys.executable, "-c", FIRST_CALL.format(device=DEVICE, wrapper=wrapper)]
-    printed = subprocess.check_output(command, env=os.environ | caches | ALONE, text=True)
+    printed = subprocess.check_output(command, env=os.environ | caches, text=True)
     save("first call", wrapper, seconds=float(printed))

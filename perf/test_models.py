@@ -1,7 +1,9 @@
 """What `fuse_model`, the losses over a linear layer and the optimisers cost and save."""
 
+import functools
 import json
 import os
+import random
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -18,9 +20,7 @@ from .case import DEVICE
 from .hollow import Hollow, as_on_a_gpu
 from .list_cases import gpt2
 from .memory import peak_bytes
-from .timing import host_ratio
-
-TINY = steps.decoder("llama", 4, 32, 64, 2, 1, 16, 96)
+from .timing import cold_cache, host_ratio
 
 
 @pytest.mark.simulator
@@ -33,19 +33,6 @@ def test_step(name, way, save):
     printed = subprocess.check_output([sys.executable, "-m", "perf.steps", name, way], text=True)
     if figures := json.loads(printed.splitlines()[-1]):
         save("steps", name, **{way: figures})
-
-
-@pytest.mark.parametrize("work", ["training step", "decoded token"])
-def test_host_time(work, save):
-    tokens = torch.randint(96, (1, 8), device=DEVICE)
-
-    def runner(way):
-        model = steps.build(TINY, way, DEVICE).float()
-        if work == "training step":
-            return lambda: (model(tokens, labels=tokens).loss.backward(), model.zero_grad())
-        return torch.no_grad()(lambda: model(tokens[:, :1]))
-
-    save("host", f"fuse_model, a {work}", **host_ratio(runner("fuse_model"), runner("eager"), 3))
 
 
 FIRST_STEP = """
@@ -64,8 +51,7 @@ print(time.perf_counter() - start)
 
 @pytest.mark.parametrize("layers", [2, 32])
 def test_first_step_with_cold_caches(layers, tmp_path, save):
-    # The router's build would go on in the background, and into the next measurement.
-    cold = {"TRITON_CACHE_DIR": str(tmp_path), "TRITONOPS_ROUTER": "python"}
+    cold = {"TRITON_CACHE_DIR": cold_cache(tmp_path)}
     command = [sys.executable, "-c", FIRST_STEP.format(layers=layers, device=DEVICE)]
     printed = subprocess.check_output(command, env=os.environ | cold)
     save("first call", f"fuse_model, a step of {layers} layers", seconds=float(printed))
@@ -134,3 +120,24 @@ def test_host_time_of_adamw(save):
     shapes = [[4] * param.ndim for param in gpt2(96)]
     ours, theirs = adamw(tritonops.optim, shapes), adamw(torch.optim, shapes, fused=True)
     save("host", "AdamW's step", **host_ratio(ours.step, theirs.step, 5))
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_host_time_of_adamw_with_other_gradients_each_step(clips, save):
+    def stepper(optimiser, clip):
+        params, rng = optimiser.param_groups[0]["params"], random.Random(0)
+        grads = [param.grad for param in params]
+
+        def step():
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = None if rng.random() < 0.1 else grad
+            clip(params), optimiser.step()
+
+        return step
+
+    shapes = [[4] * param.ndim for param in gpt2(96)]
+    ours = stepper(adamw(tritonops.optim, shapes, max_grad_norm=1.0 if clips else None), len)
+    clip = functools.partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0) if clips else len
+    theirs = stepper(adamw(torch.optim, shapes, fused=True), clip)
+    name = "AdamW's step, another tenth of the gradients None" + ", clipped" * clips
+    save("recorder", name, **host_ratio(ours, theirs, 2, warm_ups=1))

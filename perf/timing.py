@@ -1,5 +1,6 @@
 """Device time, from replays of a CUDA graph so that no host time is in it, and host time."""
 
+import shutil
 import statistics
 import time
 from contextlib import nullcontext
@@ -8,6 +9,7 @@ import torch
 
 from tritonops import simulator
 from tritonops.runtime import router
+from tritonops.runtime.native.module import extension
 
 from .case import IS_REHEARSAL, distinct_bytes
 
@@ -63,7 +65,14 @@ def copy_ceiling():
     return moved / Replay(target.copy_, [(source,)], moved).seconds_per_call(9)
 
 
-def host_ratio(ours, theirs, count, context=nullcontext):
+def cold_cache(folder):
+    """For Triton: one with no kernel, and with the C++ module, which a machine builds only once."""
+    router.native(waits=True)
+    shutil.copytree(extension.library.parent, folder / extension.library.parent.name)
+    return str(folder)
+
+
+def host_ratio(ours, theirs, count, context=nullcontext, warm_ups=3):
     """Our seconds a call, and those over PyTorch's. The simulator runs no kernel meanwhile."""
 
     def seconds(function, count):
@@ -77,7 +86,8 @@ def host_ratio(ours, theirs, count, context=nullcontext):
     with simulator.dry():
         for _ in range(25):  # in turns, so that a busy machine slows both alike
             with context():
-                seconds(ours, 3)
+                for _ in range(warm_ups):
+                    ours()
                 own = seconds(ours, count)
             rounds.append((own, own / seconds(theirs, count)))
     return dict(

@@ -18,8 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tritonops
 from tests.models import differing_gradients
-from tests.support import DEVICE
-from tritonops.models.deferred import Deferred
+from tests.support import DEVICE, is_pending
 
 NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SIZES = {
@@ -115,7 +114,7 @@ def outcome(name):
     report = tritonops.fuse_model(model)
     found, grads = step(model, tokens)
     fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
-    spares_logits = type(found.logits) is Deferred
+    spares_logits = is_pending(found.logits)
     pairs = (found.loss, expected.loss), (found.logits, expected.logits)
     differing = differing_gradients(grads, wanted, 1e-4)
     return {

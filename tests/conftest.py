@@ -11,18 +11,16 @@ from hypothesis import HealthCheck, settings
 
 from tools.sweeps import SWEEP_SEED
 from tritonops import simulator
-from tritonops.frontend import traces as traces_module
 from tritonops.ir.kernel import Kernel
 from tritonops.ir.verifier import verify_graph, verify_kernel
+from tritonops.recorder import traces as traces_module
 from tritonops.runtime import router
-from tritonops.runtime.native import observers
 from tritonops.schedule.launches import Launches
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
-observers.prepare()
 router.native()  # with cold caches, the first tests take the Python path while this is being built
 torch.set_num_threads(1)  # the tests run in several processes
 
@@ -49,9 +47,13 @@ def verified():
     schedule = Launches.of
 
     def of(launches, steps):
+        traced = getattr(launches.builder, "traced", None)
+        guards = dict(traced.sizes._steps) if traced else {}
         verify_graph(launches.graph)
         for kernel in (step for step in steps if isinstance(step, Kernel)):
             verify_kernel(kernel, launches.memories)
+        if traced:  # or the verifier's questions would tie each plan to its sizes
+            traced.sizes._steps = guards
         return schedule(launches, steps)
 
     with mock.patch.object(Launches, "of", of):

@@ -13,12 +13,14 @@ import triton
 import tritonops
 from tritonops import strides
 from tritonops.runtime import loading, router
+from tritonops.runtime.native.module import extension
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     tritonops.simulator.install()
 TARGET = triton.runtime.driver.active.get_current_target()
+IS_TOLD_OF_WRITES = torch.__version__ >= "2.14"  # see "Limits" in docs/models.md
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -51,6 +53,22 @@ def compilations():
     before, new = set(loading.loaded), []
     yield new
     new += [key[0] for key in loading.loaded if key not in before]
+
+
+class Calls(torch.nn.Module):
+    """A function as a module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def is_pending(tensor):
+    """Whether it is deferred, and has no memory yet."""
+    return extension.module.is_pending(tensor)
 
 
 def rand(*shape, dtype=torch.float32, **options):

@@ -32,8 +32,8 @@ rows = torch.arange(5, device=DEVICE)
 # Each takes a 5 x 11 matrix and 5 indices, with the name that its message gives.
 CALLS = {
     "gather": (fuse(gathered), "gathered: gather"),
-    "index": (fuse(lambda x, i: x[:, i] * 2), "getitem"),
-    "two indices": (fuse(lambda x, i: x[rows, i] * 2), "getitem"),
+    "index": (fuse(lambda x, i: x[:, i] * 2), "index"),
+    "two indices": (fuse(lambda x, i: x[rows, i] * 2), "index"),
     "embedding": (fuse(lambda x, i: F.embedding(i, x.T) * 2), "embedding"),
     "scatter": (fuse(lambda x, i: x.scatter(1, i[:, None], 0.0)), "scatter"),
     "index_add": (
@@ -82,8 +82,8 @@ def test_a_chance_must_be_between_0_and_1(function):
 
 
 def test_a_users_own_assertion_is_not_dropped():
-    with pytest.raises(RuntimeError, match="_assert_async"):
-        fuse(lambda x: torch._assert_async(x.sum() > 0) or x * 2)(rand(4))
+    with pytest.raises(RuntimeError, match="single nonzero value"):
+        fuse(lambda x: torch._assert_async(x.sum() > 0) or x * 2)(-rand(4).abs())
 
 
 def test_a_functions_name_stays_text():

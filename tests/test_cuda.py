@@ -4,13 +4,13 @@ import os
 import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
@@ -152,6 +152,17 @@ def test_a_host_scalar_gets_its_gradient():
         assert_same(grad, x.cpu().sum(), exact=False)
 
 
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.calls.add((func.overloadpacket.__name__, getattr(result, "is_cuda", False) and "cuda"))
+        return result
+
+
 def test_dropout_follows_the_devices_generator_and_a_graph_draws_on_the_device():
     op, x = tritonops.fuse(lambda x: torch.dropout(x, 0.5, True)), torch.ones(256, device="cuda")
     with launches(3):
@@ -160,11 +171,10 @@ def test_dropout_follows_the_devices_generator_and_a_graph_draws_on_the_device()
         torch.cuda.manual_seed(1)
         assert op(x).cpu().equal(first) and not first.equal(second)
     graph = torch.cuda.CUDAGraph()
-    spying = mock.patch.object(torch, "randint", wraps=torch.randint)
-    with spying as spy, torch.cuda.graph(graph), launches(1):
+    with Ops() as seen, torch.cuda.graph(graph), launches(1):
         found = op(x)
     masks = [(graph.replay(), found.cpu())[1] for _ in range(2)]
-    assert spy.call_args.kwargs["device"].type == "cuda"
+    assert ("randint", "cuda") in seen.calls
     assert "CUDA_STAND_IN" in os.environ or not masks[0].equal(masks[1])  # it replays no ATen op
 
 
@@ -349,3 +359,28 @@ def test_a_residual_streams_gradient_is_whole_on_autograds_own_thread():
     with launches():
         found = gradient(tritonops.fused.add_rms_norm)
     torch.testing.assert_close(found, gradient(eager))
+
+
+@inside
+def test_a_fused_step_is_captured_whole_with_no_wait():
+    layers = torch.nn.Dropout(0.0), torch.nn.LayerNorm(8), torch.nn.GELU()
+    tritonops.fuse_model(model := torch.nn.Sequential(*layers).cuda())
+    x, grad, graph = rand(4, 8, requires_grad=True), rand(4, 8), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), launches(2):
+        (found,) = torch.autograd.grad(model(x), x, grad)
+    x.data.copy_(torch.randn(4, 8))
+    graph.replay()
+    plain = x.detach().cpu().requires_grad_()
+    (expected,) = torch.autograd.grad(F.gelu(F.layer_norm(plain, [8])), plain, grad.cpu())
+    assert_same(found, expected, exact=False)
+
+
+@inside
+def test_a_deferred_call_runs_on_the_stream_that_it_was_made_on():
+    x, first, second = rand(8), torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(first), kernels.watched() as seen, tritonops.fusing():
+        y = x.sin() * 2
+        with torch.cuda.stream(second):
+            z = y + 1
+    assert {*seen} == {(0, first.cuda_stream)}
+    assert_same(z, x.cpu().sin() * 2 + 1, exact=False)

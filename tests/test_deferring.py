@@ -11,16 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.support import DEVICE, launches, leaves
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
+from tests.support import DEVICE, Calls, launches, leaves
+from tritonops.runtime.torch_state import RECORDER
 
 
 class Reversed(torch.autograd.Function):
@@ -109,7 +101,10 @@ FUNCTIONS = {
     "our own op": lambda x, y: tritonops.fused.swiglu(x, gate(x, y) @ x.T @ x),
     "copy": lambda x, y: copy.deepcopy(gate(x, y).detach()) @ y + x[:, 0],
     "random": lambda x, y: (torch.manual_seed(0), gate(x, y) * torch.rand_like(x))[1],
-    "gradient inside": lambda x, y: torch.autograd.grad(gate(x, y), x, x, create_graph=True),
+    "gradient inside": lambda x, y: torch.autograd.grad(gate(x, y).sum(), x, create_graph=True),
+    "gradient of what is still deferred": lambda x, y: gate(
+        *torch.autograd.grad(gate(x, y).relu_(), (x, y), x, create_graph=True)
+    ),
 }
 NAMED = [overwrites_an_input, writes_through_a_view, hooks_and_attributes, changes_grad_mode]
 NAMED += [overwrites_an_input_unseen, uses_a_thread, scripted, catches_an_error]
@@ -177,7 +172,7 @@ def test_an_exception_leaves_nothing_behind():
     tritonops.fuse_model(module := Calls(lambda x: (x * 2).missing))
     with pytest.raises(AttributeError):
         module(*leaves((4, 8)))
-    assert not torch.overrides._get_current_function_mode_stack()
+    assert not torch._C._dispatch_tls_is_dispatch_key_included(RECORDER)
 
 
 def test_a_replica_runs_itself():

@@ -1,4 +1,4 @@
-"""The C++ modules' builds, in caches that are moved, damaged or read-only."""
+"""The C++ module's build, in caches that are moved, damaged or read-only."""
 
 import shutil
 import subprocess
@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 import triton
 
-from tritonops.runtime.native.extensions import Extension
+from tritonops.runtime.native.extension import Extension
 
 
 @pytest.fixture
 def built():
-    extension = Extension("observers")
+    extension = Extension(lambda _: None)
     assert extension.get(waits=True), extension.failure
     return extension.library
 
@@ -29,7 +29,7 @@ def elsewhere(built, tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(subprocess, "Popen", mock.Mock(side_effect=build))
-    return Extension("observers")
+    return Extension(lambda _: None)
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])
@@ -48,13 +48,13 @@ def test_a_cache_that_cannot_be_written_is_a_reason_and_no_error(elsewhere):
 
 def test_inductor_moving_tritons_cache_moves_no_library(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    before = Extension("router").library
+    before = Extension(lambda _: None).library
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton/0"))
-    assert Extension("router").library == before
+    assert Extension(lambda _: None).library == before
 
 
 def test_a_cache_manager_with_no_folder(built):
     with triton.knobs.cache.scope():
         triton.knobs.cache.manager_class = lambda *_, **__: object()
-        assert Extension("observers").get(waits=True)
+        assert Extension(lambda _: None).get(waits=True)

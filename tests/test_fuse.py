@@ -230,8 +230,7 @@ def test_a_derivative_written_in_python_is_kept():
         backward = staticmethod(lambda ctx, grad: -grad)
 
     for function in (lambda x: Centred.apply(x).sin(), lambda x: Reversed.apply(x * 2).sin()):
-        with pytest.warns(UserWarning, match="unfused: it has a derivative written in Python"):
-            check(function, *leaves((3, 4)), forward=0, backward=0)
+        check(function, *leaves((3, 4)), forward=2, backward=None)  # one on each side of it
         check(function, rand(3, 4, dtype=f64))
 
 
@@ -274,7 +273,7 @@ def test_closures_from_one_factory_stay_apart():
 def test_checkpointing_autocast_and_inference_mode():
     function = lambda x: x.exp() ** 2  # noqa: E731
     op, (x,) = fuse(function), leaves((8,), dtype=torch.bfloat16)
-    with launches(3):
+    with launches(2):  # recomputing stops once the input is saved
         checkpoint(op, x, use_reentrant=False).sum().backward()
     with launches(1), torch.autocast(DEVICE, torch.bfloat16):
         assert op(x).dtype == function(x).dtype
@@ -304,9 +303,6 @@ REFUSED = {
     r"test_fuse.py, line \d+ .*torch.where": lambda x: x if x[0] > 0 else -x,
     r"line \d+ .*nonzero": lambda x: x.nonzero() + 1,
     "over 4,000 calls": lambda x: sum([x] * 4_001),
-    "aten.add_.* on an argument": lambda x: x.detach().add_(1),
-    "aten.zero_.* on a view": lambda x: (x.clone(), x[0].zero_())[0],
-    "must return tensors": lambda x: 3,
 }
 
 
@@ -319,7 +315,40 @@ def test_what_cannot_fuse_is_named(message):
     assert_same(x, before)
 
 
+def test_writes_to_an_argument_or_a_view_are_eagers():
+    def to_an_argument(x):
+        return x.add_(1).sin_() * 2
+
+    def to_a_view(x):
+        y = x * 2
+        y[0].zero_()
+        return y + x
+
+    for function, count in [(to_an_argument, 1), (to_a_view, 2)]:
+        x = rand(4, 8)
+        twin, address = x.clone(), x.data_ptr()
+        with launches(count):
+            found = fuse(function)(x)
+        torch.testing.assert_close((found, x), (function(twin), twin))
+        assert (x._version, x.data_ptr()) == (twin._version, address)
+
+
+def test_a_function_may_print(capsys):
+    x = torch.ones(2, device=DEVICE)
+    with launches(2):
+        assert fuse(lambda x: print(y := x * 2) or y + 1)(x).tolist() == [3, 3]
+    assert "[2., 2.]" in capsys.readouterr().out
+
+
+def test_a_result_that_is_a_view_is_one():
+    with launches(1):
+        whole, part = fuse(lambda x: (y := x * 2, y[1:]))(rand(4))
+    assert part._base is whole
+
+
 def test_bad_arguments():
+    with pytest.raises(TypeError, match="must return tensors"):
+        fuse(lambda x: 3)(rand(3), out=rand(3))
     op = fuse(lambda x, y: x + y)
     op(rand(3), rand(3))
     with pytest.raises(RuntimeError, match="must match the size"):

@@ -6,8 +6,6 @@ import pickle
 import random
 import time
 import types
-import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +24,6 @@ from tests.support import (
     rand,
 )
 from tritonops import fuse
-from tritonops.frontend.capture import recording
 from tritonops.schedule import sizing
 
 SCALE = 2.0
@@ -129,20 +126,6 @@ def test_a_helper_that_is_edited_in_place_as_by_a_reloader():
                 assert_same(op(x), helper(x))
 
 
-def test_only_a_function_that_can_read_nothing_new_is_spared_its_run():
-    def runs(function):
-        op, x = fuse(function), rand(8)
-        op(x)
-        with mock.patch.object(recording, "Recorder", wraps=recording.Recorder) as spy, launches(1):
-            op(x)
-        return spy.call_count
-
-    pure = ["global", "helper", "inner function", "comprehension", "nested fused op", "attribute"]
-    assert not any(runs(READERS[name]) for name in pure)
-    assert runs(lambda x: F.silu(x) * torch.sigmoid(x)) == 0
-    assert all(runs(READERS[name]) for name in READERS.keys() - pure)
-
-
 def test_side_effects_and_clocks():
     calls, x = [], rand(8, dtype=torch.float64)
     op = fuse(lambda x: calls.append(time.time()) or x * calls[-1])
@@ -188,9 +171,13 @@ def test_a_tensor_that_the_function_keeps_is_real():
         kept.last = x * 2
         return kept.last + 1
 
-    with pytest.warns(UserWarning, match="keeps a tensor"):
+    with launches(1):
         assert_same(keeping(x), x * 2 + 1)
     assert_same(kept.last, x * 2)
+    expected = x * 2
+    with launches(2):
+        assert_same(keeping(x, out=x), expected + 1)
+    assert_same(kept.last, expected)
 
 
 def without_gradient(a, b, s):
@@ -254,10 +241,10 @@ def hooked(w):
     return w
 
 
-@pytest.mark.parametrize("clip, count", [(clipped, 2), (hooked, 0)])
+@pytest.mark.parametrize("clip, count", [(clipped, 2), (hooked, 4)])
 def test_a_non_linear_derivative_comes_after_the_sum(clip, count):
     x, w = torch.ones(8, 4, device=DEVICE), torch.ones(4, device=DEVICE, requires_grad=True)
-    with warnings.catch_warnings(action="ignore"), launches(count):
+    with launches(count):
         fuse(lambda x, w: x * clip(w))(x, w).sum().backward()
     assert w.grad.tolist() == [1] * 4
 
@@ -338,7 +325,7 @@ def test_eagers_errors_are_raised(name):
     with pytest.raises(Exception) as expected:
         function(x, bad)
     for fused in (op, fuse(function)):
-        with launches(0), pytest.raises(expected.type) as found:
+        with pytest.raises(expected.type) as found:
             fused(x, bad)
         assert str(found.value) == str(expected.value)
 
@@ -356,10 +343,10 @@ def test_long_arithmetic_on_a_number_and_a_step_counter_trace_once(traces):
 
 
 def test_an_op_that_keeps_tracing_says_why_once():
-    op, x = fuse(lambda x, bias, width: F.celu(x + bias, width) * torch.tensor(width)), rand(8)
-    with pytest.warns(UserWarning, match="argument 'width' keeps changing") as caught:
+    op, x = fuse(lambda x, bias, width: F.celu(x + bias, width)), leaves((8,))[0]
+    with pytest.warns(UserWarning, match="a scalar of celu keeps changing") as caught:
         for n in range(40):
-            op(x, 1.0, n + 1.5)
+            op(x, 1.0, n + 1.5).sum().backward()
     assert len(caught) == 1
 
 

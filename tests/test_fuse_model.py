@@ -10,8 +10,7 @@ from torch import nn
 
 import tritonops
 from tests import causal_families, models
-from tests.support import DEVICE, assert_as_exact_as, compilations, launches
-from tritonops.models.deferred import Deferred
+from tests.support import DEVICE, assert_as_exact_as, compilations, is_pending, launches
 
 SPARED = "linear, with no logits stored"
 TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -89,7 +88,7 @@ def test_under_the_profiler():
         found = trained(model)
         hidden = model.model(TOKENS).last_hidden_state
     torch.testing.assert_close(found, trained(llama()))
-    assert type(hidden) is torch.Tensor and report.fused["lm_head", SPARED] == 1
+    assert not is_pending(hidden) and report.fused["lm_head", SPARED] == 1
     assert {"aten::mm", "aten::embedding"} <= {event.key for event in profile.key_averages()}
 
 
@@ -126,9 +125,9 @@ def test_logits_are_right_whenever_they_are_read():
     found, expected = (m(TOKENS, labels=TOKENS, num_items_in_batch=count) for m in (model, plain))
     torch.testing.assert_close(found.loss, expected.loss)
     found.loss.backward(), sgd(model.parameters()).step()
-    assert type(found.logits) is Deferred and found.logits.shape == (2, 16, 96)
+    assert is_pending(found.logits) and found.logits.shape == (2, 16, 96)
     torch.testing.assert_close(found.logits.tolist(), expected.logits.tolist())
-    assert type(found.logits) is torch.Tensor and "its logits were read" in str(report)
+    assert not is_pending(found.logits) and "its logits were read" in str(report)
 
     model.load_state_dict(plain.state_dict()), model.zero_grad()
     for each in (model, plain):
@@ -136,10 +135,24 @@ def test_logits_are_right_whenever_they_are_read():
         (outputs.loss + outputs.logits.logsumexp(-1).square().mean()).backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
 
+
+CHANGES = {
+    "in place": lambda model: nn.init.zeros_(model.lm_head.weight),
+    "through .data": lambda model: model.lm_head.weight.data.mul_(0),
+    "a new .data": lambda model: setattr(
+        model.lm_head.weight, "data", torch.zeros(96, 32).to(DEVICE)
+    ),
+    "a cast": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_logits_are_not_stale_after_the_head_has_changed(change):
+    tritonops.fuse_model(model := llama())
     outputs = model(TOKENS, labels=TOKENS)
-    nn.init.zeros_(model.lm_head.weight)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        outputs.logits.sum()
+    CHANGES[change](model)
+    assert is_pending(outputs.logits)
+    torch.testing.assert_close(outputs.logits, llama()(TOKENS).logits)
 
 
 def test_a_hooked_head():
@@ -216,18 +229,30 @@ def test_accelerate_wraps_and_unwraps_forward_for_mixed_precision():
     report = tritonops.fuse_model(model := llama())
     found, expected = (accelerator.prepare(m)(TOKENS, labels=TOKENS) for m in (model, llama()))
     accelerate.state.AcceleratorState._reset_state(True)
-    assert type(found.logits) is Deferred and report.fused["lm_head", SPARED] == 1
+    assert is_pending(found.logits) and report.fused["lm_head", SPARED] == 1
     assert_as_exact_as([found.logits], [expected.logits], [llama().double()(TOKENS).logits])
     unwrapped = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
     torch.testing.assert_close(unwrapped(TOKENS).logits, llama()(TOKENS).logits)
 
 
-def test_generation():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.sweep(every=2)
+def test_generation(mode, cache):
     report = tritonops.fuse_model(model := llama().eval())
-    options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True}
-    with launches():
-        assert torch.equal(*(m.generate(TOKENS, **options) for m in (model, llama().eval())))
-    assert "decodes one token" in str(report)
+    options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True, "disable_compile": True}
+    options |= {
+        "cache_implementation": cache,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    with launches(), mode():
+        found, expected = (m.generate(TOKENS, **options) for m in (model, llama().eval()))
+    torch.testing.assert_close(
+        (found.sequences, found.logits), (expected.sequences, expected.logits)
+    )
+    assert report.fused["model.norm", "rsqrt"] == 4
+    assert cache or report.fused["model.layers.0.self_attn", "cat"] == 2 * 4 + 3  # keys' cache too
 
 
 @pytest.mark.parametrize("part", ["model.layers.0.mlp", ""])
@@ -242,7 +267,7 @@ def test_copies_a_second_call_and_undo():
     def attributes(model):
         return [(type(module), sorted(vars(module))) for module in model.modules()]
 
-    model, plain, apply = llama(), llama(), vars(torch.autograd.Function)["apply"]
+    model, plain = llama(), llama()
     first, report = tritonops.fuse_model(model), tritonops.fuse_model(model)
     assert "Nothing has run" in str(report) and [*model.state_dict()] == [*plain.state_dict()]
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
@@ -255,7 +280,6 @@ def test_copies_a_second_call_and_undo():
     assert "  model.layers.*.mlp.act_fn: silu x 2\n" in str(report)
     report.undo()
     assert attributes(model) == attributes(plain)
-    assert vars(torch.autograd.Function)["apply"] is apply
     with launches(0):
         trained(model)
 

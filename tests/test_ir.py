@@ -3,11 +3,11 @@
 import dataclasses
 import random
 import re
-from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import (
     DEVICE,
@@ -251,9 +251,9 @@ def test_pytorch_runs_a_matmul_between_kernels_and_backward_repeats_none():
 
     args = leaves((2, 3, 8), (8,), (5, 8), (5,))
     check(block, *args, forward=2, backward=None)
-    with mock.patch.object(torch, "addmm", wraps=torch.addmm) as addmm:
+    with FlopCounterMode(display=False) as counter:
         fuse(block)(*args).sum().backward()
-    assert addmm.call_count == 1
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * 6 * 8 * 5
 
 
 def test_a_matmul_that_backward_does_not_read_is_not_saved():

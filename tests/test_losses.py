@@ -372,3 +372,13 @@ def test_the_switch_takes_softmaxes_and_layer_norm():
                 torch.autograd.grad(function(*args), args, args[0]), expected
             )
     assert [*report.kernel_calls.values()] == [3] * 6 and not report.fallbacks
+
+
+def test_a_loss_that_reads_its_logits_through_an_alias():
+    def loss(logits):
+        return (logits - logits.data.amax(-1, keepdim=True)).exp().sum(-1)
+
+    x, weight = leaves((8, 6), (11, 6))
+    with launches():
+        found = fused.linear_loss(loss, x, weight, chunk_bytes=352) + fused.softmax(x, -1).sum()
+    torch.testing.assert_close(found, loss(x @ weight.T) + 8)

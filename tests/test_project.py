@@ -49,9 +49,19 @@ def test_generated_files_are_current():
     assert not stale, "run `make docs`"
 
 
-LAYERS = ["stored", "models", "optim", "fused", "frontend", "passes", "ops", "dispatch", "schedule"]
-LAYERS += ["runtime", "codegen", "ir", "compat", "report", "refusals", "registry", "strides"]
-LAYERS += ["simulator"]
+LAYERS = ["stored", "models", "optim", "fused", "frontend", "recorder", "passes", "ops", "dispatch"]
+LAYERS += [
+    "schedule",
+    "runtime",
+    "codegen",
+    "ir",
+    "compat",
+    "report",
+    "refusals",
+    "registry",
+    "strides",
+]
+LAYERS += ["sizes", "simulator"]
 
 
 def test_imports_point_down():
@@ -94,7 +104,6 @@ def private_names():
 
 REACHED_THROUGH_OBJECTS = [
     "torch.autograd.forward_ad._current_level",
-    "torch._dynamo.eval_frame._callback_from_stance",
     "torch.fx.graph._BoxedCodeGen",
     "torch.library.Library._destroy",
     "torch.ops.aten.add.Tensor._overloadname",

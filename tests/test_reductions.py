@@ -142,7 +142,7 @@ def test_empty_and_single_rows(shape):
     x = rand(*shape)
     with launches(any_number=True) as seen:
         torch.testing.assert_close(fuse(function)(x), function(x), equal_nan=True)
-    assert bool(seen) == bool(len(x))
+    assert bool(seen) == bool(x.numel())
     with pytest.raises((IndexError, RuntimeError), match=r"zero size|numel"):
         fuse(lambda x: x.amax(-1))(rand(3, 0))
 

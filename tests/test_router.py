@@ -46,9 +46,11 @@ def natively(count):
 def taught(call):
     """The results of the first call, which takes the Python path."""
     router.native().forget()
-    before, first = router.launch_count(), call()
+    with mock.patch.object(router, "has_native_launch", lambda: False):  # for fused functions
+        before, first = router.launch_count(), call()
     assert router.launch_count() == before
-    call(), call()
+    router.native().forget()
+    call(), call(), call()
     return first
 
 

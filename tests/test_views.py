@@ -127,7 +127,8 @@ def test_a_causal_softmax_with_dropout_stores_no_mask():
     (x,), grad = leaves((2, 64, 64), dtype=bf16), rand(2, 64, 64, dtype=bf16)
     with simulator.record() as recorded:
         (found := fuse(attention_weights)(x, 0.25)).backward(grad)
-    assert [launch.dram_bytes - 32 for launch in recorded] == [2 * x.nbytes, 3 * x.nbytes]
+    key = 2 * 32  # a sector for each of its terms
+    assert [launch.dram_bytes - key for launch in recorded] == [2 * x.nbytes, 3 * x.nbytes]
     expected = attention_weights(x.float(), 0.0) * (found != 0) / 0.75
     torch.testing.assert_close(found.float(), expected, rtol=0.02, atol=0)
     torch.testing.assert_close(

@@ -14,7 +14,6 @@ from tests import models
 from tests.support import DEVICE, launches, leaves
 from tritonops import fuse, fused, simulator
 from tritonops.frontend.backend import compile_graph
-from tritonops.runtime.native import observers
 
 
 def asked(loss, held, inputs):
@@ -216,7 +215,19 @@ def test_a_checkpoint_recomputes_once_for_all_stages():
     torch.testing.assert_close(found, outcome(chain))
 
 
-def test_without_a_compiler_each_stage_runs_alone(monkeypatch):
-    monkeypatch.setattr(observers._extension, "get", lambda waits=False: None)
-    with pytest.warns(UserWarning, match="C\\+\\+"):
-        assert_alike(unseen, fuse(chain), chain, (3, 8), (3, 8))
+def test_a_step_leaves_no_tensor_for_the_garbage_collector():
+    def count():
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    model, loss_of = models.llama()
+    tritonops.fuse_model(model)
+    for _ in range(3):
+        loss_of(model).backward()
+    gc.collect(), gc.disable()
+    try:
+        before = count()
+        with launches():
+            loss_of(model).backward()
+        assert count() == before
+    finally:
+        gc.enable()

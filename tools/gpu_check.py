@@ -16,13 +16,11 @@ import time
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from perf import report
 from tritonops.runtime import router
-from tritonops.runtime.native import observers
 
 from .journal import Journal
 
@@ -100,13 +98,9 @@ def main(folder=None, minutes=9):
         options = ["-x", f"--results={results}", "-m", "not simulator"]
         return run_tests(folder / "logs", name, deadline, *options, *tests)
 
-    # The C++ builds take about as long as the smoke test, and must end before any timing begins.
-    router.native(), observers.prepare()
-    with mock.patch.dict(os.environ, TRITONOPS_ROUTER="python"):
-        verdicts = [run_tests(folder / "logs", "smoke", until(1), *WORKERS, SMOKE)]
-    run([sys.executable, "-m", "perf.peers"], folder / "logs/compiling.txt", until(2.5))
-    print(f"router: {router.description()}", flush=True)
-    observers.prepare(waits=True)
+    print(f"router: {router.description()}", flush=True)  # which waits a minute for its build
+    verdicts = [run_tests(folder / "logs", "smoke", until(2), *WORKERS, SMOKE)]
+    run([sys.executable, "-m", "perf.peers"], folder / "logs/compiling.txt", until(3))
     verdicts.append(timed("kernels", until(4.5), "perf/test_kernels.py"))
     for way in TRAINING:
         verdicts.append(timed(f"training-{way}", until(7), "perf/test_training.py", "-k", way))

@@ -6,12 +6,23 @@ from .frontend.engine import Engine
 from .frontend.fuse import fuse
 from .frontend.switch import disable, enable, enabled
 from .models.fuse_model import fuse_model
+from .models.fusing import fusing
 from .ops.elementwise.decorator import elementwise
 from .report import Report
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "Report", "backend_report", "disable", "elementwise", "enable", "enabled"]
-__all__ += ["fuse", "fuse_model", "fused", "optim", "registry", "simulator", "stored", "strides"]
+__all__ += [
+    "fuse",
+    "fuse_model",
+    "fused",
+    "fusing",
+    "optim",
+    "registry",
+    "simulator",
+    "stored",
+    "strides",
+]
 
 # A pickle names a function or class by its `__module__`, and must name only what is public.
 for _value in (
@@ -24,6 +35,7 @@ for _value in (
     enabled,
     fuse,
     fuse_model,
+    fusing,
 ):
     _value.__module__ = __name__
 for _module in (fused, optim):

@@ -17,6 +17,7 @@ from .frontend.switch import disable as disable
 from .frontend.switch import enable as enable
 from .frontend.switch import enabled as enabled
 from .models.fuse_model import fuse_model as fuse_model
+from .models.fusing import fusing as fusing
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
 from .ops.copies import copy_ as copy_
@@ -71,7 +72,7 @@ __all__ = ['Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', '
     'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_',
     'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters', 'float_power', 'float_power_', 'floor',
     'floor_', 'floor_divide', 'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_',
-    'frexp', 'fuse', 'fuse_model', 'fused', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_',
+    'frexp', 'fuse', 'fuse_model', 'fused', 'fusing', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_',
     'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_',
     'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward',
     'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward',

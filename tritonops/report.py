@@ -5,6 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+Counts = Callable[[], tuple[list[int], int]]  # calls by label, and bytes saved
+_labels = {("", ""): 0}
+
+
+def label_of(op: str, reason: str = "") -> int:
+    """The number by which C++ counts an op's calls: fused ones, or those left for a reason."""
+    return _labels.setdefault((op, reason), len(_labels))
+
 
 @dataclass
 class Tally:
@@ -14,6 +22,20 @@ class Tally:
     left: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # and by reason
     bytes_saved: int = 0
     notes: list[str] = field(default_factory=list)
+    counters: list[tuple[str, "Counts"]] = field(default_factory=list)  # that C++ keeps, by place
+
+    def up_to_date(self) -> "Tally":
+        """With what its counters hold now."""
+        total = Tally(self.fused.copy(), self.left.copy(), self.bytes_saved, self.notes)
+        for place, counter in self.counters:
+            counts, bytes_saved = counter()
+            total.bytes_saved += bytes_saved
+            for (op, reason), count in zip(list(_labels), counts, strict=False):
+                if count and reason:
+                    total.left[place, op, reason] += count
+                elif count:
+                    total.fused[place, op] += count
+        return total
 
     def __reduce__(self) -> tuple[Callable[[], "Tally"], tuple[()]]:
         return new_tally, ()  # a copy of a model counts afresh

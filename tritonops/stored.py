@@ -19,8 +19,7 @@ fused_forward.__module__ = new_tally.__module__ = __name__
 
 class _ForwardOfVersion1(Forward):
     def __setstate__(self, fields: dict[str, object]) -> None:
-        fields["tally"] = fields.pop("ledger")
-        vars(self).update(fields)
+        super().__setstate__(fields | {"tally": fields["ledger"]})
 
 
 def _fused_op_of_version_1(function: Callable[..., object], *_: object) -> FusedOp:

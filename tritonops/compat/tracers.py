@@ -1,7 +1,6 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,19 +16,13 @@ __all__ = ["FakeTensorMode", "decomposition_table", "get_decompositions"]
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
 Boxed = Callable[[list[object]], object]  # takes its arguments in one list, which it may empty
 
 
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
-
-
-def dynamos_entry() -> tuple[ModuleType, str]:
-    """The module and name of a function that each call of a compiled function goes through."""
-    from torch._dynamo import eval_frame
-
-    return eval_frame, "_callback_from_stance"
 
 
 def graph_break_reasons() -> list[str]:

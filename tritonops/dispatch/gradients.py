@@ -1,23 +1,31 @@
 """The autograd node of every op that has a derivative of its own."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..ir.tensors import TensorSpec
 from ..runtime.plan import Values
-from .stages import Context
 
 if TYPE_CHECKING:
     from .op import Op
 
 
+class Context(Protocol):
+    """An `autograd.Function`'s, which is also its node. It takes any attribute."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: object) -> None: ...
+
+
 class Derivative:
     saves_inputs = True  # or else `backward` is given a `TensorSpec` for each tensor
     fills_grads = True  # with zeros, for results that have none
-    differentiable: tuple[bool, ...] = ()  # for each result, unless all are
 
     def require(self, values: Values) -> None:
         """Raise if there is none for this call."""

@@ -1,4 +1,4 @@
-"""What a plan may depend on. Nothing here keeps a tensor alive. router.cpp tells as much apart."""
+"""What a plan may depend on. Nothing here keeps a tensor alive. C++ tells as much apart."""
 
 import bisect
 from typing import Any

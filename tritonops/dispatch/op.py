@@ -68,15 +68,13 @@ class Op:
         elif verdict.kind is NeedsDispatcher and self.has_own_gradient(values, options):
             assert self.derivative
             self.derivative.require(values)
-            is_worth_teaching, results = True, self.differentiated(values, options)
+            is_worth_teaching, results = True, Differentiated.apply(self, options, *values)
         else:
             is_worth_teaching = verdict.kind is NeedsDispatcher
             results = self.refused(verdict, values, options)
         if is_worth_teaching and (native := router.native()):
             route = functools.partial(self.route, values, options)
-            native.teach(
-                fast_path := self.fast_path or native.fast_path(False), values, options, route
-            )
+            native.teach(fast_path := self.fast_path or native.fast_path(), values, options, route)
             if isinstance(verdict, Refusal) or verdict.may_have_route:  # or it would only miss
                 self.fast_path = fast_path
         return results
@@ -134,9 +132,6 @@ class Op:
         require_no_gradient(self.name, args, outs)
         return copy_out(self.name, self.reference(args, options), outs)
 
-    def differentiated(self, values: Values, options: Values) -> Any:
-        return Differentiated.apply(self, options, *values)
-
     def untracked(self, values: Values, options: Values) -> Any:
         """The results, with no regard for gradients."""
         verdict = self.find(values, options, False)
@@ -167,11 +162,7 @@ class Op:
             return None
         below = self.find(values, options, False)
         route = _route_of(below) if isinstance(below, Replay) else None
-        gradient = {
-            "fills_grads": derivative.fills_grads,
-            "differentiable": derivative.differentiable,
-        }
-        return route and route | gradient
+        return route and route | {"fills_grads": derivative.fills_grads}
 
 
 def _route_of(replay: Replay) -> router.Route | None:

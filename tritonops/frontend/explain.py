@@ -3,39 +3,43 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor
-
 from ..ir.kernel import Kernel, Matmul, Read, Store
 from ..ir.printer import graph_text, kernel_text
 from ..ir.tensors import View
+from ..recorder.saving import read_by_backward
+from ..recorder.teacher import Captured
 from ..refusals import Unsupported
 from ..report import Report, Tally
+from ..runtime.plan import Values
 from ..schedule.builder import KernelCall, PlanBuilder
 from ..schedule.planner import Planner
-from ..schedule.sizing import GraphArgument
-from .backward import scheduled_backward
-from .capture.finder import TapeCall
 
 
-def explain(name: str, call: TapeCall | None) -> Report:
+def explain(name: str, captured: Captured | None, values: Values) -> Report:
     tally, report = Tally(), Report(lambda: tally)
-    if call is None:
+    if captured is None:
         tally.left["forward", name, "see 'What does not fuse' in docs/fusion.md"] = 1
         return report
-    op, values, direction = call.op, call.values, "forward"
+    tape, plans, direction = captured.op.tape, captured.op.plans, "forward"
     try:
-        forward = op.scheduled(builder := PlanBuilder(name, values, is_direct=False))
+        forward = plans.scheduled(builder := PlanBuilder(name, values, is_direct=False))
         _describe(tally, direction, forward.planner, forward.calls)
-        if op.is_differentiable:
-            direction, pairs = "backward", zip(forward.results, op.tape.differentiable, strict=True)
-            grads = tuple(view if has_gradient else None for view, has_gradient in pairs)
-            wanted = tuple(
-                n for n, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad
+        if any(tape.differentiable):
+            direction, count = "backward", len(tape.kinds)
+            inputs = forward.planner.sized.arguments[: tape.count]
+            sizes = (
+                math.prod(x.shape) * x.dtype.itemsize
+                for x in (*builder.specs[:count], *forward.results)
+                if x
             )
-            trace, sizes = op.trace(values, grads, wanted)
-            given: list[GraphArgument] = [*forward.planner.sized.arguments[: op.count], *grads]
-            count, kept = len(given), [*forward.key, *forward.planner.kept]
-            backward = scheduled_backward(builder, trace.graph, given + kept, count, wanted, sizes)
+            read = read_by_backward(
+                plans.whole_backward(builder.specs).graph, count, dict(enumerate(sizes))
+            )
+            grads = [x if tape.differentiable[n] else None for n, x in enumerate(forward.results)]
+            saved = [x if n in read else None for n, x in enumerate(forward.results, count)]
+            wanted = [n for n, kind in enumerate(tape.kinds) if kind.requires_grad]
+            given = [*inputs, *grads, *saved, *forward.planner.kept]
+            backward = plans.scheduled_backward(builder, given, wanted)
             _describe(tally, direction, backward.planner, backward.calls)
     except Unsupported as refusal:
         tally.left[direction, name, str(refusal)] = 1

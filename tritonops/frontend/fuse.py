@@ -3,23 +3,24 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..compat.dispatcher import pytree
-from ..dispatch.builtin import call
 from ..dispatch.foreach import by_output, members_of
-from ..dispatch.op import FastPath
 from ..dispatch.outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
+from ..ir.tensors import TensorSpec
+from ..recorder.places import Caller, Place, new_place, new_policy
+from ..recorder.tape_op import TapeOp
+from ..recorder.teacher import Captured
 from ..report import Report
-from ..runtime import router
 from ..runtime.plan import Values
-from .capture.finder import Repeat, TapeFinder
-from .capture.pure import MISSING
+from ..runtime.torch_state import requires_grad
 from .explain import explain
+from .function_policy import FunctionPolicy
 
 
 def fuse(function: Callable[..., Any]) -> "FusedOp":
@@ -33,14 +34,34 @@ def fuse(function: Callable[..., Any]) -> "FusedOp":
     return FusedOp(function)
 
 
+class TapeCall(NamedTuple):
+    """A call that has been recorded and not run. Its tensor arguments are its first values."""
+
+    captured: Captured
+    values: Values
+    structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
+    results: Sequence[TensorSpec]
+    keeps: bool  # the function has kept a tensor that it computed
+
+    @property
+    def op(self) -> TapeOp:
+        return self.captured.op
+
+
+class Made(NamedTuple):
+    """The result of a call that was more than one region, and so has been run."""
+
+    result: Any
+
+
 class FusedOp:
     """What `fuse` returns. Call it with the function's arguments, and `out=` if wanted."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._fuses = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._finder = TapeFinder(function, self._name)
-        self._fast_path: FastPath | None = None  # for a pure function
+        self._place: Place | None = None
+        self._call: Caller | None = None
         # Any other op that a class holds is called as it is, with no object.
         names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
         self._is_method = names[:1] == ["self"]
@@ -50,78 +71,72 @@ class FusedOp:
         return _Method(self, instance) if self._is_method and instance is not None else self
 
     def __call__(self, /, *args: Any, out: Out = None, **kwargs: Any) -> Any:
-        outs = () if out is None else as_outs(self._name, out)
-        values, keywords = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
-        if is_dynamo_compiling():
-            return self._eagerly(values, keywords, outs)
-        given, form = values + outs, (keywords, len(outs))
-        if (
-            self._fast_path
-            and (results := self._fast_path(None, given, form)) is not NotImplemented
-        ):
-            return results
-        if (recorded := self._finder.find(values, keywords)) is None:
-            return self._eagerly(values, keywords, outs)
-        op, inputs, structure, repeat, _ = recorded
-        # The function may turn gradients on for itself.
-        with torch.set_grad_enabled(op.is_differentiable or torch.is_grad_enabled()):
-            results = op(inputs + outs, op.options(inputs))
-        if op.tape.repeated and not outs:
-            results = [results] if isinstance(results, torch.Tensor) else list(results)
-            for n, earlier in op.tape.repeated.items():
-                results[n] = (*inputs[: op.tape.given], *results)[earlier]
-        elif repeat and (native := router.native()):
-            self._fast_path = self._fast_path or native.fast_path(True)
-            route = functools.partial(self._route, repeat, inputs + outs, len(values))
-            native.teach(self._fast_path, given, form, route)
-        return self._arranged(results, structure)
+        if out is not None:
+            return self._into(as_outs(self._name, out), args, kwargs)
+        if is_dynamo_compiling() or not (self._call or self._start()):
+            return self._fuses(*args, **kwargs)
+        return self._call(self._fuses, args, kwargs)  # type: ignore[misc]
 
-    def _route(self, repeat: Repeat, inputs: Values, count: int) -> router.Route | None:
-        """The tape's route, for the function's own `count` arguments and then `out=`."""
-        op, tensors, numbers, structure, bindings = repeat
-        arranged = self._arranged(tuple(range(len(op.tape.results))), structure)
-        is_flat_tuple = type(arranged) is tuple and arranged == tuple(range(max(len(arranged), 2)))
-        if not (arranged == 0 or is_flat_tuple) or op.is_differentiable > torch.is_grad_enabled():
-            return None
-        outs = range(count, count + len(inputs) - len(tensors) - len(numbers))
-        own = {
-            "op": op,
-            "options": op.options(inputs),
-            "sources": [*tensors, *zip(numbers), *outs],
-            "bindings": [(h, name, None if v is MISSING else (v,)) for h, name, v in bindings],
-        }
-        return (route := op.route(inputs, op.options(inputs))) and route | own
+    def _start(self) -> Place | None:
+        if self._place is None and (policy := new_policy(FunctionPolicy(self._name), True)):
+            self._place = new_place(policy)
+            self._call = self._place.function_caller()
+        return self._place
 
-    def _arranged(self, results: Any, structure: pytree.TreeSpec | None) -> Any:
-        leaves = [results] if isinstance(results, torch.Tensor) else results
-        return leaves[0] if structure is None else structure.unflatten(leaves)
+    def _capture(self, args: Values, kwargs: Mapping[str, Any] = {}) -> TapeCall | Made:
+        if is_dynamo_compiling() or not (place := self._start()):
+            return Made(self._fuses(*args, **kwargs))
+        found = place.capture(self._fuses, args, dict(kwargs), self._flattened)
+        return Made(*found) if len(found) == 1 else TapeCall(*found)
+
+    def _flattened(self, result: object) -> tuple[list[Tensor], pytree.TreeSpec | None]:
+        if isinstance(result, Tensor):
+            return [result], None
+        leaves, structure = pytree.tree_flatten(result)
+        if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise TypeError(f"{self._name} must return tensors to be fused, got {type(result)}")
+        return leaves, structure
+
+    def _into(self, outs: Values, args: Values, kwargs: Mapping[str, Any]) -> Any:
+        require_no_gradient(self._name, (*args, *kwargs.values()), outs)
+        return self._finish(self._capture(args, kwargs), outs)
+
+    def _finish(self, call: TapeCall | Made, outs: Values) -> Any:
+        if isinstance(call, TapeCall):
+            results = call.op(call.values + outs, call.op.options(call.values))
+            return _arranged(results, call.structure)
+        if not outs:
+            return call.result
+        leaves, structure = pytree.tree_flatten(call.result)
+        return pytree.tree_unflatten(copy_out(self._name, tuple(leaves), outs), structure)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The kernels that this call would launch, forward and backward: bytes, IR and source."""
-        return explain(self._name, self._finder.find((*args, *kwargs.values()), tuple(kwargs)))
+        call = self._capture(args, kwargs)
+        return explain(self._name, *(call[:2] if isinstance(call, TapeCall) else (None, ())))
 
     def foreach(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
-        columns, keywords = (*args, *kwargs.values()), tuple(kwargs)
+        columns = *args, *kwargs.values()
         is_several = bool(out) and isinstance(out[0], (list, tuple))
         outs = () if out is None else as_out_lists(self._name, out, len(out) if is_several else 1)
         members, count = members_of(self._name, (*columns, *outs)), len(columns)
         results: list[Any] = [None] * len(members)
         groups: dict[tuple[Any, ...], dict[int, Values]] = {}
         for n, member in enumerate(members):
-            recorded = (
-                None if is_dynamo_compiling() else self._finder.find(member[:count], keywords)
-            )
-            if recorded is None:
-                results[n] = self._eagerly(member[:count], keywords, member[count:])
+            own, named = member[: len(args)], dict(zip(kwargs, member[len(args) :], strict=False))
+            if requires_grad(member):
+                results[n] = self(*own, **named, out=member[count:] or None)
+            elif isinstance(call := self._capture(own, named), Made):
+                results[n] = self._finish(call, member[count:])
             else:
-                shared = recorded.op, recorded.op.options(recorded.values), recorded.structure
-                groups.setdefault(shared, {})[n] = recorded.values + member[count:]
+                shared = call.op, call.op.options(call.values), call.structure
+                groups.setdefault(shared, {})[n] = call.values + member[count:]
         for (op, _, structure), group in groups.items():
             options = op.options(next(iter(group.values())))
             made = op.foreach(tuple(zip(*group.values(), strict=True)), options)
             for n, result in zip(group, made, strict=True):
-                results[n] = self._arranged(result, structure)
+                results[n] = _arranged(result, structure)
         is_several = bool(results) and isinstance(results[0], (list, tuple))
         return by_output(results, len(results[0])) if is_several else results
 
@@ -137,13 +152,10 @@ class FusedOp:
         )
         return name if named is self else (fuse, (self._fuses,))
 
-    def _eagerly(self, values: Values, keywords: Values, outs: Values) -> Any:
-        require_no_gradient(self._name, values, outs)
-        results = call(self._fuses, values, keywords)
-        if not outs:
-            return results
-        leaves, structure = pytree.tree_flatten(results)
-        return pytree.tree_unflatten(copy_out(self._name, tuple(leaves), outs), structure)
+
+def _arranged(results: Any, structure: pytree.TreeSpec | None) -> Any:
+    leaves = [results] if isinstance(results, Tensor) else results
+    return leaves[0] if structure is None else structure.unflatten(leaves)
 
 
 class _Method:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..dispatch.foreach import members_of
+from ..recorder.tape_op import TapeOp
 from ..runtime.plan import Values
-from .fuse import FusedOp
-from .tape_op import TapeOp
+from .fuse import FusedOp, Made
 
 
 def foreach_alike(
@@ -15,22 +15,24 @@ def foreach_alike(
 ) -> None:
     """Each call is its arguments and its `out=` lists. Calls that record one tape share a launch.
 
-    The last arguments are lists of tensors, in each of which all are on one device, and either
-    all have dimensions or none has.
+    The last arguments are lists of tensors. The function must do with each member what it does with
+    the first, as far as their dtypes are the same.
     """
     shared: dict[tuple[TapeOp, Values], list[Values]] = {}
     for args, outs in calls:
         lists = [x for x in args if type(x) is list and x and isinstance(x[0], Tensor)]
         fixed = args[: len(args) - len(lists)]
-        recorded = function._finder.find((*fixed, *[column[0] for column in lists]), ())
+        call = function._capture((*fixed, *[column[0] for column in lists]))
         is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
-        if recorded is None or recorded.reads_layout or is_mixed:
-            for member in members_of(function._name, (*lists, *outs)):
+        if isinstance(call, Made) or call.keeps or call.op.tape.draws or is_mixed:
+            members = members_of(function._name, (*lists, *outs))
+            function._finish(call, members[0][len(lists) :])
+            for member in members[1:]:
                 function(*fixed, *member[: len(lists)], out=member[len(lists) :])
             continue
         first = sum(isinstance(x, Tensor) for x in fixed)
-        columns = *recorded.values[:first], *lists, *recorded.values[first + len(lists) :], *outs
-        shared.setdefault((recorded.op, recorded.op.options(recorded.values)), []).append(columns)
+        columns = *call.values[:first], *lists, *call.values[first + len(lists) :], *outs
+        shared.setdefault((call.op, call.op.options(call.values)), []).append(columns)
     for (op, options), each in shared.items():
         op.foreach(each[0] if len(each) == 1 else _joined(each), options)
 

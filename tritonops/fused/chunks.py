@@ -1,23 +1,29 @@
 """A loss over a linear layer, forward and backward, with one chunk of logits alive at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..dispatch.stages import Backward, Edge, Gradients, attach
 from ..frontend.fuse import fuse
-from ..frontend.tape_op import TapeOp
 from ..ir.tensors import TensorSpec
+from ..passes.tape import Cut
 from ..passes.tracing import RESULT, gradients
-from ..runtime.plan import Keeping, Values, results_and_kept
+from ..recorder.planning import OVERWRITE
+from ..recorder.stages import Derivative, Stage
+from ..recorder.tape_op import Connect, TapeOp
+from ..runtime.native.module import extension
+from ..runtime.plan import Values
 
 # The places of the layer's tensors among all that a loss reads. The bias may be None.
 INPUT, WEIGHT, BIAS = range(3)
 Tensors = Sequence[Tensor | None]
+Gradients = Sequence[Tensor | None]
+Cuts = Mapping[int, Callable[[Tensor], Tensor]]  # for some results: what gives a tensor its history
 
 
 class Slot(NamedTuple):
@@ -30,8 +36,7 @@ class Chunk(NamedTuple):
     rows: slice
     op: TapeOp
     arguments: Values  # the op's after the logits, with a `Slot` for each tensor
-    options: Values
-    first_result: TensorSpec
+    results: Sequence[TensorSpec]
 
     def values(self, logits: Tensor, tensors: Tensors) -> Values:
         return logits, *(tensors[x.place] if type(x) is Slot else x for x in self.arguments)
@@ -59,8 +64,13 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
 
 
 _column_sums = fuse(lambda x, dtype: x.sum(0, dtype=dtype))
-# Zero stays zero, even by the infinite factor of a mean over nothing.
-_scaled = fuse(lambda x, factor, dtype: torch.where(x == 0, x, x * factor).to(dtype))
+
+
+@fuse
+def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Zero stays zero, even by the infinite factor of a mean over nothing."""
+    scaled = torch.where(x == 0, x, x * factor)
+    return x.copy_(scaled) if x.dtype == dtype else scaled.to(dtype)
 
 
 class _Walk:
@@ -91,31 +101,32 @@ class _Walk:
                 torch.addmm(self.bias, self.rows, self.weight.T, out=logits)
             yield chunk, chunk.values(logits, self.tensors)
 
-    def evaluate(self, chunk: Chunk, values: Values, scale: Tensor | None) -> Keeping:
-        """The chunk's results. Given a `scale`, that is pulled back as each row's gradient too."""
+    def evaluate(self, chunk: Chunk, values: Values, scale: Tensor | None) -> tuple[Values, Values]:
+        """The chunk's results, and what is kept for backward.
+
+        Given a `scale`, that is pulled back as each row's gradient too.
+        """
+        first, op = chunk.results[0], chunk.op
         if scale is not None:
-            grads = (scale.to(chunk.first_result.dtype).expand(chunk.first_result.shape),)
-            wanted = (*self._wanted(chunk), RESULT)
-            if both := chunk.op.gradients(values, grads, wanted, overwrites_first=True):
+            grads = (scale.to(first.dtype).expand(first.shape),)
+            if both := _by_kernels(op, (*values, *grads, None), (*self._wanted(chunk), RESULT)):
                 self._pass_on(chunk, values[0], both[:-1])
-                return Keeping(both[-1:], ())
-        results, kept = results_and_kept(chunk.op.untracked(values, chunk.options))
+                return both[-1:], ()
+        made = op.forward_kernels((*values, *chunk.results), ()) or tuple(op.tape.play(values)[0])
+        results, kept = made[: len(chunk.results)], made[len(chunk.results) :]
         if scale is not None:
-            self.pull_back(chunk, values + kept, grads, ())
-        return Keeping(results, kept)
+            self.pull_back(chunk, values, grads, kept, ())
+        return results, kept
 
     def pull_back(
-        self, chunk: Chunk, values: Values, grads: Values, cuts: Sequence[int]
+        self, chunk: Chunk, values: Values, grads: Values, kept: Values, cuts: Sequence[int]
     ) -> Gradients:
         """It returns the gradients of the results that are `cuts`."""
-        wanted = self._wanted(chunk)
-        every = wanted + tuple(chunk.op.count + n for n in cuts)
-        pulled = chunk.op.gradients(values, grads, every, overwrites_first=True)
-        if pulled is None:
-            values = tuple(_leaf(x) if n in wanted else x for n, x in enumerate(values))
-            with torch.enable_grad():
-                results, at_cuts = chunk.op.replay(values, dict.fromkeys(cuts, _leaf))
-            pulled = tuple(gradients(results, grads, [values[n] for n in wanted] + at_cuts, False))
+        wanted, op = self._wanted(chunk), chunk.op
+        every = wanted + tuple(len(op.tape.kinds) + n for n in cuts)
+        given = *values, *grads, *[None] * len(grads), *kept
+        if (pulled := _by_kernels(op, given, every)) is None:
+            pulled = op.pull_back(given, every, lambda n, x: x.detach().requires_grad_(n in every))
         self._pass_on(chunk, values[0], pulled[: len(wanted)])
         return pulled[len(wanted) :]
 
@@ -150,8 +161,14 @@ class _Walk:
             self._add(BIAS, _column_sums(grad, self.sum_dtype))
 
 
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_()
+def _by_kernels(op: TapeOp, values: Values, wanted: Sequence[int]) -> Values | None:
+    """The logits' gradient takes their place, where that is safe."""
+    in_place = op.backward_kernels(values, (*wanted, OVERWRITE)) if 0 in wanted else None
+    return (
+        op.backward_kernels(values, wanted)
+        if in_place is None and RESULT not in wanted
+        else in_place
+    )
 
 
 class ChunkedLoss:
@@ -167,9 +184,10 @@ class ChunkedLoss:
         dtype: torch.dtype,
         leading: torch.Size,
         divisor: Tensor | None,
+        stages: Sequence[Stage],
     ) -> None:
         self.chunks, self.dtype, self.leading, self.divisor = chunks, dtype, leading, divisor
-        self.device_type = chunks[0].first_result.device.type
+        self.stages, self.device_type = stages, chunks[0].results[0].device.type
         self.kept: list[Values] = []
         self.early_grads: dict[int, Tensor] = {}
 
@@ -182,8 +200,8 @@ class ChunkedLoss:
             early = needs if scale is not None else [False] * len(needs)
             walk, parts = _Walk(self.chunks, self.dtype, tensors, early), []
             for chunk, values in walk:
-                results, kept = walk.evaluate(chunk, values, scale)
-                parts.append(results)
+                own, kept = walk.evaluate(chunk, values, scale)
+                parts.append(own)
                 self.kept.append(kept)
             self.early_grads = walk.grads
             joined = [torch.cat(column) for column in zip(*parts, strict=True)]
@@ -191,34 +209,59 @@ class ChunkedLoss:
                 results = [x.reshape((*self.leading, *x.shape[1:])).detach() for x in joined]
             else:
                 results = [joined[0].sum() / self.divisor]
-        stages = chunk.op.feeding(values).stages if any(needs) else ()
-        return attach(self._backward, stages, results, tensors, tensors)
+        self.count = len(tensors)
+        if not any(needs):
+            return results
+        assert extension.module
+        present = [n for n, x in enumerate(tensors) if x is not None]
+        self.present, tracked = present, [place for place, n in enumerate(present) if needs[n]]
+        stages = [self._stage(stage, tracked) for stage in self.stages]
+        derivative = Derivative(stages, range(len(present)), (), None, self._pull_back)
+        return extension.module.attach(derivative, [tensors[n] for n in present], results)  # type: ignore[no-any-return]
 
-    def _backward(self, request: Backward) -> Gradients:
+    def _stage(self, stage: Stage, inputs: list[int]) -> Stage:
+        """One of a chunk's, for the whole call."""
+        count = len(self.chunks[0].op.tape.kinds)
+        own, earlier, below = (
+            [n - count + len(self.present) for n in values if n >= count]
+            for values in (stage.own, stage.earlier, stage.below)
+        )
+        return Stage(own, inputs, earlier, inputs + below)
+
+    def _pull_back(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
+        count, results = len(self.present), len(self.chunks[0].results)
+        saved = dict(zip(self.present, given, strict=False))
+        tensors, grads = [saved.get(n) for n in range(self.count)], given[count:][:results]
+        places = [self.present[n] for n in wanted if n < count]
+        cuts = {n - count: functools.partial(connect, n) for n in wanted if n >= count}
+        found = self._backward(tensors, [n in places for n in range(self.count)], grads, cuts)
+        return *(found[n] for n in places), *found[self.count :]
+
+    def _backward(
+        self, tensors: Tensors, needs: Sequence[bool], given: Gradients, cuts: Cuts
+    ) -> Gradients:
         early, self.early_grads = self.early_grads, {}
-        total_grad = request.grads[0]
+        total_grad = given[0]
         if early and total_grad is not None and not torch.is_grad_enabled():
             return [
-                _scale(early[n], total_grad, tensor.dtype) if n in early else None
-                for n, tensor in enumerate(request.saved)
+                _scaled(early[n], total_grad, x.dtype) if x is not None and n in early else None
+                for n, x in enumerate(tensors)
             ]
         del early
         count = self.chunks[-1].rows.stop
         if self.divisor is None:
-            grads = [x if x is None else self._by_row(x) for x in request.grads]
+            grads = [x if x is None else self._by_row(x) for x in given]
         else:
             assert total_grad is not None
             grads = [(total_grad / self.divisor).expand(count)]
         with torch.autocast(self.device_type, enabled=False):
             if torch.is_grad_enabled():
-                return self._differentiably(request.saved, request.needs, grads, request.cuts)
-            walk, at_cuts = _Walk(self.chunks, self.dtype, request.saved, request.needs), []
+                return self._differentiably(tensors, needs, grads, cuts)
+            walk, at_cuts = _Walk(self.chunks, self.dtype, tensors, needs), []
             for (chunk, values), kept in zip(walk, self.kept, strict=True):
-                pulled = walk.pull_back(
-                    chunk, values + kept, _rows_of(grads, chunk), list(request.cuts)
-                )
+                pulled = walk.pull_back(chunk, values, _rows_of(grads, chunk), kept, list(cuts))
                 at_cuts.append([x if x is None else x.clone() for x in pulled])
-        return [*map(walk.grads.get, range(len(request.needs))), *self._joined(at_cuts)]
+        return [*map(walk.grads.get, range(len(needs))), *self._joined(at_cuts)]
 
     def _by_row(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self.chunks[-1].rows.stop, *tensor.shape[len(self.leading) :])
@@ -231,20 +274,22 @@ class ChunkedLoss:
 
     def _differentiably(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Any],
         needs: Sequence[bool],
         grads: Gradients,
-        cuts: Mapping[int, Edge],
+        cuts: Cuts,
     ) -> Gradients:
         """For a second derivative, which does keep the logits."""
         pairs = zip(tensors, needs, strict=True)
         tensors = [x.view_as(x) if is_needed else x for x, is_needed in pairs]
-        input, weight, bias = (x if x is None else x.to(self.dtype) for x in tensors[: BIAS + 1])
+        input, weight = (x.to(self.dtype) for x in tensors[:BIAS])
+        bias = None if tensors[BIAS] is None else tensors[BIAS].to(self.dtype)
         results, given, at_cuts = list[Tensor](), list[Tensor | None](), list[Tensor]()
-        for chunk, kept in zip(self.chunks, self.kept, strict=True):
+        for chunk in self.chunks:
             values = chunk.values(functional.linear(input[chunk.rows], weight, bias), tensors)
-            stand_ins = {n: self._stand_in(edge, chunk) for n, edge in cuts.items()}
-            own, own_cuts = chunk.op.replay(values + kept, stand_ins)
+            tape = chunk.op.tape
+            stand_ins = [Cut(tape.results[n], self._stand_in(cuts[n], chunk)) for n in cuts]
+            own, own_cuts = tape.play(values, stand_ins)
             results += own
             at_cuts += own_cuts
             given += _rows_of(grads, chunk)
@@ -253,19 +298,16 @@ class ChunkedLoss:
         for_inputs = [next(pulled) if is_needed else None for is_needed in needs]
         return [*for_inputs, *self._joined([[next(pulled) for _ in cuts] for _ in self.chunks])]
 
-    def _stand_in(self, edge: Edge, chunk: Chunk) -> Callable[[Tensor], Tensor]:
+    def _stand_in(
+        self, connect: Callable[[Tensor], Tensor], chunk: Chunk
+    ) -> Callable[[Tensor], Tensor]:
         def rows_of_result(rows: Tensor) -> Tensor:
             whole = rows.new_zeros((*self.leading, *rows.shape[1:]))
             self._by_row(whole)[chunk.rows] = rows.detach()
-            return self._by_row(edge.holding(whole))[chunk.rows]
+            return self._by_row(connect(whole))[chunk.rows]
 
         return rows_of_result
 
 
 def _rows_of(grads: Gradients, chunk: Chunk) -> Values:
     return tuple(grad if grad is None else grad[chunk.rows] for grad in grads)
-
-
-def _scale(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    scaled: Tensor = _scaled(grad, factor, dtype, out=grad if grad.dtype == dtype else None)
-    return scaled

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..compat.dispatcher import pytree
-from ..frontend.fuse import FusedOp, fuse
+from ..compat.dispatcher import excluding_key, pytree
+from ..frontend.fuse import FusedOp, Made, fuse
 from ..runtime.plan import Values
-from ..runtime.replay import Replay
-from ..runtime.torch_state import autocast_dtype, eager_state, requires_grad
+from ..runtime.torch_state import RECORDER, autocast_dtype, eager_state, requires_grad
 from ..schedule.builder import PLAIN_TENSORS
 from .chunks import Chunk, ChunkedLoss, Slot, empty_logits
 
@@ -104,17 +103,12 @@ def _run(
     if is_eager and count and all(x is None or type(x) in PLAIN_TENSORS for x in layer):
         dtype = input.dtype if input.dtype == torch.float64 else autocast_dtype() or input.dtype
         rows = _chunk_rows(count, max(len(weight), 1) * dtype.itemsize, chunk_bytes)
-        logits = empty_logits(input, rows, len(weight), dtype).detach()
-        logits.requires_grad_(requires_grad(layer))
-        if recorded := _record(_fused(loss), logits, layer, args, by_row):
-            del logits
-            chunks, tensors, structure = recorded
-            results = ChunkedLoss(chunks, dtype, leading, divisor).forward(tensors)
-            return (
-                results[0]
-                if structure is None or divisor is not None
-                else structure.unflatten(results)
-            )
+        with excluding_key(RECORDER, True):  # a fused model is not to defer the walk's own calls
+            if recorded := _record(_fused(loss), layer, args, by_row, rows, dtype):
+                chunks, tensors, (stages, structure) = recorded
+                results = ChunkedLoss(chunks, dtype, leading, divisor, stages).forward(tensors)
+                is_single = structure is None or divisor is not None
+                return results[0] if is_single else structure.unflatten(results)
     plain = loss._fuses if isinstance(loss, FusedOp) else loss
     results = plain(functional.linear(*layer), *(by_row.get(n, x) for n, x in enumerate(args)))
     if divisor is not None:
@@ -132,12 +126,19 @@ def _chunk_rows(count: int, row_bytes: int, chunk_bytes: int | None) -> int:
 
 
 def _record(
-    loss: FusedOp, logits: Tensor, layer: Values, args: Values, by_row: dict[int, Tensor]
-) -> tuple[list[Chunk], list[Tensor | None], pytree.TreeSpec | None] | None:
-    """The chunks, all the tensors that they read, and the structure of the loss's result.
+    loss: FusedOp,
+    layer: Values,
+    args: Values,
+    by_row: dict[int, Tensor],
+    size: int,
+    dtype: torch.dtype,
+) -> tuple[list[Chunk], list[Tensor | None], Values] | None:
+    """The chunks, all the tensors that they read, and its results' stages and structure.
 
-    None if PyTorch must run the loss. `logits` has the layout of a whole chunk's.
+    None if the loss cannot be run by chunks. A whole one has `size` rows.
     """
+    logits = empty_logits(layer[0], size, len(layer[1]), dtype)
+    is_tracked = requires_grad(layer)
     chunks, tensors, slots = list[Chunk](), list(layer), dict[int, Slot]()
     pieces = {n: x.split(len(logits)) for n, x in by_row.items()}
 
@@ -150,20 +151,17 @@ def _record(
     count = len(layer[0])
     for number, first in enumerate(range(0, count, len(logits))):
         rows = slice(first, min(first + len(logits), count))
-        own_logits = logits[: rows.stop - first].detach().requires_grad_(logits.requires_grad)
+        own_logits = logits[: rows.stop - first].detach().requires_grad_(is_tracked)
         own_args = [pieces[n][number] if n in pieces else x for n, x in enumerate(args)]
-        if (call := loss._finder.find((own_logits, *own_args), ())) is None:
+        call = loss._capture((own_logits, *own_args))
+        if isinstance(call, Made) or call.keeps:
             return None
-        options = call.op.options(call.values)
-        if not isinstance(replay := call.op.find(call.values, options, False), Replay):
-            return None
-        results = replay.plan.allocated_results()
+        results, shared = call.results, (call.captured.stages, call.structure)
         if any(result.shape[:1] != own_logits.shape[:1] for result in results):
             got = ", ".join(str(list(result.shape)) for result in results)
             raise RuntimeError(
                 f"linear_loss: loss must give one value a row, got {got} for {len(own_logits)} rows"
             )
-        structure = call.structure
         arguments = tuple(slot(x) if isinstance(x, Tensor) else x for x in call.values[1:])
-        chunks.append(Chunk(rows, call.op, arguments, options, results[0]))
-    return chunks, tensors, structure
+        chunks.append(Chunk(rows, call.op, arguments, results))
+    return chunks, tensors, shared

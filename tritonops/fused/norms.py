@@ -1,7 +1,4 @@
-"""Norms and softmaxes, with the signatures and results of `torch.nn.functional`.
-
-Each hands plain numbers to a pure function, so that a call costs one launch's host time.
-"""
+"""Norms and softmaxes, with the signatures and results of `torch.nn.functional`."""
 
 from collections.abc import Sequence
 

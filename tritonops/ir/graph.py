@@ -219,6 +219,7 @@ class Graph:
     results: tuple[Result | None, ...]  # None for a gradient that does not exist
     # Reductions and matmuls, which forward may keep for backward. Both have them in one order.
     costly: tuple[int, ...] = ()
+    recomputed: tuple[int, ...] = ()  # in backward, the nodes of forward's results
     inlines: bool = True  # its literals. If they may change, they are given at launch instead
 
     @property

@@ -42,9 +42,20 @@ def sliced(
     shape: Ints, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Mapping:
     dims, dim = _same(shape), dim % len(shape)
-    taken = range(shape[dim])[start:end:step]
-    dims[dim] = Dim(len(taken), {dim: step})
-    return Mapping(dims, {dim: taken.start})
+    first, last = bounds(shape[dim], start, end)
+    dims[dim] = Dim(-((first - last) // step), {dim: step})
+    return Mapping(dims, {dim: first})
+
+
+def bounds(length: int, start: int | None, end: int | None) -> tuple[int, int]:
+    """Of a slice. Unlike `slice.indices`, this takes symbols."""
+
+    def clamped(bound: int) -> int:
+        bound = bound + length if bound < 0 else bound
+        return 0 if bound < 0 else length if bound > length else bound
+
+    first, last = clamped(start or 0), length if end is None else clamped(end)
+    return first, first if last < first else last
 
 
 def select(shape: Ints, dim: int, index: int) -> Mapping:

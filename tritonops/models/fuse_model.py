@@ -2,17 +2,20 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import nn
 
 from ..report import Report, Tally, all_layers
-from ..runtime.device import device_type
-from ..runtime.native import observers
+from .policy import model_policy
 from .wrapper import Forward, forward_of
 
 Selector = str | type[nn.Module]
+_ONE_CALL = {
+    x.forward for x in (nn.Module, nn.Identity, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+}
 
 
 def fuse_model(
@@ -32,19 +35,17 @@ def fuse_model(
     included = modules.keys() if include is None else _selected("include", include, modules)
     excluded = _selected("exclude", exclude, modules)
     _undo(modules.values())
-    if device_type():
-        observers.prepare()
+    model_policy()  # which waits for the C++ module
     tally, vocabularies = Tally(), _vocabularies(modules.values())
     for name, module in modules.items():
-        if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, torch.jit.ScriptModule) or _has_nothing_to_fuse(module, vocabularies):
             continue
         reason = "excluded" if name in excluded else None if name in included else "not included"
-        reason = reason or _holds_weights(module)
         note = f"called as it is: {all_layers(name) or 'the model'}: {reason}"
         if reason and note not in tally.notes:
             tally.notes.append(note)
         Forward(module, name, reason, vocabularies, tally).install()
-    return Report(lambda: tally, functools.partial(_undo, list(modules.values())))
+    return Report(tally.up_to_date, functools.partial(_undo, weakref.WeakSet(modules.values())))
 
 
 def _undo(modules: Iterable[nn.Module]) -> None:
@@ -53,13 +54,11 @@ def _undo(modules: Iterable[nn.Module]) -> None:
             forward.remove()
 
 
-def _holds_weights(module: nn.Module) -> str | None:
-    """A layer of someone's own, such as a quantised one, may hand its input to any native code."""
-    own = *module.parameters(recurse=False), *module.buffers(recurse=False)
-    is_leaf = next(module.children(), None) is None
-    is_packed = any(x.ndim > 1 and not x.is_floating_point() for x in own)
-    is_subclass = any(type(x) not in (nn.Parameter, torch.Tensor) for x in own)
-    return "its weights are packed" if is_leaf and (is_packed or is_subclass) else None
+def _has_nothing_to_fuse(module: nn.Module, vocabularies: Collection[int]) -> bool:
+    """Such modules are half of a model's, and standing in for a `forward` costs host time."""
+    forward = type(module).forward
+    is_plain_linear = forward is nn.Linear.forward and module.out_features not in vocabularies
+    return "forward" not in vars(module) and (forward in _ONE_CALL or is_plain_linear)
 
 
 def _vocabularies(modules: Iterable[nn.Module]) -> set[int]:

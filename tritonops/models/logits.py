@@ -1,191 +1,218 @@
 """A cross-entropy of deferred logits goes through `linear_loss`, and leaves them deferred."""
 
-import functools
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..compat.dispatcher import no_torch_function
-from ..compat.tensors import version_of
-from ..dispatch.stages import Edge
+from ..compat.autograd import gradient_hooks, retains_graph
+from ..dispatch.gradients import Context
 from ..fused.linear import total_linear_loss
 from ..fused.losses import fused_count, token_losses, widened
-from ..passes.tape import name_of
 from ..passes.tracing import gradients
-from ..runtime.native.observers import is_observed
-from ..runtime.torch_state import autocast_dtype
-from .deferred import Call, Deferred, release
-from .groups import Group
-from .outcomes import Outcome
-from .surroundings import unprofiled
+from ..recorder.graphs import Calls, Held, Recorded
+from ..recorder.programs import ProgramBuilder, Step, StepKind
+from ..report import label_of
+from ..runtime.native.module import extension
+from ..runtime.plan import Values
 
-_RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
+SPARED = "linear, with no logits stored"
+STORED = "its logits were read, or no plain cross-entropy took them"
+_RESHAPES = {"view", "reshape"}
+_SAME_ON_ROWS = {"flatten", "contiguous", "squeeze", "unsqueeze", "alias"}
+_MEAN, _SUM = 1, 2
 
 
-def loss_of(
-    input: Deferred,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: Any = None,
-    ignore_index: int = -100,
-    reduce: Any = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    """`functional.cross_entropy`, or None unless the logits are made row by row from a matmul."""
-    group, chain = input.group, _chain(input.source[0])
-    is_usual = input.ndim == 2 and size_average is None and reduce is None
-    if not chain or not is_usual or target.is_floating_point() or reduction == "none":
-        return None
-    matmul, steps = chain[0], []
-    hidden, linear_weight, *bias = matmul.tensors
-    for call in chain[1:]:
-        outcome = call.outcome
-        if _name(call) in _RESHAPES:
-            hidden = hidden.reshape(*outcome.results[0].shape[:-1], -1)
-        elif outcome.is_view:
-            (hidden,) = outcome.play([hidden])
+def make_heads(builder: ProgramBuilder) -> None:
+    """Each by its loss if it can be, and otherwise by PyTorch."""
+    graph = builder.graph
+    for n in builder.pending(builder.wanted):
+        if chain := _chain_to_loss(builder, n):
+            _make_loss(builder, chain, n)
+    heads = [n for n in builder.pending(builder.wanted) if graph[n].outcome.is_head]
+    builder.replay(heads, STORED)
+
+
+def _chain_to_loss(builder: ProgramBuilder, loss: int) -> list[int]:
+    """From a head to a loss's input, if each takes a row to a row and nothing else needs it."""
+    graph = builder.graph
+    outcome, inputs, results, _ = graph[loss]
+    if outcome.entry.name != "cross_entropy_loss" or outcome.ranks[0] != 2:
+        return []
+    operand, *labels = inputs
+    is_total = outcome.entry.arguments[3] in ((None, _MEAN), (None, _SUM))
+    has_indices = not graph.specs[labels[0]].dtype.is_floating_point
+    if not is_total or not has_indices or not _reads_a_head(builder, [operand]):
+        return []
+    chain = [graph.makers[operand]]
+    while not (call := graph[chain[0]]).outcome.is_head:
+        sources = {x for x in call.inputs if _reads_a_head(builder, [x])}
+        if len(sources) != 1 or not _keeps_rows(graph, call, source := sources.pop()):
+            return []
+        chain.insert(0, graph.makers[source])
+    _, weight, *bias = (graph.guarded[x] for x in call.inputs)
+    is_plain = all(x.shape == weight.shape[:1] for x in bias) and 1 not in weight.shape
+    is_plain &= call.outcome.entry.state == outcome.entry.state
+    after = [x for x in builder.wanted if loss in graph.ancestors([x])]
+    is_needed = chain[0] in graph.ancestors(after, {*builder.done, *results})
+    is_hooked = any(graph.held[graph[n].results[0]] == Held.BY_NODE for n in chain)
+    return [] if not is_plain or is_needed or is_hooked or _reads_a_head(builder, labels) else chain
+
+
+def _reads_a_head(builder: ProgramBuilder, operands: Sequence[int]) -> bool:
+    return any(builder.graph[n].outcome.is_head for n in builder.pending(operands))
+
+
+def _keeps_rows(graph: Calls, call: Recorded, source: int) -> bool:
+    outcome, name = call.outcome, call.outcome.entry.name
+    before, after = graph.guarded[source].shape, graph.guarded[call.results[0]].shape
+    if len(call.results) > 1 or not after or after[-1] != before[-1] or outcome.draws:
+        return False
+    if name in _RESHAPES or name in _SAME_ON_ROWS:
+        return outcome.results[0].dtype == outcome.kinds[0].dtype
+    if outcome.is_view:
+        is_cut = name in ("slice", "select", "narrow")
+        return is_cut and outcome.entry.arguments[1] not in ((None, -1), (None, len(before) - 1))
+    are_rows = all(x == source or len(graph.specs[x].shape) < 2 for x in call.inputs)
+    return outcome.is_pointwise and after == before and are_rows
+
+
+def _make_loss(builder: ProgramBuilder, chain: list[int], loss: int) -> None:
+    graph = builder.graph
+    calls = [graph[n] for n in (*chain, loss)]
+    logits = [call.results[0] for call in calls[:-1]]
+    inputs = [x for x in dict.fromkeys(x for call in calls for x in call.inputs) if x not in logits]
+    builder.wanted = [*builder.wanted, *inputs]
+    builder.make(inputs)
+    builder.replay(builder.pending(inputs))  # the views among them
+    held = [x for x in logits if graph.held[x] and graph.specs[x].requires_grad]
+    scalars = [n for call in calls for n in call.scalars]
+    function = _Loss(calls, inputs, held, scalars)
+    step = Step(
+        StepKind.PYTHON, [loss], inputs + held, scalars, calls[-1].results, function=function
+    )
+    builder.steps.append(step)
+    builder.done.update(step.results)
+    builder.wanted = [x for x in builder.wanted if chain[0] not in builder.pending([x])]
+    builder.label([loss])
+    builder.labels[chain[0]] = label_of(SPARED), 0
+    working = [call for call in calls[1:-1] if not call.outcome.is_view]
+    builder.bytes_saved += builder.bytes_of(
+        x for call in working for x in (*call.inputs, *call.results)
+    )
+
+
+class _Bound(NamedTuple):
+    """A call with all its values but the logits, which are None."""
+
+    call: Recorded
+    values: Values
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return self.call.outcome.play(tuple(logits if x is None else x for x in self.values))[0]
+
+
+@dataclass(frozen=True)
+class _Loss:
+    calls: Sequence[Recorded]  # from the head to the loss
+    inputs: Sequence[int]
+    held: Sequence[int]  # the logits that the user can look at
+    scalars: Sequence[int]
+
+    def __call__(self, *values: Tensor) -> Tensor:
+        count = len(self.inputs) + len(self.held)
+        tensors = dict(zip(self.inputs, values, strict=False))
+        scalars = dict(zip(self.scalars, values[count:], strict=True))
+        head, *chain, loss = (_bound(call, tensors, scalars) for call in self.calls)
+        total = _chunked(head, chain, loss).to(loss.call.outcome.results[0].dtype)
+        if not self.held:
+            return total
+        rest = [*chain, loss][[call.results[0] for call in self.calls].index(self.held[-1]) :]
+        return _through_logits(total, rest, *values[len(self.inputs) : count])  # type: ignore[no-any-return]
+
+
+def _bound(call: Recorded, tensors: Mapping[int, Tensor], scalars: Mapping[int, object]) -> _Bound:
+    return _Bound(call, (*map(tensors.get, call.inputs), *map(scalars.get, call.scalars)))
+
+
+def _chunked(head: _Bound, chain: Sequence[_Bound], loss: _Bound) -> Tensor:
+    hidden, linear_weight, *bias = head.values
+    steps = []
+    for step in chain:
+        outcome = step.call.outcome
+        if outcome.entry.name in _RESHAPES:
+            hidden = hidden.reshape(*step.values[1:-1], hidden.shape[-1])
+        elif outcome.is_view or outcome.entry.name in _SAME_ON_ROWS:
+            hidden = step(hidden)
         else:
-            steps.append((outcome, [None if type(x) is tuple else x for x in call.inputs]))
-    count = fused_count(target, weight, ignore_index) if reduction == "mean" else None
-    args = target, steps, (weight,), ignore_index, label_smoothing
-    loss = total_linear_loss(
+            steps.append(step)
+    _, target, *weights, ignored, smoothing = loss.values
+    weight, is_mean = (
+        weights[0] if weights else None,
+        loss.call.outcome.entry.arguments[3] == (None, _MEAN),
+    )
+    count = fused_count(target, weight, ignored) if is_mean else None
+    args = target, steps, (weight,), ignored, smoothing
+    return total_linear_loss(
         cross_entropy, count, hidden, linear_weight, *args, linear_bias=bias[0] if bias else None
     )
-    if input.requires_grad:
-        plain = functools.partial(
-            functional.cross_entropy,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-        )
-        with unprofiled():
-            loss = _through_logits(loss, input, chain, plain, target, weight)
-    _outlive(group, loss)
-    tally = group.batch.tally
-    tally.fused[matmul.module, "linear, with no logits stored"] += 1
-    tally.bytes_saved += sum(
-        spec.distinct_bytes for outcome, _ in steps for spec in (*outcome.inputs, *outcome.results)
-    )
-    return loss
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    steps: Sequence[_Bound],
+    weight: tuple[Tensor | None],
+    ignored: int,
+    smoothing: float,
+) -> Tensor:
+    for step in steps:
+        logits = step(logits)
+    return token_losses(widened(logits), target, weight[0], ignored, smoothing)
 
 
 class _ThroughLogits(torch.autograd.Function):
     """The loss's gradient goes by the chunks, or by the logits if anyone looks at theirs."""
 
     @staticmethod
-    def forward(
-        ctx: Any, loss: Tensor, logits: Tensor, chain: list[Call], plain: Any, *labels: Any
-    ) -> Tensor:
-        ctx.call, ctx.plain = chain[-1], plain
-        with torch.enable_grad():
-            ctx.logits = Edge(logits)
-        ctx.save_for_backward(*labels)
+    def forward(ctx: Context, loss: Tensor, rest: Sequence[_Bound], *held: Tensor) -> Tensor:
+        ctx.rest, ctx.held = rest, held  # saving them would let a hook ask for their memory
+        ctx.save_for_backward(*(x for step in rest for x in step.values if isinstance(x, Tensor)))
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        labels, is_differentiated = ctx.saved_tensors, torch.is_grad_enabled()
-        last = release(ctx)
-        assert last, "or reading the saved tensors would have failed"
-        chain = _chain_behind(last)
-        edges = [[type(x) for x in call.inputs].index(tuple) for call in chain[:0:-1]]
-        # Logits that nobody has read cannot have been hooked or asked for.
-        is_read = any(call.is_made for call in chain)
-        if not is_differentiated and not (is_read and is_observed(1, *edges)):
-            return grad, *[None] * 5
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # which raises if they have changed, or on a second pass
+        rest, held, is_differentiated = ctx.rest, ctx.held, torch.is_grad_enabled()
+        if not retains_graph():
+            ctx.rest = ctx.held = ()
+        if not is_differentiated and not any(map(_is_observed, held)):
+            return grad, None, *[None] * len(held)
         with torch.enable_grad():
-            (values,) = last.outcome.play(last.values({}))
-            logits = ctx.logits.holding(values).view_as(values)
-            loss = ctx.plain(widened(logits), *labels)
-        return None, *gradients([loss], [grad.to(loss)], [logits], is_differentiated), *[None] * 4
+            loss = logits = held[-1].view_as(held[-1])
+            for step in rest:
+                loss = step(loss)
+        return (
+            None,
+            None,
+            *[None] * len(held[1:]),
+            *gradients([loss], [grad], [logits], is_differentiated),
+        )
 
 
 _through_logits = _ThroughLogits.apply
 
 
-def _chain_behind(call: Call) -> list[Call]:
-    sources = [x[0] for x in call.inputs if type(x) is tuple]
-    return [*_chain_behind(sources[0]), call] if sources else [call]
+def _is_observed(logits: Tensor) -> bool:
+    assert extension.module
+    hooks = gradient_hooks(logits)
+    is_hooked = not all(map(_only_tells_the_time, hooks or ()))
+    return is_hooked or extension.module.is_observed(logits, hooks is not None)
 
 
-def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    steps: Sequence[tuple[Outcome, Any]],
-    weight: Any,
-    ignored: int,
-    smoothing: float,
-) -> Tensor:
-    for outcome, inputs in steps:
-        (logits,) = outcome.play([logits if x is None else x for x in inputs])
-    return token_losses(widened(logits), target, weight[0], ignored, smoothing)
-
-
-def _name(call: Call) -> str:
-    return name_of(call.outcome.entry.function)
-
-
-def _chain(call: Call) -> list[Call]:
-    """From a matmul to this call, if each call between takes a row of logits to a row."""
-    chain = [call]
-    while not call.outcome.is_matmul:
-        sources = {x for x in call.inputs if type(x) is tuple}
-        if len(sources) != 1 or not _keeps_rows(call):
-            return []
-        chain.append(call := sources.pop()[0])
-    is_plain = all(bias.shape == call.tensors[1].shape[:1] for bias in call.tensors[2:])
-    return chain[::-1] if is_plain and call.outcome.entry.autocast == autocast_dtype() else []
-
-
-def _keeps_rows(call: Call) -> bool:
-    outcome = call.outcome
-    before = next(
-        spec.shape for spec, x in zip(outcome.inputs, call.inputs, strict=True) if type(x) is tuple
-    )
-    after = outcome.results[0].shape
-    if len(outcome.results) > 1 or not after or after[-1] != before[-1]:
-        return False
-    if _name(call) in _RESHAPES:
-        return True
-    if outcome.is_view:
-        return _name(call) == "__getitem__" and _spares_last(
-            outcome.entry.arguments[1], len(before)
-        )
-    return outcome.is_pointwise and after == before and all(x.ndim < 2 for x in call.tensors)
-
-
-def _spares_last(index: Any, rank: int) -> bool:
-    """Whether an index, as on a tape, takes all of the last dimension."""
-    items = index[1:] if type(index) is tuple and index[0] is tuple else (index,)
-    everything = slice, (None, None), (None, None), (None, None)
-    is_short = len(items) < rank and (None, ...) not in items
-    return is_short or items[-1] in (everything, (None, ...))
-
-
-def _outlive(group: Group, loss: Tensor) -> None:
-    """Whoever reads the logits after the weights have changed must get what they were."""
-    group.outlives_batch, reference = True, weakref.ref(group)
-
-    def snapshot(*_: Any) -> None:
-        with no_torch_function(), torch.enable_grad():
-            for call in group.calls if (group := reference()) else ():
-                first = int(call.outcome.is_matmul)  # the hidden states stay as they are
-                if any(map(may_change, call.inputs[first:])):
-                    call.require_unchanged()
-                    own: Any = call.inputs[first:]
-                    call.inputs[first:] = [x.clone() if may_change(x) else x for x in own]
-                    call.versions = [version_of(x) for x in call.tensors]
-
-    def may_change(x: Any) -> bool:
-        return type(x) is not tuple and (x.requires_grad or is_sharded)
-
-    # Sharding frees gathered weights as forward ends. Otherwise an update comes after backward.
-    if is_sharded := torch.distributed.is_available() and torch.distributed.is_initialized():
-        snapshot()
-    elif loss.grad_fn:
-        loss.grad_fn.register_hook(snapshot)
+def _only_tells_the_time(hook: Callable[..., object]) -> bool:
+    """FSDP hooks every output, to learn when backward begins. It reads no gradient."""
+    module = getattr(getattr(hook, "func", hook), "__module__", "")
+    return str(module).startswith("torch.distributed.fsdp")

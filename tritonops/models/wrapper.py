@@ -1,41 +1,33 @@
 """What stands in for a module's `forward`."""
 
+import copy
 import functools
 import inspect
-import threading
+import weakref
 from collections.abc import Collection
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..compat.dispatcher import has_function_mode
-from ..compat.jit import INTERPRETED
-from ..compat.tensors import REPLICATE, replica_of
-from ..compat.tracers import dynamo_callback
+from ..compat.tensors import REPLICATE, replica_of, with_own_children
+from ..recorder.places import Caller, new_place
 from ..report import Tally
-from ..runtime.device import device_type
-from ..runtime.plan import Values
-from ..runtime.torch_state import eager_state
-from .barriers import barriers
-from .surroundings import has_users_mode
-from .watcher import Watcher
+from .policy import model_policy
 
-
-class _Thread(threading.local):
-    watcher: Watcher | None = None
-    is_plain = False  # the outermost module has chosen to run as it is
-
-
-_thread = _Thread()
+UNAVAILABLE = "there is no GPU, or no C++ compiler"
+_STORED = "name", "reason", "vocabularies", "tally", "inner"
+_UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
 
 
 class Forward:
     """A module with a `reason` runs as it is, though what it does to tensors is still watched.
 
-    Pickles of fused models hold these fields: see `stored`.
+    It refers to its module weakly, so that a model is freed when it is dropped. For what pickles
+    hold, see `stored`.
     """
+
+    _call: Caller | None = None
 
     def __init__(
         self,
@@ -45,35 +37,66 @@ class Forward:
         vocabularies: Collection[int],
         tally: Tally,
     ) -> None:
-        self.module, self.name, self.reason = module, name, reason
+        self._module, self.name, self.reason = weakref.ref(module), name, reason
         self.vocabularies, self.tally = vocabularies, tally
         self.inner = vars(module).get("forward")  # if the module has one that its class has not
 
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("fuse_model: this is the forward of a module that has been freed")
+        return module
+
     def __reduce__(self) -> tuple[object, ...]:
-        return fused_forward, (), vars(self)
+        return fused_forward, (), {"module": self.module} | {x: vars(self)[x] for x in _STORED}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({name: fields[name] for name in _STORED})
+        self._module = weakref.ref(fields["module"])
+        self._install_protocols()
 
     def install(self) -> None:
         vars(self.module).update({"forward": self, REPLICATE: self.replicate})
+        self._install_protocols()
+
+    def _install_protocols(self) -> None:
+        vars(self.module).update(zip(_UNSTORED, (self.module_state, self.for_script), strict=True))
 
     def remove(self) -> None:
-        own, self.reason = vars(self.module), "undone"  # in case another has wrapped this
-        own.pop(REPLICATE, None)
-        if own.get("forward") is self:
-            del own["forward"]
-            own.update({"forward": self.inner} if self.inner else {})
+        self.reason, self._call = "undone", None  # in case another has wrapped this
+        self._take_out_of(vars(self.module))
+
+    def _take_out_of(self, attributes: dict[str, Any]) -> None:
+        for name in (REPLICATE, *_UNSTORED):
+            attributes.pop(name, None)
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            attributes.update({"forward": self.inner} if self.inner else {})
+
+    def module_state(self) -> object:
+        """A shallow copy would share this, and so run the first module. It is plain instead."""
+        state = type(self.module).__getstate__(self.module)
+        if not isinstance(state, dict):
+            return state
+        shallow = _ShallowState(state)
+        shallow.whole = {name: value for name, value in state.items() if name not in _UNSTORED}
+        self._take_out_of(shallow)
+        return shallow
+
+    def for_script(self) -> nn.Module:
+        """`torch.jit.script` compiles the class's own `forward`."""
+        plain = copy.copy(self.module)
+        return with_own_children(getattr(plain, "__prepare_scriptable__", lambda: plain)())
 
     def replicate(self) -> nn.Module:
         """For `nn.DataParallel`, whose replicas would otherwise run the first module."""
         replica = replica_of(self.module)
         if vars(replica).get("forward") is self:
-            vars(replica)["forward"] = self.inner
-            Forward(replica, self.name, self.reason, self.vocabularies, self.tally).install()
+            self._take_out_of(vars(replica))
+            own = Forward(replica, self.name, self.reason, self.vocabularies, self.tally)
+            own._call = self._call or self._start()
+            own.install()
         return replica
-
-    def plain(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.inner is not None:
-            return self.inner(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
 
     @property
     def _bound(self) -> Any:
@@ -100,34 +123,32 @@ class Forward:
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _thread.is_plain or dynamo_callback():
-            return self.plain(*args, **kwargs)
-        # It is off while a backward pass that the model's own code began recomputes a checkpoint.
-        if (watcher := _thread.watcher) and has_function_mode():
-            return watcher.run(self, args, kwargs)
-        try:
-            if reason := self._stands_aside((*args, *kwargs.values())):
-                self.tally.left[self.name, "forward", reason] += 1
-                _thread.is_plain = True
-                return self.plain(*args, **kwargs)
-            _thread.watcher = Watcher()
-            with barriers(_run_all), _thread.watcher:
-                return _thread.watcher.run(self, args, kwargs)
-        finally:
-            _thread.watcher, _thread.is_plain = watcher, False
+        if (function := self.inner) is None:
+            module = self.module if (module := self._module()) is None else module
+            function, args = type(module).forward, (module, *args)
+        if is_dynamo_compiling() or not (call := self._call or self._start()):
+            return function(*args, **kwargs)
+        return call(function, args, kwargs)
 
-    def _stands_aside(self, values: Values) -> str | None:
+    def _start(self) -> Caller | None:
         if self.reason == "undone":
-            return self.reason
-        if INTERPRETED or device_type() is None:
-            return "there is no GPU"
-        if eager_state() is None or has_users_mode():
-            return "it is being traced, transformed or watched by a mode"
-        first = next((x for x in values if isinstance(x, Tensor) and not x.is_nested), None)
-        is_one_token = first is not None and first.ndim in (2, 3) and first.shape[1] == 1
-        if is_one_token and not torch.is_grad_enabled():
-            return "it decodes one token, which waits for the host and not for memory"
-        return None
+            return None
+        if (policy := model_policy()) is None:
+            self.tally.left["", "forward", UNAVAILABLE] += 1
+            return None
+        place = new_place(policy, self.reason is not None, self.vocabularies)
+        self.tally.counters.append((self.name, place.counts))
+        self._call = place.module_caller()
+        return self._call
+
+
+class _ShallowState(dict[str, Any]):
+    """A deep copy or a pickle of it is the `whole`."""
+
+    whole: dict[str, Any]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return dict, (), None, None, iter(self.whole.items())
 
 
 def fused_forward() -> Forward:
@@ -139,8 +160,3 @@ def forward_of(module: nn.Module) -> Forward | None:
     """Found by its other attribute, since something else may have wrapped `forward`."""
     owner = getattr(vars(module).get(REPLICATE), "__self__", None)
     return owner if isinstance(owner, Forward) else None
-
-
-def _run_all() -> None:
-    if _thread.watcher:
-        _thread.watcher.run_all()

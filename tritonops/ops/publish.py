@@ -21,7 +21,6 @@ from .formula import DEFAULT, Formula, PointwiseOp
 Function = Callable[..., Any]
 
 formulas: dict[str, Formula] = {}
-conditions: dict[Function, Callable[..., bool]] = {}  # each reference's `accepts`
 foreaches: dict[str, Foreach] = {}
 _by_aten_name: dict[str, tuple[Formula, bool]] = {}  # and whether that is its in-place form
 _OUT = Parameter("out", Parameter.KEYWORD_ONLY, default=None)
@@ -48,8 +47,6 @@ def pointwise(
     def define(python: Function) -> Any:
         function = ScalarFunction(python, results)
         formula = Formula(python.__name__, function, promotion, takes_complex, layout, jumps)
-        if accepts:
-            conditions[reference] = accepts
         formulas[formula.name] = formula
         for name in (formula.name, *aliases):
             in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"

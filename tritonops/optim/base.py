@@ -1,9 +1,8 @@
 """What every optimiser shares: its state, clipping, rounding, and the one launch of its rule."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from ..compat.tensors import foreach_add_
 from ..frontend.fuse import fuse
 from ..frontend.lists import foreach_alike
 from ..ops.publish import foreaches
+from ..runtime.native.module import uninterrupted
 from ..schedule.builder import PLAIN_TENSORS
 from . import shards
 from .clipping import norm_of, scale_of
@@ -21,6 +21,13 @@ from .rounding import key_of, stochastically
 Group = dict[str, Any]
 ROUNDINGS = "nearest", "stochastic", "kahan"
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")
+
+
+class _Batch(NamedTuple):
+    group: Group
+    params: list[Tensor]
+    grads: list[Tensor]
+    places: list[int]  # of its parameters in the optimiser
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -74,16 +81,19 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        with torch.no_grad():
-            params, grads = self._checked_gradients()
-            clips = grads and any(group["max_grad_norm"] is not None for group in self.param_groups)
-            if clips:
-                shards.require_whole(type(self).__name__, params)
-            self.grad_norm = norm_of(params, grads) if clips else None
-            foreach_alike(_stepped, [self._call(*alike) for alike in self._alike()])
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        uninterrupted(self._step)
         return loss
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        self._check_groups()
+        batches, self.grad_norm = list(self._alike()), None
+        if batches and any(group["max_grad_norm"] is not None for group in self.param_groups):
+            params = [param for batch in batches for param in batch.params]
+            shards.require_whole(type(self).__name__, params)
+            self.grad_norm = norm_of(params, [grad for batch in batches for grad in batch.grads])
+        foreach_alike(_stepped, [self._call(*batch) for batch in batches])
 
     def _check(self, group: Group) -> None:
         name, rounding, most = type(self).__name__, group["rounding"], group["max_grad_norm"]
@@ -98,40 +108,47 @@ class Optimizer(torch.optim.Optimizer):
         if rounding != "nearest" and any(p.dtype == torch.float16 for p in group["params"]):
             raise ValueError(f"{name}: rounding={rounding!r} is for bfloat16, and got float16")
 
-    def _checked_gradients(self) -> tuple[list[Tensor], list[Any]]:
-        name, params = type(self).__name__, []
+    def _check_groups(self) -> None:
+        name = type(self).__name__
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         for group in self.param_groups:
             self._check(group)
             counts = "step" in self.state_names(group) or group["rounding"] != "nearest"
             if is_captured and counts and not group.get("capturable"):
                 raise RuntimeError(f"{name}: a CUDA graph needs capturable=True, to count steps")
-            params += [param for param in group["params"] if param.grad is not None]
-        grads = [param.grad for param in params]
-        for grad in grads:
-            if grad.layout != torch.strided:
-                raise RuntimeError(f"{name}: takes no sparse gradient, got {grad.layout}")
-        return params, grads
 
-    def _alike(self) -> Iterator[tuple[Group, list[Tensor], list[int]]]:
-        """Parameters with gradients that one launch can take, and their places in the optimiser."""
-        first = 1
+    def _alike(self) -> Iterator[_Batch]:
+        """Parameters with gradients that one launch can take."""
+        # Another's rule may ask for a shape, which the recorder does not see.
+        by_shape, first = type(self).update.__module__ != f"{__package__}.rules", 1
         for group in self.param_groups:
-            params, places = group["params"], defaultdict[object, list[int]](list)
-            for n, param in enumerate(params):
-                if (grad := param.grad) is not None:
-                    kind = type(param), param.dtype, grad.dtype, param.device, not param.ndim
-                    places[kind].append(n)
-            for own in places.values():
-                yield group, [params[n] for n in own], [first + n for n in own]
-            first += len(params)
+            batches: dict[object, _Batch] = {}
+            for place, param in enumerate(group["params"], first):
+                if (grad := param.grad) is None:
+                    continue
+                if grad.layout is not torch.strided:
+                    name = type(self).__name__
+                    raise RuntimeError(f"{name}: takes no sparse gradient, got {grad.layout}")
+                shape = param.shape
+                like = shape if by_shape else (not shape, 0 in shape)
+                kind = type(param), param.dtype, grad.dtype, param.device, like
+                _, params, grads, places = batches.get(kind) or batches.setdefault(
+                    kind, _Batch(group, [], [], [])
+                )
+                params.append(param)
+                grads.append(grad)
+                places.append(place)
+            yield from batches.values()
+            first += len(group["params"])
 
-    def _call(self, group: Group, params: list[Tensor], places: list[int]) -> Any:
+    def _call(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], places: list[int]
+    ) -> Any:
         """The arguments of `_stepped`, and the lists that it writes."""
         names, rounding = list(self.state_names(group)), group["rounding"]
         if draws := rounding != "nearest" and params[0].dtype == torch.bfloat16:
             names += ["step"] * ("step" not in names) + ["compensation"] * (rounding == "kahan")
-        state, grads = self._state_of(params, names, group), [param.grad for param in params]
+        state = self._state_of(params, names, group)
         columns: Any = [params, grads, *state.values()]
         if type(params[0]) not in PLAIN_TENSORS or params[0].is_complex():
             columns[1] = map(shards.placed_like, grads, params)
@@ -145,7 +162,6 @@ class Optimizer(torch.optim.Optimizer):
             names, columns = [*names, "key"], [*columns, [key_of(group["seed"], n) for n in places]]
         norm = None if group["max_grad_norm"] is None else self.grad_norm
         norm = None if norm is None else norm.to(params[0].device)
-        # Here, since a fused function that asks for a rank is run for each parameter apart.
         settings = {name: _as_scalar(value) for name, value in group.items() if name != "params"}
         return (self, settings, names, norm, *columns), (columns[0], *written)
 
@@ -153,11 +169,13 @@ class Optimizer(torch.optim.Optimizer):
         self, params: list[Tensor], names: Sequence[str], group: Group
     ) -> dict[str, list[Tensor]]:
         states = list(map(self.state.__getitem__, params)) if names else []
+        columns: dict[str, Any] = {name: [state.get(name) for state in states] for name in names}
         # PyTorch's own optimisers write None for a buffer that has not begun.
-        for param, state in zip(params, states, strict=False):
-            for name in names:
-                if state.get(name) is None:
-                    self._fill_state(param, state, names, group)
+        if all(type(None) not in map(type, column) for column in columns.values()):
+            return columns
+        for param, state in zip(params, states, strict=True):
+            if any(state.get(name) is None for name in names):
+                self._fill_state(param, state, names, group)
         return {name: [state[name] for state in states] for name in names}
 
     def _fill_state(

@@ -5,7 +5,6 @@ import hashlib
 
 import torch
 from torch import Tensor
-from torch.overrides import wrap_torch_function
 
 from ..passes.randomness import random_bits
 
@@ -17,17 +16,21 @@ def key_of(seed: int, place: int) -> Tensor:
     return torch.tensor(int.from_bytes(digest), device="cpu")
 
 
-@wrap_torch_function(lambda like, key, serial: (like, key))
 def _noise(like: Tensor, key: Tensor, serial: int) -> Tensor:
-    """On a tape this is one call, which so holds for every shape."""
     return random_bits(key.to(like.device), serial, like.shape)  # type: ignore[no-any-return]
+
+
+# As an op it is one call on a tape, which so holds for every shape.
+_library = torch.library.Library("tritonops", "FRAGMENT")
+_library.define("noise_like(Tensor like, Tensor key, int serial) -> Tensor")
+_library.impl("noise_like", _noise, "CompositeImplicitAutograd")
 
 
 def stochastically(values: list[Tensor], key: Tensor) -> list[Tensor]:
     """Each goes up with the chance that its low 16 bits give, so its mean is exact."""
     results = []
     for n, value in enumerate(values):
-        words = _noise(value, key, n // 2)
+        words = torch.ops.tritonops.noise_like(value, key, n // 2)
         noise = (words >> 16 if n % 2 else words) & 0xFFFF
         cut = ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
         results.append(torch.where(value.isnan(), value, cut))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ import torch
 from ..compat.autograd import hide_saved_tensor_hooks
 from ..compat.dispatcher import popping_dispatch_modes
 from ..compat.tracers import FakeTensorMode
-from ..runtime.torch_state import is_asking, unobserved
+from ..runtime.torch_state import is_asking, thread_cache, unobserved
 
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -22,16 +21,13 @@ class _Fakes(FakeTensorMode):
     avoid_device_init = False
 
 
-class _Thread(threading.local):
-    @property
-    def mode(self) -> FakeTensorMode:
-        """One for each thread, since a mode has state."""
-        if "own" not in vars(self):
-            self.own = _Fakes(allow_non_fake_inputs=True)
-        return self.own
+def _threads_mode() -> FakeTensorMode:
+    """One for each thread, since a mode has state."""
+    if not isinstance(mode := thread_cache().get("fakes"), _Fakes):
+        mode = thread_cache()["fakes"] = _Fakes(allow_non_fake_inputs=True)
+    return mode
 
 
-_thread = _Thread()
 # An op that fails on fakes is an answer here, and no news for the user.
 logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: not is_asking())
 
@@ -43,7 +39,9 @@ def faking(environment: "ShapeEnv | None" = None) -> Iterator[None]:
     Their sizes may be the symbols of a shape `environment`.
     """
     mode = (
-        _Fakes(allow_non_fake_inputs=True, shape_env=environment) if environment else _thread.mode
+        _Fakes(allow_non_fake_inputs=True, shape_env=environment)
+        if environment
+        else _threads_mode()
     )
     with popping_dispatch_modes(), unobserved(hides_modes=False), torch.inference_mode(False):
         were_hidden = hide_saved_tensor_hooks(True)

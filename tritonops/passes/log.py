@@ -38,28 +38,21 @@ class Decomposing(TorchDispatchMode):
 class Log(Decomposing):
     """`make_fx` would patch `nn.Module` for all threads meanwhile.
 
-    Each symbolic size that an op is given becomes an argument, from `first_size` on. The two
-    arguments before that add up to the key of any random ops.
+    Each symbolic size that an op is given becomes an argument, from `first_size` on.
     """
 
     def __init__(self, first_size: int) -> None:
         super().__init__(decompositions())
         self.graph, self.nodes, self.first_size = fx.Graph(), dict[int, fx.Node](), first_size
         self.sizes: dict[object, fx.Node] = {}
-        self.is_backward, self.draws = False, False
-        self.place, self.function = "", ""  # of the user's call that is being decomposed
-        self._key: Tensor | None = None
+        self.is_backward = False
+        self.function = ""  # the name of the call that is being decomposed
 
     def placeholder(self, position: int, value: object) -> None:
         self._bind(self.graph.placeholder(f"value{position}"), value).meta["position"] = position
 
-    def key(self, device: torch.device) -> Tensor:
-        self._key = torch.empty((), dtype=torch.int64, device=device)
-        return self._key
-
     def _bind(self, node: fx.Node, value: object) -> fx.Node:
-        node.meta.update(val=value, is_backward=self.is_backward, place=self.place)
-        node.meta["function"] = self.function
+        node.meta.update(val=value, is_backward=self.is_backward, function=self.function)
         if isinstance(value, Tensor):
             self.nodes[id(value)] = node
         elif isinstance(value, list | tuple):
@@ -68,13 +61,6 @@ class Log(Decomposing):
         return node
 
     def _node(self, value: object) -> object:
-        if isinstance(value, Tensor) and value is self._key and not self.draws:
-            terms = value.clone(), value.clone()
-            for position, term in enumerate(terms, self.first_size - 2):
-                self.placeholder(position, term)
-            nodes = tuple(self.nodes[id(term)] for term in terms)
-            self._bind(self.graph.call_function(aten.add.Tensor, nodes), value)
-            self.draws = True
         if isinstance(value, Tensor):
             return self.nodes[id(value)]
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -18,7 +18,6 @@ from ..dispatch.op import Op
 from ..ir.operations import Arithmetic
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Place
-from ..runtime.draws import KEYS
 from ..runtime.plan import Plan, Values
 from ..schedule.builder import PlanBuilder
 from ..schedule.pointwise import Output, pointwise_calls
@@ -26,6 +25,7 @@ from ..strides import contiguous_strides
 from .checks import required
 
 aten = torch.ops.aten
+KEYS = 2**52, 2**53  # as `draw_key` has them in csrc/record.h
 RANDOM_WORD = ScalarFunction(random_word)
 _source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", default=None)
 
@@ -123,3 +123,11 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., object]] = {
     **dict.fromkeys([aten.bernoulli_.float, aten.bernoulli_.Tensor], in_place(bernoulli, 0.5)),
     aten.native_dropout.default: native_dropout,
 }
+
+
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """The kernel works the scale out, so that one serves every rate, with the same mask."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    rate = torch.scalar_tensor(p, dtype=wide, device=x.device)
+    scale = torch.where(rate < 1, (1 - rate).reciprocal(), 0)
+    return (x.to(wide) * (_uniform(x) >= rate.float()) * scale).to(x.dtype)

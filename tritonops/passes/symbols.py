@@ -1,13 +1,14 @@
 """Sizes as symbols, so that one trace holds for all calls on which PyTorch takes the same path."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..compat.tracers import python_text, symbol_source
 from ..ir.tensors import TensorSpec
 from ..runtime.plan import Values
+from ..sizes import Size as TracedSize
 
 Size = int | torch.SymInt
 Sizes = Callable[[Values], Values | None]  # from a call's values, or None if a guard fails
@@ -20,8 +21,8 @@ def _integers(values: Values) -> Iterator[int]:
             yield from (
                 stride * (size > 1) for size, stride in zip(value.shape, value.strides, strict=True)
             )
-        elif type(value) is int:
-            yield value
+        elif type(value) is int or isinstance(value, TracedSize):
+            yield cast(int, value)
 
 
 class Symbols:
@@ -33,7 +34,7 @@ class Symbols:
         self.environment = ShapeEnv(duck_shape=False)
         self.integers: list[object] = []  # what each of `_integers` must equal
         self.free: dict[object, int] = {}  # the place of each symbol among the integers
-        self.values = tuple(map(self._value, values))
+        self.values: Values = tuple(map(self._value, values))
 
     def _value(self, value: object) -> object:
         if not isinstance(value, TensorSpec):
@@ -48,12 +49,12 @@ class Symbols:
                 strides[dim] = ends.get(stride, 1)
                 continue
             strides[dim] = ends[stride] if stride in ends else self._symbol(stride, first + dim)
-            self.integers[first + dim] = _expression(strides[dim])
+            self.integers[first + dim] = expression_of(strides[dim])
             ends[size * stride] = shape[dim] * strides[dim]
         return value._replace(shape=tuple(shape), strides=tuple(strides))  # type: ignore[arg-type]
 
     def _integer(self, number: int) -> Size:
-        self.integers.append(_expression(symbol := self._symbol(number, len(self.integers))))
+        self.integers.append(expression_of(symbol := self._symbol(number, len(self.integers))))
         return symbol
 
     def _symbol(self, number: int, place: int) -> Size:
@@ -75,9 +76,9 @@ class Symbols:
             f"integers[{n}] == {python_text(integer)}" for n, integer in enumerate(self.integers)
         ]
         guards += [f"({python_text(guard.expr)})" for guard in self.environment.guards]
-        sizes = "".join(f"{python_text(expression)}, " for expression in wanted)
+        results = "".join(f"{python_text(expression)}, " for expression in wanted)
         code = compile(
-            f"({sizes}) if {' and '.join([*guards, 'True'])} else None", "<sizes>", "eval"
+            f"({results}) if {' and '.join([*guards, 'True'])} else None", "<sizes>", "eval"
         )
         names = {str(symbol): place for symbol, place in self.free.items()}
 
@@ -92,7 +93,7 @@ class Symbols:
         return evaluate
 
 
-def _expression(size: Size) -> object:
+def expression_of(size: Size) -> object:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 

@@ -1,23 +1,26 @@
-"""A tape: the PyTorch calls that a function made, free of data and sizes, to be played again.
+"""A tape: ATen calls that were recorded, free of data and sizes, to be played again.
 
-An argument on a tape is an index among the tensors so far, the `Kind` of an input that is first met
-there, `int` or `float` for a number, `(None, constant)`, or a sequence's type and then its items.
+An argument on a tape is an index among the tensors so far, `int` or `float` for a scalar,
+`(None, constant)`, or `list` and then its items. No call on it writes to a tensor.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compat.dispatcher import pytree
-from ..compat.tensors import with_base_replaced
 from ..dispatch.builtin import call
+from ..ir.tensors import TensorSpec
 from ..runtime.device import device_type
 from ..runtime.plan import Values
 from ..runtime.torch_state import autocast_dtype
+
+Argument = int | type | tuple[Any, ...]
 
 
 class Kind(NamedTuple):
@@ -28,112 +31,104 @@ class Kind(NamedTuple):
     is_scalar: bool
     requires_grad: bool
 
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "Kind":
+        return cls(spec.dtype, spec.device, not spec.shape, spec.requires_grad)
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    """One call. The tapes of a function share their beginnings, and so form a tree."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    keywords: tuple[str, ...]  # of the last arguments
+class State(NamedTuple):
+    """All outside its arguments that a call's meaning depends on."""
+
     is_grad_enabled: bool
     autocast: torch.dtype | None
-    literals: tuple[float | None, ...]  # for each number: its value, or None if it is an input
-    place: str = ""  # in the user's source, for errors
-    structure: pytree.TreeSpec | None = None  # of its result, unless that is one tensor
-    has_tensors: tuple[bool, ...] = ()  # for each leaf of that, which is otherwise None
-    mixes_dtypes: bool = False  # then the one that it gives depends on which tensors are 0-dim
-    following: dict[Any, Any] = field(default_factory=dict)
+    default_dtype: torch.dtype
+
+    @classmethod
+    def present(cls) -> "State":
+        return cls(torch.is_grad_enabled(), autocast_dtype(), torch.get_default_dtype())
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if (default := torch.get_default_dtype()) != self.default_dtype:
+                stack.callback(torch.set_default_dtype, default)
+                torch.set_default_dtype(self.default_dtype)
+            if self.autocast != autocast_dtype():
+                options = self.autocast, self.autocast is not None, False
+                stack.enter_context(torch.autocast(device_type() or "cpu", *options))
+            stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
+            yield
+
+
+class Entry(NamedTuple):
+    """One call."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Argument, ...]
+    keywords: tuple[str, ...]  # of the last arguments
+    state: State
+    literals: tuple[float | None, ...]  # for each scalar: its value, or None if it is an input
+
+    def __call__(self, tensors: Sequence[Tensor], inputs: Iterator[float]) -> Any:
+        scalars = (next(inputs) if known is None else known for known in self.literals)
+        args = [_decoded(argument, tensors, scalars) for argument in self.arguments]
+        with contextlib.nullcontext() if self.state == State.present() else self.state.restored():
+            return call(self.function, args, self.keywords)
+
+
+def _decoded(argument: Argument, tensors: Sequence[Tensor], scalars: Iterator[float]) -> object:
+    if not isinstance(argument, tuple):
+        return tensors[argument] if isinstance(argument, int) else next(scalars)
+    kind, *items = argument
+    return items[0] if kind is None else [_decoded(item, tensors, scalars) for item in items]
 
 
 class Cut(NamedTuple):
-    """After so many calls, a tensor gives way to one that gradients do not flow past."""
+    """As soon as a tensor is made, it gives way to another, by default one that stops gradients."""
 
     place: int
-    after: int
     stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().requires_grad_()
 
 
 @dataclass(frozen=True, eq=False)
 class Tape:
-    """Its *values* are its input tensors, of which `given` are met before any call, and numbers."""
+    """Its *values* are its input tensors, and then the scalars that are inputs."""
 
     entries: tuple[Entry, ...]
-    given: int
     kinds: tuple[Kind, ...]
     results: tuple[int, ...]
     differentiable: tuple[bool, ...]
+    draws: bool = False  # from keys among its inputs
 
     @functools.cached_property
-    def repeated(self) -> dict[int, int]:
-        """The results that are an argument or an earlier result, by their place among those."""
-        places = [*range(self.given), *self.results]
-        firsts = {n: places.index(place) for n, place in enumerate(self.results)}
-        return {n: first for n, first in firsts.items() if first != self.given + n}
+    def count(self) -> int:
+        """Of its values."""
+        return len(self.kinds) + sum(entry.literals.count(None) for entry in self.entries)
 
-    def play(self, values: Values, cuts: Sequence[Cut] = ()) -> tuple[list[Tensor], list[Tensor]]:
+    def play(
+        self,
+        values: Values,
+        cuts: Sequence[Cut] = (),
+        announce: Callable[[str], None] = lambda name: None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Its results, and the tensor that each cut has put in."""
-        count, stand_ins = len(self.kinds), dict[int, Tensor]()
-        player = Player(iter(values[:count]), self.given, iter(values[count:]))
-        for done, entry in enumerate(self.entries):
-            stand_ins |= player.cut(cuts, done)
-            player.play(entry)
-        stand_ins |= player.cut(cuts, len(self.entries))
-        return [player.tensors[n] for n in self.results], [stand_ins[n] for n in range(len(cuts))]
+        tensors, scalars = list[Tensor](), iter(values[len(self.kinds) :])
+        stand_ins = {cut.place: cut.stand_in for cut in cuts}
+
+        def add(made: Sequence[Tensor]) -> None:
+            for tensor in made:
+                stand_in = stand_ins.get(len(tensors))
+                tensors.append(stand_in(tensor) if stand_in else tensor)
+
+        add(values[: len(self.kinds)])
+        for entry in self.entries:
+            announce(entry.name)
+            add(tensors_of(entry(tensors, scalars)))
+        return [tensors[n] for n in self.results], [tensors[cut.place] for cut in cuts]
 
 
-class Player:
-    """Makes a tape's calls, on real tensors or fake ones."""
-
-    def __init__(self, inputs: Iterator[Tensor], given: int, numbers: Iterator[float]) -> None:
-        self.inputs, self.numbers, self.device = inputs, numbers, device_type() or "cpu"
-        self.tensors = [next(inputs) for _ in range(given)]
-        self.last: tuple[list[Any], Any] = [], None  # the last call's arguments and result
-
-    def play(self, entry: Entry) -> Any:
-        literals = (next(self.numbers) if known is None else known for known in entry.literals)
-        args = [self._decode(argument, literals) for argument in entry.arguments]
-        if (entry.is_grad_enabled, entry.autocast) == (torch.is_grad_enabled(), autocast_dtype()):
-            result = call(entry.function, args, entry.keywords)
-        else:
-            with (
-                torch.set_grad_enabled(entry.is_grad_enabled),
-                torch.autocast(self.device, entry.autocast, enabled=entry.autocast is not None),
-            ):
-                result = call(entry.function, args, entry.keywords)
-        leaves = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
-        self.tensors += [leaf for leaf in leaves if leaf is not None]
-        self.last = args, result
-        return result
-
-    def cut(self, cuts: Sequence[Cut], done: int) -> dict[int, Tensor]:
-        """Make those of the cuts that are due after `done` calls, in all aliases."""
-        stand_ins = {}
-        for n, cut in enumerate(cuts):
-            if cut.after == done:
-                old = self.tensors[cut.place]
-                new = stand_ins[n] = cut.stand_in(old)
-                self.tensors = [
-                    new if x is old else with_base_replaced(x, old, new) for x in self.tensors
-                ]
-        return stand_ins
-
-    def _decode(self, argument: Any, numbers: Iterator[float]) -> Any:
-        if type(argument) is int:
-            return self.tensors[argument]
-        if type(argument) is Kind:
-            self.tensors.append(next(self.inputs))
-            return self.tensors[-1]
-        if type(argument) is not tuple:
-            return next(numbers)
-        kind, *items = argument
-        if kind is None:
-            return items[0]
-        items = [self._decode(item, numbers) for item in items]
-        return slice(*items) if kind is slice else kind(items)
-
-
-def name_of(function: Any) -> str:
-    """Of a function, or of the property that it gets."""
-    name = getattr(function, "__name__", "")
-    return str(getattr(function.__self__, "__name__", name) if name == "__get__" else name)
+def tensors_of(result: object) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]

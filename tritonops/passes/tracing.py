@@ -6,6 +6,7 @@ that is not pointwise is traced once more, with symbols for its sizes.
 """
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,23 +16,23 @@ from torch import Tensor, fx
 
 from ..compat.dispatcher import OpOverload
 from ..ir.graph import Graph, Load
+from ..ir.tensors import TensorSpec
 from ..ops.publish import op_of
-from ..refusals import NO_KERNEL, REFUSED, Unsupported
+from ..refusals import REFUSED, Unsupported
 from ..runtime.plan import Values
 from ..runtime.torch_state import unobserved
 from ..strides import dimension_order
-from .checks import checked_call
 from .fakes import faking
 from .log import Log
-from .lowering import Lowering, NotFusable, WritesArgument
-from .randomness import drawing_from
+from .lowering import Lowering, NotFusable
 from .symbols import Sizes, Symbols, example_size
-from .tape import Cut, Player, Tape, name_of
+from .tape import Cut, Tape
 
-# Whether these do anything depends on dtypes alone.
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"}
-_CASTS |= {"dropout", "__pos__"}
 RESULT = -1  # as the last of `wanted`, it asks for the first result too
+
+
+class NoKernel(Unsupported):
+    """The text is the op that no kernel could hold."""
 
 
 class Request(NamedTuple):
@@ -39,16 +40,17 @@ class Request(NamedTuple):
     values: Values  # with a spec for each tensor
     grads: Values = ()  # for each result, None if it has no gradient
     wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
-    cuts: Sequence[Cut] = ()  # for those of the wanted that are results, which count after `values`
+    cuts: Sequence[
+        Cut
+    ] = ()  # for those of the wanted that are results, which count on from the inputs
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The graph's arguments: the request's `values` and `grads`, a key in two parts, sizes."""
+    """The graph's arguments: the request's `values` and `grads`, and then sizes."""
 
     graph: Graph
     sizes: Sizes | None  # None if it holds wherever the same dimensions broadcast
-    draws: bool
     aten_graph: fx.Graph
     markers: Mapping[float, int]
     pinned: frozenset[int] = frozenset()  # it holds for these scalars' present values only
@@ -99,7 +101,7 @@ def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
     is_general = not best.sizes
     if best.sizes:
         # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
-        with contextlib.suppress(Unsupported, RuntimeError):
+        with contextlib.suppress(Unsupported):
             best, is_general = trace_once(name, request, best.markers, is_symbolic=True), True
     graph = replace(best.graph, inlines=is_general and not pinned)
     return replace(best, graph=graph, pinned=pinned)
@@ -124,7 +126,7 @@ def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace |
             for n, step in steps.items()
         }
 
-    with contextlib.suppress(Unsupported, RuntimeError):
+    with contextlib.suppress(Unsupported):
         first = trace_once(name, request, markers(False))
         # One that is never loaded was rounded, or branched on.
         are_loaded = all(Load(n) in first.graph.nodes for n in free)
@@ -139,20 +141,24 @@ def trace_once(
     marked = {n: marker for marker, n in markers.items()}
     values = tuple(marked.get(n, value) for n, value in enumerate(request.values))
     symbols = Symbols(values) if is_symbolic else None
-    log = Log(first_size=len(values) + len(request.grads) + 2)
+    log = Log(first_size=len(values) + len(request.grads))
     try:
         with faking(symbols.environment if symbols else None):
-            outputs, reads_layout = _play(log, request, symbols.values if symbols else values)
+            outputs = _play(log, request, symbols.values if symbols else values)
     except Exception:
         raise Unsupported(REFUSED) from None
     log.merge_equal_sizes()
     graph = _lowered(Lowering(name, markers), log.graph, outputs, request)
-    if graph.is_pointwise and not reads_layout:
-        return Trace(graph, None, log.draws, log.graph, markers)
-    pairs = zip(graph.results, outputs, strict=True)
+    if request.wanted:
+        count = len(outputs) - len(request.tape.results)
+        recomputed = tuple(graph.result_nodes[-len(request.tape.results) :])
+        graph = replace(graph, results=graph.results[:count], recomputed=recomputed)
+    if graph.is_pointwise:
+        return Trace(graph, None, log.graph, markers)
+    pairs = zip(graph.results, outputs, strict=False)
     results = [x._replace(order=order_of(node)) if x and node else None for x, node in pairs]
     sizes = symbols.sizes(list(log.sizes)) if symbols else _only_for(request.values)
-    return Trace(replace(graph, results=tuple(results)), sizes, log.draws, log.graph, markers)
+    return Trace(replace(graph, results=tuple(results)), sizes, log.graph, markers)
 
 
 def _lowered(
@@ -165,17 +171,13 @@ def _lowered(
         lowering.lower(node for node in aten_graph.nodes if node.op != "placeholder")
         return lowering.graph([lowering.result(node) if node else None for node in outputs])
     except NotFusable as error:
-        if request.wanted:
-            raise Unsupported(f"{error} in the derivative") from None
-        place = error.node.meta["place"] if error.node else ""
-        hint = "use out=" if isinstance(error, WritesArgument) else NO_KERNEL
-        message = f"{lowering.name} cannot be fused: {place}it calls {error}: {hint}"
-        raise RuntimeError(message) from None
+        raise NoKernel(f"{error} in the derivative" if request.wanted else str(error)) from None
 
 
 def _only_for(known: Values) -> Sizes:
     def guards(values: Values) -> Values:
-        return tuple(value for value in values if type(value) is not float)
+        exact = (value for value in values if type(value) is not float)
+        return tuple(x.detached() if isinstance(x, TensorSpec) else x for x in exact)
 
     return lambda values: () if guards(values) == guards(known) else None
 
@@ -187,41 +189,29 @@ def order_of(node: fx.Node) -> tuple[int, ...]:
     return dimension_order(shape, strides)
 
 
-def _play(log: Log, request: Request, values: Values) -> tuple[list[fx.Node | None], bool]:
-    """The nodes that are asked for, and whether the graph may differ for another layout."""
+def _play(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
+    """The nodes that are asked for. After any gradients come the results."""
     tape, count = request.tape, len(request.tape.kinds)
-    reads_layout = any(0 in spec.shape for spec in request.values[:count])  # ops skip those
     inputs = [values[n].empty(kind.requires_grad) for n, kind in enumerate(tape.kinds)]
     for n, input in enumerate(inputs):
         log.placeholder(n, input)
-    key = log.key(next((x.device for x in inputs if not x.is_cpu), inputs[0].device))
-    player = Player(iter(inputs), tape.given, iter(values[count:]))
-    stand_ins: dict[int, Tensor] = {}
-    with log, drawing_from(key):
-        for done, entry in enumerate(tape.entries):
-            stand_ins |= player.cut(request.cuts, done)
-            before, name = len(log.graph.nodes), name_of(entry.function)
-            log.place, log.function = entry.place, name
-            player.play(checked_call(entry))
-            # What has nothing to do now, such as `sum_to_size`, may have for another layout.
-            reads_layout |= len(log.graph.nodes) == before and name not in _CASTS
-            reads_layout |= name == "contiguous" or "memory_format" in entry.keywords
-        stand_ins |= player.cut(request.cuts, len(tape.entries))
-    results = [player.tensors[n] for n in tape.results]
+    with log:
+        announce = functools.partial(setattr, log, "function")
+        results, stand_ins = tape.play((*inputs, *values[count:]), request.cuts, announce)
     if not request.wanted:
-        return [log.nodes[id(result)] for result in results], reads_layout
+        return [log.nodes[id(result)] for result in results]
     grads: list[Tensor | None] = []
     for n, (result, has_gradient) in enumerate(zip(results, request.grads, strict=True)):
         grads.append(result.new_empty(result.shape) if has_gradient else None)
         if has_gradient:
             log.placeholder(len(values) + n, grads[-1])
     wanted = [inputs[n] for n in request.wanted if 0 <= n < count]
-    wanted += [stand_ins[n] for n in range(len(request.cuts))]
+    wanted += stand_ins
     with log:
         log.is_backward, log.function = True, "backward"
         outputs = list(gradients(results, grads, wanted, create_graph=False))
     outputs += results[:1] if RESULT in request.wanted else []
-    return [None if x is None else log.nodes[id(x)] for x in outputs], reads_layout
+    return [None if x is None else log.nodes[id(x)] for x in outputs + results]
 
 
 def gradients(

@@ -59,7 +59,7 @@ def fit_to_grid(variant: Variant, programs: int, target: GPUTarget) -> Variant:
     most_warps = (2**32 - 1) // (programs * target.warp_size) if target.backend == "hip" else 32
     if programs >= 2**31 or not most_warps:
         raise RuntimeError(f"tritonops: a launch of {programs:,} programs is over the GPU's limit")
-    return replace(variant, warps=min(variant.warps, 1 << (most_warps.bit_length() - 1)))
+    return replace(variant, warps=int(min(variant.warps, 1 << (most_warps.bit_length() - 1))))
 
 
 def load(variant: Variant, device: torch.device, programs: int) -> LoadedKernel:

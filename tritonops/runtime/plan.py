@@ -6,8 +6,6 @@ Everything in it is named by its index among the call's *values*: its arguments,
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from ..ir.kernel import Matmul
 from ..ir.printer import kernel_text
 from ..ir.tensors import Access, TensorSpec
@@ -28,14 +26,7 @@ class ScalarOf(NamedTuple):
     as_parts: bool = False
 
 
-class Draw(NamedTuple):
-    """One term of a random key. See `draws`."""
-
-    device: torch.device
-    on_device: bool
-
-
-Extra = TensorSpec | Fixed | ScalarOf | Draw  # a spec is of a tensor to allocate
+Extra = TensorSpec | Fixed | ScalarOf  # a spec is of a tensor to allocate
 
 
 class Hazard(NamedTuple):
@@ -44,19 +35,6 @@ class Hazard(NamedTuple):
     written: Access
     other: Access
     may_coincide: bool  # at one address, each element is read by the program that writes it
-
-
-class Keeping(NamedTuple):
-    """What a plan that keeps values returns."""
-
-    result: Any
-    kept: Values
-
-
-def results_and_kept(outcome: Any) -> tuple[tuple[torch.Tensor, ...], Values]:
-    """From what a plan has returned."""
-    results, kept = outcome if type(outcome) is Keeping else (outcome, ())
-    return results if type(results) is tuple else (results,), kept
 
 
 class Member(NamedTuple):
@@ -94,12 +72,18 @@ class Plan:
     hazards: tuple[Hazard, ...] = ()
     accesses: tuple[Access, ...] = ()  # of a list's members, if any writes
     is_loop: bool = False  # then a member may read what another writes, in its turn
-    kept: tuple[int | None, ...] = ()  # for backward, after the call's own values
 
-    def allocated_results(self) -> list[TensorSpec]:
-        places = self.result if isinstance(self.result, tuple) else (self.result,)
-        made = [self.extras[n - self.count] for n in places if isinstance(n, int)]
-        return [extra for extra in made if isinstance(extra, TensorSpec)]
+    @property
+    def operands(self) -> set[int]:
+        """The values that its launches touch."""
+        touched = set[int]()
+        for launch in self.launches:
+            if isinstance(launch, Matmul):
+                touched.update(view.value_index for view in (*launch.operands, launch.out))
+            else:
+                members = [launch.member] if isinstance(launch, Launch) else launch.members
+                touched.update(n for member in members for n in member.operands)
+        return touched
 
     def __str__(self) -> str:
         lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]

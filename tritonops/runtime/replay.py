@@ -1,4 +1,4 @@
-"""Carry a plan out, from Python. router.cpp does the same for the calls that need no close look."""
+"""Carry a plan out, from Python. csrc/route.h does so for the calls that need no close look."""
 
 import functools
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ from torch.autograd.graph import increment_version
 
 from ..ir.kernel import Matmul
 from ..ir.tensors import TensorSpec, View
-from .draws import draw
 from .overlap import need_turns, overlap_error, share_memory
-from .plan import Draw, Extra, Fixed, Keeping, Launch, ListLaunch, Plan, Result, Values
+from .plan import Extra, Fixed, Launch, ListLaunch, Plan, Result, Values
 from .scalars import as_scalar
 from .tables import TableLauncher
 
@@ -45,8 +44,7 @@ class Replay:
         if plan.written:
             increment_version([values[n] for n in plan.written])
         self.has_run = True
-        result = made[plan.result] if type(plan.result) is int else _arranged(plan.result, made)
-        return Keeping(result, _arranged(plan.kept, made)) if plan.kept else result
+        return made[plan.result] if type(plan.result) is int else _arranged(plan.result, made)
 
     def _check_writes(self, values: Values) -> None:
         plan = self.plan
@@ -85,8 +83,6 @@ def _scalar(extra: Extra, values: Sequence[object]) -> object:
     assert not isinstance(extra, TensorSpec)
     if isinstance(extra, Fixed):
         return extra.number
-    if isinstance(extra, Draw):
-        return draw(*extra)
     value = values[extra.value]
     number = value.item() if isinstance(value, torch.Tensor) else as_scalar(value)
     return (number.real, number.imag) if extra.as_parts else number

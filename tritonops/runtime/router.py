@@ -1,55 +1,32 @@
-"""The native router, as Python sees it: building it, loading it, and plans in its terms.
+"""The native router, as Python sees it: plans in its terms.
 
-It is built once, in the background, while the Python path serves. `TRITONOPS_ROUTER=python` leaves
-it out, and `TRITONOPS_ROUTER=native` waits for it.
+Built-in ops launch from Python until it is built. `TRITONOPS_ROUTER=python` has every launch go
+that way, and `TRITONOPS_ROUTER=native` waits for the build.
 """
 
 import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from triton.backends.driver import DriverBase
 
 from ..compat.jit import INTERPRETED, hip_library
+from ..ir.kernel import Matmul
 from ..ir.tensors import TensorSpec
+from ..sizes import Size
 from .device import drivers
-from .loading import LoadedKernel, launch_hooks
-from .native.extensions import Extension
+from .loading import LoadedKernel
+from .native.module import extension
 from .overlap import walk_of
-from .plan import Draw, Extra, Fixed, Launch, ListLaunch, Member, Plan
-from .scalars import SCALAR_CLASSES
+from .plan import Extra, Fixed, Launch, ListLaunch, Member, Plan
 from .tables import fixed_part
 
-Route = dict[str, Any]  # see `route_from` in router.cpp
+Route = dict[str, Any]  # see `route_from` in csrc/route.h
+Slot = Callable[[int], int]  # what a route holds for a size
 _KINDS = {"fp32": "f", "fp64": "d", "i64": "q"}
-
-
-def _prepare(module: ModuleType) -> None:
-    module.set_number_classes(SCALAR_CLASSES)
-    module.set_hooks(launch_hooks())
-    # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
-    _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
-    _on_assignment(drivers, module.forget)
-
-
-def _on_assignment(owner: object, notify: Callable[[], None]) -> None:
-    def notifying(change: Callable[..., None]) -> Callable[..., None]:
-        def change_and_notify(*args: object) -> None:
-            change(*args)
-            notify()
-
-        return change_and_notify
-
-    for name in ("__setattr__", "__delattr__"):
-        setattr(type(owner), name, notifying(getattr(type(owner), name)))
-
-
-_extension = Extension("router", _prepare)
 
 
 @functools.cache
@@ -65,20 +42,20 @@ def native(waits: bool = False) -> Any:
     if _choice() == "python":
         return None
     is_required = _choice() == "native"
-    module = _extension.get(waits or is_required)
+    module = extension.get(waits or is_required)
     if is_required and module is None:
-        raise RuntimeError(f"TRITONOPS_ROUTER=native, but {_extension.failure}")
+        raise RuntimeError(f"TRITONOPS_ROUTER=native, but {extension.failure}")
     return module
 
 
 def launch_count() -> int:
-    return int(_extension.module.launch_count()) if _extension.module else 0
+    return int(extension.module.launch_count()) if extension.module else 0
 
 
 def description() -> str:
     if native(waits=True):
-        return f"native, {_extension.library}"
-    return f"Python ({_extension.failure or 'TRITONOPS_ROUTER=python'})"
+        return f"native, {extension.library}"
+    return f"Python ({extension.failure or 'TRITONOPS_ROUTER=python'})"
 
 
 @functools.cache
@@ -97,25 +74,34 @@ def _entries(driver: DriverBase) -> Route | None:
     return dict(zip(["launch_kernel", "is_capturing"], addresses, strict=True))
 
 
-def route_of(plan: Plan) -> Route | None:
+def has_native_launch() -> bool:
+    return _choice() != "python" and _entries(drivers.active) is not None
+
+
+def capture_test() -> int:
+    """The address of the driver's `StreamIsCapturing`, or 0."""
+    return int((_entries(drivers.active) or {}).get("is_capturing", 0))
+
+
+def sized_route_of(plan: Plan, slot: Slot) -> Route | None:
+    return route_of(plan, slot) if has_native_launch() else None
+
+
+def route_of(plan: Plan, slot: Slot = int) -> Route | None:
     """None for a plan that only Python can replay."""
-    launches = [launch for launch in plan.launches if isinstance(launch, Launch | ListLaunch)]
-    if len(launches) < len(plan.launches):  # PyTorch runs a matmul
-        return None
-    devices = {launch.kernel.device for launch in launches}
+    kernels = [launch.kernel for launch in plan.launches if not isinstance(launch, Matmul)]
+    devices = {kernel.device for kernel in kernels}
     devices |= {extra.device for extra in plan.extras if isinstance(extra, TensorSpec)}
-    if INTERPRETED or len(devices) != 1 or (entries := _entries(drivers.active)) is None:
+    if INTERPRETED or len(devices) > 1 or (entries := _entries(drivers.active)) is None:
         return None
-    if any(launch.kernel.compiled.metadata.profile_scratch_size for launch in launches):
-        return None
-    if any(isinstance(extra, Draw) for extra in plan.extras):
+    if any(kernel.compiled.metadata.profile_scratch_size for kernel in kernels):
         return None
     walks: dict[object, int] = {}
     has_table = any(isinstance(launch, ListLaunch) for launch in plan.launches)
     return entries | {
         "is_capturing": entries.get("is_capturing", 0) if has_table else 0,
-        "device": devices.pop(),
-        "extras": list(map(_extra, plan.extras)),
+        "device": devices.pop() if devices else torch.device("cpu"),
+        "extras": [_extra(extra, slot) for extra in plan.extras],
         "written": plan.written,
         "hazards": [(a.value, b.value, -b.end, a.end, may) for a, b, may in plan.hazards],
         "accesses": [
@@ -129,19 +115,25 @@ def route_of(plan: Plan) -> Route | None:
             )
             for a in plan.accesses
         ],
-        "launches": list(map(_launch, launches)),
+        "launches": [_launch(launch, slot) for launch in plan.launches],
         "result": plan.result,
-        "kept": [-1 if n is None else n for n in plan.kept],
     }
 
 
-def _extra(extra: Extra) -> tuple[object, ...]:
+def _extra(extra: Extra, slot: Slot) -> tuple[object, ...]:
     if isinstance(extra, TensorSpec):
-        return "a", extra.dtype, extra.shape, extra.strides
+        return "a", extra.dtype, [*map(slot, extra.shape)], [*map(slot, extra.strides)]
+    if isinstance(extra, Fixed) and isinstance(extra.number, Size):
+        return "i", slot(extra.number)
     return "f" if isinstance(extra, Fixed) else "n", *extra
 
 
-def _launch(launch: Launch | ListLaunch) -> tuple[object, ...]:
+def _launch(launch: Launch | ListLaunch | Matmul, slot: Slot) -> tuple[object, ...]:
+    if isinstance(launch, Matmul):
+        return launch.op, [
+            (x.value_index, slot(x.start), [*map(slot, x.shape)], [*map(slot, x.strides)])
+            for x in (*launch.operands, launch.out)
+        ]
     if isinstance(launch, Launch):
         types = [operand.type for operand in launch.kernel.variant.operands]
         operands, cells, fixed = list(_parameters(launch.member, types)), [], b""
@@ -150,9 +142,9 @@ def _launch(launch: Launch | ListLaunch) -> tuple[object, ...]:
         wide = ["fp64" if type_ == "fp32" else type_ for type_ in launch.types]
         cells = [cell for member in launch.members for cell in _parameters(member, wide)]
         (fixed, programs), operands, geometry = fixed_part(launch), [], (len(launch.members),)
-    constants = *geometry, 0, 0  # Triton adds two pointers to scratch memory
+    constants = [*map(slot, (*geometry, 0, 0))]  # Triton adds two pointers to scratch memory
     function, threads, shared = _handle(launch.kernel)
-    return function, programs, threads, shared, operands, cells, constants, fixed
+    return function, slot(programs), threads, shared, operands, cells, constants, fixed
 
 
 def _handle(kernel: LoadedKernel) -> tuple[int, int, int]:

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from ..compat import dispatcher
-from ..compat.autograd import forward_grad_enabled, forward_level
+from ..compat.autograd import forward_level
 from ..compat.dispatcher import (
     DispatchKey,
     OpOverload,
@@ -25,13 +25,15 @@ from .device import device_type
 
 class _Thread(threading.local):
     is_asking = False
-    is_recording = False
 
 
 _thread = _Thread()
 # Below autograd, and used by nothing in PyTorch but its tests of custom random generators.
 SUBSTITUTE_NAME = "CustomRNGKeyId"
 SUBSTITUTE = dispatcher.parse_key(SUBSTITUTE_NAME)
+RECORDER = dispatcher.parse_key("DeferredInit")  # above autograd, and as unused
+# Our own ops give way to PyTorch's there, as for any tracer. The C++ module replaces this.
+is_in_fused_function: Callable[[], bool] = bool
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
 
@@ -48,7 +50,8 @@ def eager_state() -> tuple[object, ...] | None:
     may_be_traced = (
         dispatch_mode_count() or has_function_mode() or in_transform() or is_jit_tracing()
     )
-    if may_be_traced and _is_traced():  # the exact test costs twice those four
+    # The exact test costs twice those four.
+    if (may_be_traced and _is_traced()) or is_in_fused_function():
         return None
     return (
         _is_grad_enabled(),
@@ -63,7 +66,7 @@ def eager_state() -> tuple[object, ...] | None:
 def _is_traced() -> bool:
     keys = dispatcher.included_keys().raw_repr()
     has_tracer_mode = keys & _ANY_MODE and dispatcher.has_tracer_mode()
-    return bool(keys & _TRACING or has_tracer_mode or _thread.is_recording)
+    return bool(keys & _TRACING or has_tracer_mode)
 
 
 @contextlib.contextmanager
@@ -76,6 +79,7 @@ def unobserved(hides_modes: bool = True) -> Iterator[None]:
             dispatcher.no_torch_function(),
             dispatcher.no_autocast() if hides_modes else contextlib.nullcontext(),
             dispatcher.excluding_key(SUBSTITUTE, True),
+            dispatcher.excluding_key(RECORDER, True),
             torch.no_grad(),
         ):
             yield
@@ -87,22 +91,13 @@ def is_asking() -> bool:
     return _thread.is_asking
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Our own ops give way to PyTorch's in a block, as they do for any tracer."""
-    _thread.is_recording = True
-    try:
-        with (
-            forward_grad_enabled(True),  # so that it shows when an `autograd.Function` runs
-            dispatcher.excluding_key(SUBSTITUTE, True),  # which the native router sees
-        ):
-            yield
-    finally:
-        _thread.is_recording = False
+def thread_cache() -> dict[str, object]:
+    """For what has state, and cannot be trusted after an interrupt."""
+    return vars(_thread)
 
 
-def is_recording() -> bool:
-    return _thread.is_recording
+def reset_thread() -> None:
+    vars(_thread).clear()
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

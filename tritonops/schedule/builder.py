@@ -1,5 +1,6 @@
 """One call while it is being planned: its checks, and the plan that it builds up."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from ..runtime.overlap import OverlapError
 from ..runtime.plan import Extra, Fixed, Hazard, Launch, Member, Plan, ScalarOf, Values
 from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import has_memory, in_forward_mode, requires_grad
+from ..sizes import Size
 from ..strides import has_self_overlap
 
 CPU = torch.device("cpu")
@@ -42,8 +44,8 @@ class KernelCall(NamedTuple):
 
 def _devices(values: Iterable[object]) -> list[torch.device]:
     """As in PyTorch, 0-dim CPU tensors go with any device."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    used = [tensor.device for tensor in tensors if tensor.ndim or tensor.device.type != "cpu"]
+    tensors = [value for value in values if isinstance(value, torch.Tensor | TensorSpec)]
+    used = [tensor.device for tensor in tensors if tensor.shape or tensor.device.type != "cpu"]
     devices = used[:1] or [CPU]
     for device in used:
         if device not in devices:
@@ -84,7 +86,7 @@ class PlanBuilder:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         for tensor in tensors:
             _require_memory(tensor)
-        self.device, *others = _devices(tensors)
+        self.device, *others = _devices(values)
         if others:
             raise Unsupported("tensors on several devices")
         if tensors and not runs_on(self.device):
@@ -92,8 +94,24 @@ class PlanBuilder:
         if is_direct and (requires_grad(tensors) or in_forward_mode()):
             raise NeedsDispatcher("gradient")
 
+    @functools.cached_property
+    def specs(self) -> Values:
+        """Its values, with a spec for each tensor."""
+        return tuple(TensorSpec.of(x) if isinstance(x, torch.Tensor) else x for x in self.values)
+
+    @functools.cached_property
+    def guarded_specs(self) -> Values:
+        """The same, to ask questions of. A plan for many sizes takes each answer as a guard."""
+        return self.specs
+
+    def pin(self, index: int) -> None:
+        """The plan holds only for this scalar's present value."""
+
     def operand(self, index: int, label: str) -> View | Scalar:
         value = self.values[index]
+        if isinstance(value, TensorSpec):  # which gives a layout, and is not read
+            spec = self.guarded_specs[index]
+            return View(index, spec.dtype, spec.shape, spec.strides)
         if not isinstance(value, torch.Tensor):
             return self._number(index, value, label)
         if value.device != self.device:
@@ -120,7 +138,8 @@ class PlanBuilder:
 
     def constant(self, number: complex) -> Scalar:
         """A number that is the same in every call of this plan."""
-        return Scalar(self.add(Fixed(number)), SCALAR_DTYPES[type(number)])
+        kind = int if isinstance(number, Size) else type(number)
+        return Scalar(self.add(Fixed(number)), SCALAR_DTYPES[kind])
 
     def add(self, extra: Extra) -> int:
         """Have each call make one more value, and give its index."""
@@ -191,6 +210,10 @@ class PlanBuilder:
     def written(self) -> tuple[int, ...]:
         """The caller's tensors whose versions we have to advance."""
         return tuple(self._written) if self.is_direct else ()
+
+    @property
+    def overwrites(self) -> bool:
+        return bool(self._written)
 
     def plan(self, calls: Sequence[KernelCall | Matmul], *results: View) -> Plan:
         """It returns a lone result as it is, and several as a tuple."""

@@ -23,7 +23,7 @@ def in_pairs(kernel: Kernel, memories: dict[int, View]) -> Kernel:
         view, (start, strides, _) = memories[access.memory], access.offset
         size = view.dtype.itemsize
         is_paired = 2 in strides and not any(stride % 2 for stride in strides)
-        is_paired &= (access.memory, Index(start ^ 1, strides)) in others
+        is_paired &= (access.memory, Index(start + 1 - start % 2 * 2, strides)) in others
         if not is_paired or size > 4 or view.alignment < 2 * size or view.negated:
             return None
         memories[access.memory + _WIDE] = replace(view, dtype=BITS[2 * size])

@@ -32,7 +32,7 @@ class _Filling(NamedTuple):
 
 
 class Planner:
-    """`kept` has what a forward pass stored of the graph's costly nodes, in their order."""
+    """`kept` has what a forward pass stored of its results and then of its costly nodes."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Planner:
         self.builder, self.graph = builder, graph
         self.sized = SizedGraph(builder.name, graph, arguments)
         self.compared = compared_extremes(graph)
-        for n, view in zip(graph.costly, kept, strict=False):
+        for n, view in zip((*graph.recomputed, *graph.costly), kept, strict=False):
             if isinstance(view, View) and n not in self.compared:
                 require(view.shape == self.sized.values[n].shape)
                 self.sized.stored[n] = view

@@ -13,6 +13,7 @@ from ..ir import views
 from ..ir.kernel import Share
 from ..ir.promotion import is_narrow
 from ..ir.tensors import Scalar, View
+from ..sizes import Size
 from ..strides import channels_last_strides, contiguous_strides, dense_strides, dimension_order
 from .pointwise import result_layout
 
@@ -47,7 +48,7 @@ class SizedGraph:
 
     def size(self, size: g.Size) -> int:
         given = self.arguments[size.argument] if isinstance(size, g.Load) else size
-        assert isinstance(given, int)
+        assert isinstance(given, int | Size)
         return given
 
     def sizes(self, sizes: Sequence[g.Size]) -> tuple[int, ...]:

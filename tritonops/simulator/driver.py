@@ -68,6 +68,8 @@ class Launcher:
         return Program(meta.name, code, warp * meta.num_warps, meta.shared, warp)
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+        if interrupt := vars(state).pop("interrupt", None):
+            raise interrupt
         state.launches += 1
         if not state.dry:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -112,19 +114,23 @@ _by_handle: dict[int, Launcher] = {}
 _Words = ctypes.POINTER(ctypes.c_uint64)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint32, _Words, _Words)
-def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any) -> int:
+@ctypes.CFUNCTYPE(
+    None, ctypes.c_uint64, ctypes.c_uint32, _Words, _Words, ctypes.POINTER(ctypes.c_int)
+)
+def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any, error: Any) -> None:
     """On a fault the router lets Triton's launcher take the call, which raises it."""
-    launcher = _by_handle[handle]
-    count = sum(1 for _ in flatten(launcher.types, launcher.types)) + 2
-    arguments = b"".join(ctypes.string_at(parameters[n], 8) for n in range(count))
-    words = itertools.takewhile(bool, map(memory.__getitem__, itertools.count()))
     try:
+        launcher = _by_handle[handle]
+        count = sum(1 for _ in flatten(launcher.types, launcher.types)) + 2
+        arguments = b"".join(ctypes.string_at(parameters[n], 8) for n in range(count))
+        words = itertools.takewhile(bool, map(memory.__getitem__, itertools.count()))
         launcher.run((blocks, 1, 1), arguments, list(zip(words, words, strict=True)), map_nothing)
+        state.launches += 1
+        error[0] = 0
+    except KeyboardInterrupt as interrupt:  # which ctypes would print and drop
+        state.interrupt = interrupt
     except Exception:
-        return 1
-    state.launches += 1
-    return 0
+        pass
 
 
 class SimulatorDriver(DriverBase):  # type: ignore[misc]

@@ -8,8 +8,9 @@ import torch
 from ...compat.dispatcher import in_transform
 from ...dispatch.gradients import Differentiated, gradients_of, save
 from ...refusals import NeedsTracing
+from ...runtime import torch_state
 from ...runtime.plan import Values
-from ...runtime.torch_state import is_recording, requires_grad
+from ...runtime.torch_state import requires_grad
 from . import custom_op
 from .planner import UserFunction
 
@@ -20,7 +21,7 @@ def as_tracers_need(user: UserFunction, args: Values, options: Values) -> Any:
         user.require_backward()
     if in_transform() and not torch.compiler.is_compiling():
         return _Transformable.apply(user.op, options, *args)
-    if not torch.compiler.is_compiling() and not is_recording():
+    if not torch.compiler.is_compiling() and not torch_state.is_in_fused_function():
         refusal: Any = user.op.find(args, options, False)
         if refusal.kind is not NeedsTracing and not any(getattr(x, "is_meta", False) for x in args):
             raise custom_op.refuse(user, args, refusal)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch.builtin import BuiltinOp, builtin
-from ...dispatch.stages import Context
+from ...dispatch.gradients import Context
 from ...ir.promotion import promote_pair
 from ...ir.tensors import TensorSpec, View
 from ...runtime.plan import Plan, Values

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...ir.views import bounds
 from .positions import positions_along
 from .table import decomposes
 
@@ -15,10 +16,10 @@ aten = torch.ops.aten
 
 @decomposes(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
 def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    bounds = list(itertools.accumulate(sizes, initial=0))
-    if bounds[-1] != x.shape[dim]:
+    ends = list(itertools.accumulate(sizes, initial=0))
+    if ends[-1] != x.shape[dim]:
         return NotImplemented
-    return [aten.slice(x, dim, *pair) for pair in itertools.pairwise(bounds)]
+    return [aten.slice(x, dim, *pair) for pair in itertools.pairwise(ends)]
 
 
 @decomposes(aten.split.Tensor, aten.unsafe_split.Tensor)
@@ -62,15 +63,6 @@ def pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     return x
 
 
-def _bounds(length: int, start: int | None, end: int | None) -> tuple[int, int]:
-    def clamped(bound: int) -> int:
-        bound = bound + length if bound < 0 else bound
-        return 0 if bound < 0 else length if bound > length else bound
-
-    first, last = clamped(start or 0), length if end is None else clamped(end)
-    return first, first if last < first else last
-
-
 @decomposes(aten.slice_scatter.default)
 def slice_scatter(
     x: Tensor,
@@ -80,7 +72,7 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Tensor:
-    dim, (first, last) = dim % x.ndim, _bounds(x.shape[dim], start, end)
+    dim, (first, last) = dim % x.ndim, bounds(x.shape[dim], start, end)
     if step != 1 and x.shape[dim] == step * part.shape[dim] and first < step:
         lanes = x.unflatten(dim, (part.shape[dim], step))
         return select_scatter(lanes, part, dim + 1, first).flatten(dim, dim + 1)

@@ -1,6 +1,6 @@
 """From a graph of ATen's ops to the IR."""
 
-from .builder import NotFusable, WritesArgument
+from .builder import NotFusable
 from .walk import ALIASES, VIEWS, Lowering
 
-__all__ = ["ALIASES", "VIEWS", "Lowering", "NotFusable", "WritesArgument"]
+__all__ = ["ALIASES", "VIEWS", "Lowering", "NotFusable"]

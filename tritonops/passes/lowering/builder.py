@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from ...codegen.scalars import IDENTITY
 from ...ir.formats import FORMATS, SCALAR_DTYPES
@@ -22,12 +22,6 @@ Operand = View | Scalar
 
 class NotFusable(Exception):
     """The text is the op that no kernel could hold."""
-
-    node: fx.Node | None = None  # that it arose at
-
-
-class WritesArgument(NotFusable):
-    pass
 
 
 def _operand(n: int, example: object) -> Operand:

@@ -13,7 +13,7 @@ from ...ir import views
 from ...ir.graph import Literal, Load, Result
 from ...ir.tensors import View
 from ...refusals import Unsupported
-from .builder import GraphBuilder, NotFusable, Operand, WritesArgument
+from .builder import GraphBuilder, NotFusable, Operand
 from .rules import RESHAPES, Lowered, Site, lowered
 
 aten = torch.ops.aten
@@ -68,10 +68,7 @@ class Lowering(GraphBuilder):
                 assert isinstance(results, list) and isinstance(n, int)
                 return results[n]
             return _Lazy(node) if node.target in VIEWS else self._lowered(node)
-        except NotFusable as error:
-            error.node = error.node or node
-            return error
-        except Unsupported as error:
+        except (NotFusable, Unsupported) as error:
             return error
 
     def _lowered(self, node: fx.Node) -> Lowered:
@@ -82,10 +79,9 @@ class Lowering(GraphBuilder):
             raise content
         memory = self._memories[node] = self._memories[node.all_input_nodes[0]]
         if memory.is_argument or isinstance(memory.content, _Lazy):
-            kind = WritesArgument if memory.is_argument else NotFusable
-            error = kind(f"{node.target} on {'an argument' if memory.is_argument else 'a view'}")
-            error.node = node
-            raise error
+            raise NotFusable(
+                f"{node.target} on {'an argument' if memory.is_argument else 'a view'}"
+            )
         memory.content = content
 
     def results(self, node: fx.Node) -> Lowered:

@@ -23,7 +23,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory(dir=library.parent) as work,
     ):
         if not library.exists():
-            flags = ["-O2", "-g0", "-w", "-DNDEBUG"]
+            flags = ["-std=c++20", "-O2", "-g0", "-w", "-DNDEBUG"]
             cpp_extension.load(library.stem, [str(source)], flags, build_directory=work)
             built = Path(work, library.name)
             code = built.read_bytes()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...ir.tiles import VECTOR_BYTES, Grid, Stream, Tiling
+from ...sizes import gcd
 from ...strides import dense_strides, is_dense
 from . import tiling
 from .tiling import Cut, Slots, Space, assemble, full_width, is_flat
@@ -43,7 +44,7 @@ def _odd_rows(space: Space, warp_size: int) -> tuple[Tiling, Grid] | None:
     """
     (length, count), streams = space.sizes, space.streams
     widths = [full_width(s) if s.strides[1] else 1 for s in streams]
-    run, widest = max(widths) // math.gcd(max(widths), length), max(widths)
+    run, widest = max(widths) // gcd(max(widths), length), max(widths)
     if run == 1 or count < 2 * run * FOLDED_LINES or length * run < 4 * warp_size:
         return None
     whole = length * count // widest * widest

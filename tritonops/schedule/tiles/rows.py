@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.tiles import INT32_MAX, VECTOR_BYTES, Axis, Grid, RowTiling, RowWalk, Stream
+from ...sizes import gcd
 from ...strides import coalesce
 from .tiling import Slots, is_flat
 
@@ -26,7 +27,8 @@ class Operand(NamedTuple):
 
 
 def _power_of(base: int, least: int) -> int:
-    return int(base ** math.ceil(math.log(max(least, 1), base) - 1e-9))
+    """The least that is no less. `base` is a power of two."""
+    return 1 << _rounded_up((max(least, 1) - 1).bit_length(), base.bit_length() - 1)
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -166,7 +168,7 @@ def _width(
         steps = [a - b for a, b in zip(steps, [leader.start, *leader.strides], strict=True)]
     steps += [*along.strides[1:], *operand.factors, along.alignment // size]
     is_wide = along.strides[0] == 1 and not operand.is_scattered
-    return width if is_wide and not math.gcd(*steps) % width else 1
+    return width if is_wide and not gcd(*steps) % width else 1
 
 
 def _tile(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...ir.tiles import INT32_MAX, SECTOR_BYTES, VECTOR_BYTES, Axis, Grid, Stream, Tiling, Walk
+from ...sizes import gcd
 from ...strides import coalesce, dense_strides
 
 
@@ -121,7 +122,7 @@ def _aligned_width(sizes: Sequence[int], stream: Stream, dim: int) -> int:
     if stream.strides[dim] != 1 or not stream.itemsize:
         return 1
     others = (stride for n, stride in enumerate(stream.strides) if n != dim)
-    return math.gcd(stream.alignment // stream.itemsize, stream.start, sizes[dim], *others)
+    return gcd(stream.alignment // stream.itemsize, stream.start, sizes[dim], *others)
 
 
 def _cut_runs(space: Space, warp_size: int, most: int, is_heavy: bool) -> Cut:
@@ -143,11 +144,11 @@ def _cut_runs(space: Space, warp_size: int, most: int, is_heavy: bool) -> Cut:
 
     def width(stream: Stream) -> int:
         if stream in flat:
-            return math.gcd(most, stream.alignment // stream.itemsize, stream.start)
+            return gcd(most, stream.alignment // stream.itemsize, stream.start)
         if stream in runs:
             return min(most, full_width(stream), *short)
         is_repeated = stream.itemsize and not stream.strides[0]
-        return math.gcd(sizes[0], width(streams[0])) if is_repeated else 1
+        return gcd(sizes[0], width(streams[0])) if is_repeated else 1
 
     vectors = [(width(stream), False) for stream in streams]
     block = RULES.warps * warp_size * per_thread

@@ -1,0 +1,214 @@
+"""Host time of fused code over the same code's plain, at real depth and tiny widths.
+
+Our launches are counted and not run. PyTorch's kernels do run, on a few dozen elements.
+"""
+
+import copy
+import inspect
+import itertools
+import random
+import resource
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+
+import tritonops
+from tritonops import simulator
+
+from .case import DEVICE
+from .cases import gelu
+from .counts import moves_bytes
+from .timing import host_ratio
+
+WIDTHS = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 96}
+DECODER = WIDTHS | {"num_key_value_heads": 1, "head_dim": 16}
+CONFIGS = {
+    "Llama": ("llama", DECODER | {"num_hidden_layers": 16}),
+    "Qwen3": ("qwen3", DECODER | {"num_hidden_layers": 28}),
+    "GPT-2": ("gpt2", {"n_embd": 32, "n_head": 2, "vocab_size": 96}),
+    "BERT": ("bert", WIDTHS),
+    "ViT": ("vit", WIDTHS | {"image_size": 16, "patch_size": 4}),
+    "Mixtral": ("mixtral", DECODER | {"num_hidden_layers": 16}),
+}
+BUILDERS = {"BERT": "AutoModelForMaskedLM", "ViT": "AutoModelForImageClassification"}
+
+
+def pair(name, change=lambda model: model):
+    """The model fused, and plain."""
+    torch.manual_seed(0)
+    kind, settings = CONFIGS[name]
+    builder = getattr(transformers, BUILDERS.get(name, "AutoModelForCausalLM"))
+    plain = builder.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    plain = change(plain.to(DEVICE).train())
+    tritonops.fuse_model(fused := copy.deepcopy(plain))
+    return fused, plain
+
+
+def stepper(name, model, lengths=None):
+    tokens, lengths = torch.randint(96, (1, 1024), device=DEVICE), lengths or itertools.repeat(8)
+    images, parameters = torch.randn(1, 3, 16, 16, device=DEVICE), [*model.parameters()]
+
+    def step():
+        own = tokens[:, : next(lengths)]
+        given = (images, tokens[0, :1] % 2) if name == "ViT" else (own, own)
+        options = {} if name in BUILDERS else {"use_cache": False}
+        model(given[0], labels=given[1], **options).loss.backward()
+        for parameter in parameters:
+            parameter.grad = None
+
+    return step
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+
+
+def with_checkpoints(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+STEPS = {name: (name, lambda model: model) for name in CONFIGS}
+STEPS |= {
+    "Llama with LoRA": ("Llama", with_lora),
+    "Llama, checkpointed": ("Llama", with_checkpoints),
+}
+
+
+@pytest.mark.parametrize("label", STEPS)
+def test_a_training_step(label, save):
+    steps = [stepper(STEPS[label][0], model) for model in pair(*STEPS[label])]
+    save("recorder", f"a training step: {label}", **host_ratio(*steps, 2))
+
+
+def decoder(model):
+    """Each call decodes a token, and the cache grows for as long as it is called."""
+    token, cache = torch.zeros(1, 1, dtype=torch.long, device=DEVICE), transformers.DynamicCache()
+    takes = inspect.signature(model.forward).parameters
+    keyword = "cache" if "cache" in takes else "past_key_values"
+    return torch.no_grad()(lambda: model(token, **{keyword: cache}))
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen3"])
+def test_a_decoded_token(name, save):
+    fused, plain = (decoder(model.eval()) for model in pair(name))
+    save("recorder", f"a decoded token: {name}", **host_ratio(fused, plain, 2, warm_ups=0))
+
+
+class Launches(torch.utils._python_dispatch.TorchDispatchMode):
+    """PyTorch's: one for each op that moves bytes."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += moves_bytes(func)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.simulator
+def test_launches_of_a_decoded_token(save):
+    def count(token):
+        token(), token()
+        before = simulator.launch_count()
+        with Launches() as seen:
+            token()
+        return seen.count + simulator.launch_count() - before
+
+    fused, plain = (count(decoder(model.eval())) for model in pair("Llama"))
+    save("recorder", "launches of a decoded token: Llama", ratio=fused / plain)
+
+
+def test_a_step_at_a_new_length(save):
+    """Other lengths have compiled its kernels."""
+    fused, plain = pair("Llama")
+    lengths = random.Random(0).sample(range(9, 200), 190)
+    steps = [stepper("Llama", model, iter(lengths)) for model in (fused, plain)]
+    with simulator.dry():
+        for step in steps * 100:
+            step()
+    save("recorder", "a step at a new length: Llama", **host_ratio(*steps, 1, warm_ups=0))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(12))
+        self.embed, self.head = nn.Embedding(96, 32), nn.Linear(32, 96)
+
+    def forward(self, tokens, rate=0.1, exponent=1.5, smoothing=0.1):
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = x + F.dropout(layer(x), rate).sigmoid() ** exponent
+        return F.cross_entropy(self.head(x), tokens, label_smoothing=smoothing)
+
+
+@pytest.mark.parametrize("name", ["rate", "exponent", "smoothing"])
+def test_a_scalar_that_changes(name, save):
+    tritonops.fuse_model(model := Block().to(DEVICE))
+    tokens, values = torch.arange(8, device=DEVICE), (0.2 + n / 9973 for n in itertools.count())
+    changing = lambda: model(tokens, **{name: next(values)}).backward()  # noqa: E731
+    fixed = lambda: model(tokens, **{name: 0.2}).backward()  # noqa: E731
+    save(
+        "recorder",
+        f"a step whose {name} changes, over a fixed one",
+        **host_ratio(changing, fixed, 3),
+    )
+
+
+def test_many_shapes(save):
+    op, x = tritonops.fuse(gelu), torch.randn(2400, 8, device=DEVICE)[:, :4]
+    shapes = [x[:n] for n in range(100, 1300)]
+    for name, function in {"fuse": op, "a built-in op": tritonops.neg}.items():
+        every, one = (lambda f=function, xs=xs: [*map(f, xs)] for xs in (shapes, shapes[:1] * 1200))
+        save("recorder", f"1,200 shapes, over one: {name}", **host_ratio(every, one, 1))
+
+
+def norm(x, weight):
+    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+FUNCTIONS = {"GELU": lambda x, _: gelu(x), "RMSNorm": norm, "SwiGLU": lambda x, y: F.silu(x) * y}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_fused_function(name, backward, save):
+    args = [torch.randn(2, 8, device=DEVICE, requires_grad=backward) for _ in range(2)]
+
+    def call(function):
+        if not backward:
+            return lambda: function(*args)
+        return lambda: torch.autograd.grad(function(*args), args[0], args[1])
+
+    calls = map(call, (tritonops.fuse(FUNCTIONS[name]), FUNCTIONS[name]))
+    save("recorder", f"fuse: {name}" + ", and backward" * backward, **host_ratio(*calls, 100))
+
+
+def test_a_model_in_which_nothing_fuses(save):
+    plain = nn.Sequential(*(x for _ in range(16) for x in (nn.Linear(32, 32), nn.ReLU()))).to(
+        DEVICE
+    )
+    tritonops.fuse_model(fused := copy.deepcopy(plain))
+    x = torch.randn(8, 32, device=DEVICE)
+    steps = (lambda model=model: model(x).sum().backward() for model in (fused, plain))
+    save("recorder", "a step in which nothing fuses", **host_ratio(*steps, 10))
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+def test_host_memory(save):
+    """Over the second half of 10,000 steps, each at another length than the last 5,000."""
+    tritonops.fuse_model(model := Block().to(DEVICE))
+    model.layers = model.layers[:1]
+    tokens, sizes = torch.zeros(10_100, dtype=torch.long), []
+    lengths = random.Random(0).sample(range(100, 10_100), 10_000)
+    with simulator.dry():
+        for half in (lengths[:5000], lengths[5000:]):
+            for length in half:
+                model(tokens[:length]).backward()
+            sizes.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    save("recorder", "host memory after 10,000 lengths, over 5,000", ratio=sizes[1] / sizes[0])

@@ -1,0 +1,115 @@
+"""Random programs of views, writes, hooks and dropped references are eager's when deferred."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import DEVICE, IS_TOLD_OF_WRITES
+from tritonops import simulator
+from tritonops.runtime import router
+
+SIZE = 4
+COMPUTE = [
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: a.tanh(),
+    lambda a, b: a.sin(),
+    lambda a, b: a * 0.5,
+    lambda a, b: a - a.mean(-1, keepdim=True),
+    lambda a, b: a.clone(),
+    lambda a, b: a @ torch.eye(SIZE, dtype=a.dtype, device=DEVICE),
+]
+VIEW = [
+    lambda a, b: a.t(),
+    lambda a, b: a[:1].expand(SIZE, SIZE),
+    lambda a, b: a.reshape(-1).view(SIZE, SIZE),
+    lambda a, b: a.detach(),
+    lambda a, b: a.data,
+    lambda a, b: a.contiguous(),
+    lambda a, b: torch.cat(a.chunk(2)[::-1]),
+    lambda a, b: a.chunk(2)[1][:1].expand(SIZE, SIZE),
+]
+WRITE = [
+    lambda a, b: a.add_(b),
+    lambda a, b: a.mul_(0.5),
+    lambda a, b: a.relu_(),
+    lambda a, b: a.mul_(b),
+    lambda a, b: a.copy_(b),
+    lambda a, b: (a[0].zero_(), a)[1],
+]
+
+
+def run(seed, block):
+    """All that the program can tell. An error counts by its type."""
+    rng, seen = random.Random(seed), []
+    torch.manual_seed(0)
+    inputs = [torch.randn(SIZE, SIZE, dtype=torch.float64).to(DEVICE) for _ in range(3)]
+    weights = [x.requires_grad_() for x in inputs[:2]]
+    values = [*inputs, weights[0] * 1]
+
+    def act():
+        kind, (a, b) = rng.random(), rng.choices(values[-4:] + values, k=2)
+        if kind < 0.75:
+            op = rng.choice(COMPUTE if kind < 0.45 else VIEW if kind < 0.6 else WRITE)
+            with torch.set_grad_enabled(rng.random() < 0.9):
+                result = op(a, b)
+            values.extend([result] * (result is not a))
+        elif kind < 0.8 and a.requires_grad and not a.is_leaf:
+            a.register_hook(lambda grad: grad if grad is None else grad * 2)
+        elif kind < 0.83:
+            a.retain_grad()
+        elif len(values) > 4:
+            del values[rng.randrange(3, len(values) - 1)]
+
+    def attempt(action):
+        try:
+            seen.append(action())
+        except RuntimeError:
+            seen.append("error")
+
+    with block:
+        for _ in range(rng.randint(4, 14)):
+            attempt(act)
+        attempt(lambda: [(x._version, x.requires_grad, x.is_leaf, x._is_view()) for x in values])
+    seen.append([(x._version, x.stride(), x.storage_offset()) for x in values])
+    seen.append([[a.is_set_to(b) for a in values] for b in values])
+    seen.append([x.detach().clone() for x in values])
+    if rng.random() < 0.3 and IS_TOLD_OF_WRITES:
+        attempt(lambda: rng.choice(values).detach().mul_(2).sum())
+    tracked = [x for x in values if x.requires_grad]
+    (a, b), asked = rng.choices(tracked[-3:], k=2), rng.sample(tracked, 2)
+    attempt(
+        lambda: torch.autograd.grad(a.sum() + b.sum(), asked, None, True, materialize_grads=True)
+    )
+    attempt(lambda: (a.sum() + b.sum() * 2).backward())
+    if seen[-1] != "error":
+        watched = [x for x in values if x.requires_grad and (x.is_leaf or x.retains_grad)]
+        seen.append([torch.zeros_like(x) if x.grad is None else x.grad for x in watched])
+    return seen
+
+
+def assert_alike(found, expected):
+    if isinstance(expected, list | tuple):
+        assert not isinstance(found, str) and len(found) == len(expected), (found, expected)
+        for pair in zip(found, expected, strict=True):
+            assert_alike(*pair)
+    elif isinstance(expected, torch.Tensor) and isinstance(found, torch.Tensor):
+        torch.testing.assert_close(found, expected)
+    else:
+        assert type(found) is type(expected) and found == expected
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 20))
+@pytest.mark.sweep(every=100, always=[0])
+def test_random_programs(first):
+    before = simulator.launch_count() + router.launch_count()
+    for seed in range(first, first + 20):
+        expected = run(seed, contextlib.nullcontext())
+        try:
+            assert_alike(run(seed, tritonops.fusing()), expected)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert simulator.launch_count() + router.launch_count() > before

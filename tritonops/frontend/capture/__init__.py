@@ -1,1 +1,0 @@
-"""From a user's function to a tape of its PyTorch calls."""

@@ -1,0 +1,20 @@
+"""`fusing`: what `fuse_model` does, for a block of code."""
+
+import contextlib
+
+from ..recorder.places import new_place
+from ..report import Report, Tally
+from ..runtime.native.module import extension
+from .policy import model_policy
+from .wrapper import UNAVAILABLE
+
+
+def fusing() -> contextlib.AbstractContextManager[Report]:
+    """Run a block's memory-bound calls on fused kernels, in this thread. It yields the report."""
+    tally = Tally()
+    report = Report(tally.up_to_date)
+    if (policy := model_policy()) is None or extension.module is None:
+        tally.left["", "block", UNAVAILABLE] = 1
+        return contextlib.nullcontext(report)
+    tally.counters.append(("", (place := new_place(policy)).counts))
+    return extension.module.Block(place, report)  # type: ignore[no-any-return]

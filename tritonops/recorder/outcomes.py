@@ -1,0 +1,215 @@
+"""What an ATen call gives, aliases and saves, and whether a kernel could hold it. Fakes say."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
+
+from ..compat.autograd import creation_of, hide_saved_tensor_hooks
+from ..compat.dispatcher import OpOverload, schema_of
+from ..compat.tensors import storage_of
+from ..dispatch.cache import Bounded
+from ..dispatch.guards import guard_of
+from ..ir.graph import Graph
+from ..ir.tensors import TensorSpec
+from ..passes.fakes import faking
+from ..passes.tape import Argument, Entry, Kind, State, Tape, tensors_of
+from ..passes.tracing import Request, trace_once
+from ..refusals import Unsupported
+from ..runtime.plan import Values
+from .forms import form_of
+
+_serials = itertools.count()
+_known: Bounded["Outcome"] = Bounded(16_384)
+_graphs: Bounded[Graph | tuple[type[Unsupported], str]] = Bounded(16_384)
+
+
+class Call(NamedTuple):
+    """One call, with its arguments as on a tape. `values` are its tensors' specs, then scalars."""
+
+    op: OpOverload
+    arguments: tuple[Argument, ...]
+    state: State
+    specs: tuple[TensorSpec, ...]
+    scalars: Values
+
+    @classmethod
+    def of(cls, op: OpOverload, given: Sequence[object], state: State) -> "Call":
+        """From each of the schema's arguments. A constant may come in a tuple of its own."""
+        specs, scalars = list[TensorSpec](), list[float]()
+
+        def encoded(value: object) -> Argument:
+            if isinstance(value, TensorSpec):
+                specs.append(value)
+                return len(specs) - 1
+            if type(value) is int or type(value) is float:
+                scalars.append(value)
+                return type(value)
+            if isinstance(value, list):
+                return list, *map(encoded, value)
+            return None, value[0] if isinstance(value, tuple) else value
+
+        return cls(op, tuple(map(encoded, given)), state, tuple(specs), tuple(scalars))
+
+    @property
+    def name(self) -> str:
+        return str(schema_of(self.op).name).rpartition("::")[2]
+
+    @property
+    def writes(self) -> bool:
+        return bool(schema_of(self.op).is_mutable)
+
+    @property
+    def draws(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    def entry(self, has_key: bool = False) -> Entry:
+        """With no key, a random op is PyTorch's own, which is all that fake tensors need."""
+        function = form_of(self.op, self.writes, has_key)
+        keys = (len(self.specs), len(self.specs) + 1) if has_key else ()
+        keywords = tuple(x.name for x in schema_of(self.op).arguments if x.kwarg_only)
+        literals = (None,) * len(self.scalars)
+        return Entry(self.name, function, keys + self.arguments, keywords, self.state, literals)
+
+
+class ResultKind(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    rank: int
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that holds of a call for many sizes. csrc/lessons.h reads its fields."""
+
+    op: OpOverload
+    entry: Entry  # if it draws, its last two tensors are the key
+    kinds: tuple[Kind, ...]
+    ranks: tuple[int, ...]
+    results: tuple[ResultKind, ...]
+    returns: tuple[int, ...]  # for each of the schema's: a list's length, -1 for a tensor, or -2
+    same: int  # the input that it returns as it is, or -1
+    is_view: bool  # of its first input
+    creation: int
+    writes: bool  # its first input
+    draws: bool
+    flows: tuple[bool, ...]  # for each input, whether a gradient does
+    saves_input: tuple[bool, ...]  # for backward, when PyTorch runs it
+    saves_result: tuple[bool, ...]
+    saves: bool  # anything at all
+    is_head: bool = False  # a matmul that makes logits
+    is_cast: bool = False
+    reduces: bool = False
+    is_pointwise: bool = False
+    serial: int = field(default=-1, compare=False)
+
+    def interned(self) -> "Outcome":
+        return _known.get(self) or _known.keep(
+            self, dataclasses.replace(self, serial=next(_serials))
+        )
+
+    def play(self, values: Values) -> list[Tensor]:
+        return tensors_of(self.entry(values[: len(self.kinds)], iter(values[len(self.kinds) :])))
+
+
+class Aliases(Unsupported):
+    """Its results share memory with its inputs in some way other than as views of the first."""
+
+
+def outcome_of(call: Call) -> tuple[Outcome, list[int]]:
+    """And its results' layouts. It raises whatever fake tensors do."""
+    with faking():
+        hide_saved_tensor_hooks(False)
+        fakes = [spec.empty(spec.requires_grad) for spec in call.specs]
+        kept: list[Tensor] = []  # so that no two storages have one address
+        with saved_tensors_hooks(kept.append, lambda _: kept[0]):
+            returned = call.entry()(fakes, iter(call.scalars))
+        saved = {*map(storage_of, kept)}
+        results, storages = tensors_of(returned), list(map(storage_of, fakes))
+        same = next((n for n, fake in enumerate(fakes) if fake is returned), -1)
+        shared = [storage_of(x) in storages for x in results]
+        is_view = bool(results) and {*map(storage_of, results)} == {*storages[:1]}
+        is_untracked = any(x.requires_grad and x.grad_fn is None for x in results)
+        if same < 0 and ((any(shared) and not is_view) or is_untracked):
+            raise Aliases
+        if not is_view and len({*map(storage_of, results)}) < len(results):
+            raise Aliases
+        reached = _leaves_behind([x.grad_fn for x in results if x.grad_fn])
+        flows = [x.requires_grad and get_gradient_edge(x).node in reached for x in fakes]
+        saves_result = tuple(not is_view and storage_of(x) in saved for x in results)
+        creation = creation_of(results[0]) if is_view and same < 0 else -1
+    keys = key_specs(results[0].device) if call.draws and results else ()
+    specs, is_single = call.specs + keys, len(schema_of(call.op).returns) == 1
+    outcome = Outcome(
+        call.op,
+        call.entry(has_key=bool(keys)),
+        tuple(map(Kind.of, specs)),
+        tuple(len(spec.shape) for spec in specs),
+        tuple(ResultKind(x.dtype, x.device, x.ndim, x.requires_grad) for x in results),
+        tuple(map(_length, [returned] if is_single else returned or ())),
+        same,
+        is_view,
+        creation,
+        call.writes,
+        bool(keys),
+        (*flows, *[False] * len(keys)),
+        (*(storage in saved for storage in storages), *[True] * len(keys)),
+        saves_result,
+        bool(saved),
+        is_cast=call.name in ("to", "_to_copy"),
+    )
+    return outcome, layouts_of(results, is_view)
+
+
+def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
+    """Each one's sizes and strides, and how many bytes into its source a view begins."""
+    return [
+        cast(int, number)
+        for x in results
+        for number in (*x.shape, *x.stride(), x.storage_offset() * x.itemsize * is_view)
+    ]
+
+
+def key_specs(device: torch.device) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(torch.int64, place, (), ()) for place in (device, torch.device("cpu")))
+
+
+def _length(returned: object) -> int:
+    return len(returned) if isinstance(returned, list | tuple) else -2 if returned is None else -1
+
+
+def _leaves_behind(nodes: list[Node]) -> set[Node]:
+    reached = set[Node]()
+    while nodes:
+        if (node := nodes.pop()) not in reached:
+            reached.add(node)
+            nodes += [below for below, _ in node.next_functions if below]
+    return reached
+
+
+def graph_of(outcome: Outcome, call: Call) -> Graph:
+    """Of the call alone. It raises `Unsupported` if there is none, or if PyTorch would raise."""
+    key = outcome, *map(guard_of, call.scalars)
+    if (found := _graphs.get(key)) is None:
+        count, keys = len(outcome.kinds), key_specs(outcome.results[0].device) * outcome.draws
+        tape = Tape(
+            (outcome.entry._replace(literals=call.scalars),),
+            outcome.kinds,
+            tuple(range(count, count + len(outcome.results))),
+            tuple(result.requires_grad for result in outcome.results),
+        )
+        try:
+            trace = trace_once("", Request(tape, call.specs + keys), {})
+            trace.require_accepted(())
+            found = _graphs.keep(key, trace.graph)
+        except Unsupported as refusal:
+            found = _graphs.keep(key, (type(refusal), str(refusal)))
+    if isinstance(found, Graph):
+        return found
+    raise found[0](found[1])

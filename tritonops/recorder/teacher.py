@@ -1,0 +1,117 @@
+"""A policy's answers to C++. Each kind of fused code says for itself which calls it takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..compat.dispatcher import schema_of
+from ..ir.tensors import TensorSpec
+from ..runtime.device import device_type
+from ..runtime.plan import Values
+from ..runtime.torch_state import is_composite
+from ..sizes import SizeProgram
+from .graphs import Calls, Described
+from .lessons import Action, Lesson, TracedCall, call_of, is_question, is_recordable
+from .outcomes import Aliases, Call, Outcome, outcome_of
+from .programs import Program
+from .stages import Stage, stages_of
+from .tape_op import TapeOp
+from .tapes import Tapes
+
+
+class Captured(NamedTuple):
+    """A whole graph as an op, which takes these of its operands and scalars."""
+
+    sizes: SizeProgram
+    op: TapeOp
+    inputs: Sequence[int]
+    scalars: Sequence[int]
+    stages: Sequence[Stage]
+    steps: Values = ()
+    labels: Values = ()
+
+
+class Teacher:
+    tapes: Tapes
+
+    def lesson(
+        self, name: str, overload: str, given: Values, state: Values, vocabularies: Sequence[int]
+    ) -> Lesson:
+        call = call_of(name, overload, given, state)
+        if is_question(call.op):
+            return Lesson(Action.ASK, SizeProgram())
+        traced = TracedCall(call, vocabularies)
+        if (early := self.at_a_glance(call, traced)) is not None:
+            return early
+        if not all(map(is_near, call.specs)):
+            return Lesson(Action.RUN, SizeProgram())
+        if any(0 in spec.shape for spec in call.specs):
+            return Lesson(Action.RUN, traced.sizes)
+        if not is_recordable(call.op):
+            return self.unrecordable(call)
+        try:
+            outcome, layouts = outcome_of(call)
+        except Aliases:
+            can_decompose = is_composite(call.op) and not schema_of(call.op).is_mutable
+            return Lesson(Action.DECOMPOSE if can_decompose else Action.RUN, traced.sizes)
+        except Exception as error:
+            return self.failed(call, traced, error)
+        if outcome.same >= 0:
+            return traced.taking(outcome, layouts)
+        if not outcome.results or not _has_elements(outcome, layouts):
+            return traced.exactly(Action.RUN)
+        return self.consider(call, traced, outcome, layouts)
+
+    def at_a_glance(self, call: Call, traced: TracedCall) -> Lesson | None:
+        return None
+
+    def unrecordable(self, call: Call) -> Lesson:
+        return Lesson(Action.NEVER, SizeProgram())
+
+    def failed(self, call: Call, traced: TracedCall, error: Exception) -> Lesson:
+        """Fake tensors have raised. PyTorch is to raise its own error, if the call has one."""
+        return traced.exactly(Action.RUN)
+
+    def consider(
+        self, call: Call, traced: TracedCall, outcome: Outcome, layouts: list[int]
+    ) -> Lesson:
+        raise NotImplementedError
+
+    def program(
+        self,
+        calls: Sequence[Described],
+        specs: Sequence[TensorSpec],
+        scalars: Values,
+        held: Sequence[int],
+    ) -> Program:
+        return self.program_of(Calls(calls, specs, scalars, held))
+
+    def program_of(self, graph: Calls) -> Program:
+        raise NotImplementedError
+
+    def capture(
+        self,
+        calls: Sequence[Described],
+        specs: Sequence[TensorSpec],
+        scalars: Values,
+        arguments: int,
+        results: Sequence[int],
+    ) -> Captured:
+        graph = Calls(calls, specs, scalars)
+        piece = self.tapes.piece(graph, graph.ancestors(results), results, range(arguments))
+        graph.traced.sizes.give(0)
+        parts = piece.inputs, piece.scalars, stages_of(graph, piece)
+        return Captured(graph.traced.sizes, piece.op, *parts)
+
+
+def is_near(spec: TensorSpec) -> bool:
+    """On the device, or a 0-dim CPU tensor, which kernels take by value."""
+    return spec.device.type == device_type() or (spec.device.type == "cpu" and not spec.shape)
+
+
+def _has_elements(outcome: Outcome, layouts: Sequence[int]) -> bool:
+    first = 0
+    for result in outcome.results:
+        if 0 in layouts[first : first + result.rank]:
+            return False
+        first += 2 * result.rank + 1
+    return True

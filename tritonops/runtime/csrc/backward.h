@@ -1,0 +1,246 @@
+// The gradients of results that were computed together. See stages.py.
+//
+// Each result that someone can hold has a node of its own, a *stage*, with the edges that it would
+// have in eager. A stage only puts its gradient aside, unless someone observes a stage below it.
+// Each has a *collector* that leads to its inputs and runs last, and the first to run launches one
+// kernel for all that has been put aside.
+#pragma once
+#include "memory.h"
+
+namespace {
+
+bool has_hooks(autograd::Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
+         !node.post_hooks().empty();
+}
+
+const autograd::GraphTask::ExecInfo* due(autograd::Node* node) {
+  auto* all = autograd::get_current_graph_task_exec_info();
+  auto found = all->find(node);
+  return found == all->end() ? nullptr : &found->second;
+}
+
+// As in a plain `backward()`, and not in `autograd.grad`.
+bool runs_every_node() {
+  auto* all = autograd::get_current_graph_task_exec_info();
+  return !all || all->empty();
+}
+
+bool is_asked_for(autograd::Node* node) { return !runs_every_node() && due(node) && due(node)->captures_; }
+bool is_needed(autograd::Node* node) { return runs_every_node() || (due(node) && due(node)->should_execute()); }
+
+// Its *values* are a region's inputs, and then its results.
+struct Derivative {
+  struct Stage {
+    std::vector<int> own, inputs, earlier;  // results, and the inputs and results that they read directly
+    std::vector<int> below;                 // all the values that its gradient reaches
+    std::vector<int> checked;               // the values that eager would have saved for it
+    bool saves;
+    bool is_root = false;                   // all other stages lead to it, so it collects for itself
+  };
+  std::vector<Stage> stages;
+  std::vector<int> saved, borrowed;  // the values that backward reads: as eager would, and not
+  std::shared_ptr<Kernels> kernels;
+  Held python;
+
+  explicit Derivative(py::handle given) : python(hold(given.attr("pull_back"))) {
+    using Numbers = std::vector<int>;
+    saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "borrowed");
+    if (py::object own = given.attr("kernels"); !own.is_none()) kernels = own.cast<std::shared_ptr<Kernels>>();
+    for (auto x : given.attr("stages"))
+      stages.push_back({field<Numbers>(x, "own"), field<Numbers>(x, "inputs"), field<Numbers>(x, "earlier"),
+                        field<Numbers>(x, "below"), field<Numbers>(x, "checked"), field<bool>(x, "saves")});
+    auto is_first = [](auto& stage) { return stage.earlier.empty(); };
+    if (std::count_if(stages.begin(), stages.end(), is_first) == 1) std::find_if(stages.begin(), stages.end(), is_first)->is_root = true;
+  }
+};
+
+struct Saved {
+  std::vector<autograd::SavedVariable> tensors;  // for each value, and then what the kernels kept
+  std::vector<std::unique_ptr<Claim>> claims;
+  std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
+};
+
+class Backward : public std::enable_shared_from_this<Backward> {
+  struct Version { c10::VariableVersion counter{c10::VariableVersion::DISABLED}; uint32_t at; };
+  struct Pass { Tensors waiting, ready; };  // gradients of results, and of inputs
+  std::shared_ptr<const Derivative> derivative;
+  std::vector<Layout> layouts;  // of the inputs
+  c10::SmallVector<Number, 4> scalars;
+  // A stage reads only those below it, which it keeps alive.
+  c10::SmallVector<std::pair<autograd::Node*, uint32_t>, 8> edges;
+  std::vector<Version> versions;
+  std::map<int, Pass> passes;
+  std::shared_ptr<Saved> saving = make_pooled<Saved>();  // until the stages take it over
+  size_t kept_count = 0;
+
+  size_t count() const { return layouts.size(); }
+
+  void save(size_t first, c10::ArrayRef<Operand*> values, size_t last) {
+    saving->tensors.resize(values.size() + kept_count);
+    for (int n : derivative->saved)
+      if (first <= n && n < last) saving->tensors[n] = {n < count() ? values[n]->tensor : alias_of(values[n]->tensor), false};
+    for (int n : derivative->borrowed)
+      if (first <= n && n < last) {
+        auto [alias, claim] = borrowed(values[n]->tensor);
+        saving->claims.push_back(std::move(claim));
+        saving->tensors[n] = {alias, false};
+      }
+  }
+
+  Tensors unpack(const std::shared_ptr<Saved>& saved) {
+    if (!saved) return Tensors(edges.size() + kept_count);
+    int pass = autograd::get_current_graph_task_id();
+    bool is_shared = derivative->stages.size() > 1 && pass >= 0;
+    if (Locked locked; is_shared && saved->unpacked.count(pass)) return saved->unpacked[pass];
+    Tensors tensors;
+    for (auto& each : saved->tensors) tensors.push_back(each.unpack());
+    if (!is_shared) return tensors;
+    if (autograd::get_current_graph_task_keep_graph())
+      autograd::Engine::get_default_engine().queue_callback([pass, weak = std::weak_ptr(saved)] {
+        if (auto own = (Locked(), weak.lock())) Locked(), own->unpacked.erase(pass);
+      });
+    Locked locked;
+    return saved->unpacked[pass] = tensors;
+  }
+
+  // For each value: those that are `wanted`, of which the results stop the gradient.
+  Tensors pull_back(FusedNode& node, const Tensors& grads, const Integers& wanted, const std::vector<int>& reach) {
+    Tensors gradients(edges.size());
+    if (wanted.empty()) return gradients;
+    Tensors tensors = unpack(std::static_pointer_cast<Saved>(std::atomic_load(&node.saved)));
+    Values values;
+    for (size_t n = 0; n < count(); n++) values.push_back(tensors[n].defined() ? value_of(tensors[n]) : value_of(layouts[n]));
+    for (auto& scalar : scalars) values.push_back(value_of(scalar));
+    for (auto& grad : grads) values.push_back(value_of(grad));
+    for (size_t n = count(); n < tensors.size(); n++) values.push_back(value_of(tensors[n]));
+    c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
+    Trusted reading;
+    auto found = derivative->kernels && !c10::GradMode::is_enabled() ? derivative->kernels->run(values, wanted) : std::nullopt;
+    if (!found)
+      found = in_python(at::ThreadLocalState(), [&] {
+        py::cpp_function connect([&](int n, const Tensor& x) {
+          bool is_below = std::count(reach.begin(), reach.end(), n) || std::count(wanted.begin(), wanted.end(), n);
+          return with_edge(x, is_below ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
+        });
+        return unwrapped_each(object_of(derivative->python)(to_python(values), to_python(wanted), connect));
+      });
+    for (size_t n = 0; n < wanted.size(); n++) gradients[wanted[n]] = std::move((*found)[n]);
+    return gradients;
+  }
+
+  void require_unchanged(FusedNode& node, const Derivative::Stage& stage) {
+    TORCH_CHECK(!stage.saves || std::atomic_load(&node.saved), autograd::ERR_BACKWARD_TWICE);
+    for (int n : stage.checked)
+      TORCH_CHECK(!versions[n].counter.enabled() || versions[n].counter.current_version() == versions[n].at,
+                  "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                  "a tensor of fused calls is at version ", versions[n].counter.current_version(), "; expected version ",
+                  versions[n].at, " instead.");
+  }
+
+  static void add(Tensor& total, Tensor term) {
+    if (term.defined()) total = total.defined() ? total + term : std::move(term);
+  }
+
+  Pass& present_pass() {
+    Locked locked;
+    Pass& pass = passes[autograd::get_current_graph_task_id()];
+    pass.waiting.resize(edges.size() - count()), pass.ready.resize(count());
+    return pass;
+  }
+
+  bool is_observed(FusedNode& node, const Derivative::Stage& stage) {
+    // Under `create_graph`, a later pass may yet ask for an earlier result's gradient.
+    if (c10::GradMode::is_enabled() || !node.post_hooks().empty()) return true;
+    return std::any_of(stage.below.begin(), stage.below.end(), [&](int n) {
+      return n >= count() && (has_hooks(*edges[n].first) || is_asked_for(edges[n].first));
+    });
+  }
+
+  variable_list run_stage(FusedNode& node, const Derivative::Stage& stage, variable_list&& given) {
+    require_unchanged(node, stage);
+    Tensors grads(edges.size() - count());
+    variable_list outputs(node.num_outputs());
+    bool has_any = false, is_alone = derivative->stages.size() == 1;
+    for (int n : stage.own) has_any |= (grads[n - count()] = std::move(given[edges[n].second])).defined();
+    if (!is_alone && (stage.is_root || !is_observed(node, stage))) {
+      Pass& pass = present_pass();
+      for (int n : stage.own) pass.waiting[n - count()] = std::move(grads[n - count()]);
+      return stage.is_root ? collect(node, stage) : outputs;
+    }
+    if (!has_any) return outputs;
+    Integers wanted;
+    for (auto* some : {&stage.inputs, &stage.earlier})
+      for (int n : *some)
+        if (n >= count() || is_needed(edges[n].first)) wanted.push_back(n);
+    Tensors gradients = pull_back(node, grads, wanted, stage.below);
+    auto& targets = is_alone ? stage.inputs : stage.earlier;
+    for (size_t n = 0; n < targets.size(); n++) outputs[n] = std::move(gradients[targets[n]]);
+    if (!is_alone)
+      for (int n : stage.inputs) add(present_pass().ready[n], std::move(gradients[n]));
+    return outputs;
+  }
+
+  variable_list collect(FusedNode& node, const Derivative::Stage& stage) {
+    Pass& pass = present_pass();
+    Tensors grads = std::exchange(pass.waiting, Tensors(pass.waiting.size()));
+    variable_list outputs;
+    Integers wanted;
+    for (auto& each : derivative->stages)
+      if (std::any_of(each.own.begin(), each.own.end(), [&](int n) { return grads[n - count()].defined(); }))
+        for (int n : each.below)
+          if (n < count() && is_needed(edges[n].first)) wanted.push_back(n);
+    std::sort(wanted.begin(), wanted.end());
+    wanted.erase(std::unique(wanted.begin(), wanted.end()), wanted.end());
+    Tensors gradients = pull_back(node, grads, wanted, stage.below);
+    for (int n : wanted) add(pass.ready[n], std::move(gradients[n]));
+    for (int n : stage.inputs) outputs.push_back(std::move(pass.ready[n]));
+    if (Locked locked; std::none_of(pass.ready.begin(), pass.ready.end(), [](auto& x) { return x.defined(); }))
+      passes.erase(autograd::get_current_graph_task_id());
+    return outputs;
+  }
+
+ public:
+  // Before the launch, which may overwrite an input.
+  Backward(std::shared_ptr<const Derivative> own, c10::ArrayRef<Operand*> values, size_t inputs, c10::ArrayRef<Number> numbers)
+      : derivative(std::move(own)), scalars(numbers.begin(), numbers.end()) {
+    layouts.reserve(inputs);
+    for (size_t n = 0; n < inputs; n++) layouts.push_back(Layout::of(values[n]->tensor));
+    for (auto* value : values) edges.emplace_back(value->edge.function.get(), value->edge.input_nr);
+    save(0, values, inputs);
+  }
+
+  // After it, when the results have their tensors.
+  void attach(c10::ArrayRef<Operand*> values, c10::ArrayRef<Tensor> kept) {
+    auto node_of = [&](auto& stage) -> FusedNode& { return static_cast<FusedNode&>(*edges[stage.own[0]].first); };
+    uint64_t earliest = UINT64_MAX;
+    for (auto& stage : derivative->stages) earliest = std::min(earliest, node_of(stage).sequence_nr());
+    bool has_hook = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();  // then eager checks nothing
+    versions.resize(values.size());
+    for (auto& stage : derivative->stages) {
+      FusedNode& node = node_of(stage);
+      autograd::edge_list to_inputs, to_earlier;
+      for (int n : stage.inputs) to_inputs.push_back(values[n]->edge);
+      for (int n : stage.earlier) to_earlier.push_back(values[n]->edge);
+      if (!stage.is_root && !stage.inputs.empty()) {
+        NodePointer own = new_node<FusedNode>(&node, earliest - bool(earliest));
+        auto& collector = static_cast<FusedNode&>(*own);
+        collector.add_input_metadata(values[stage.own[0]]->tensor);  // for its device and stream
+        collector.next_edges() = std::move(to_inputs), collector.saved = saving;
+        collector.backward = [self = shared_from_this(), &stage](auto& node, auto&&) { return self->collect(node, stage); };
+        to_earlier.emplace_back(std::move(own), 0);
+      }
+      node.next_edges() = std::move(to_earlier.empty() ? to_inputs : to_earlier), node.saved = saving;
+      node.backward = [self = shared_from_this(), &stage](auto& node, auto&& grads) { return self->run_stage(node, stage, std::move(grads)); };
+      for (int n : stage.checked)
+        if (auto& counter = values[n]->tensor.unsafeGetTensorImpl()->version_counter(); counter.enabled() && !has_hook)
+          versions[n] = {counter, counter.current_version()};
+    }
+    auto handed_over = c10::make_scope_exit([&] { saving = nullptr; });
+    kept_count = kept.size();
+    save(count(), values, values.size());
+    for (size_t n = 0; n < kept.size(); n++) saving->tensors[values.size() + n] = {kept[n], false};
+  }
+};
+
+}  // namespace

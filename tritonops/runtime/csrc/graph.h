@@ -1,0 +1,182 @@
+// Calls that have been deferred, and the scopes that they are recorded in.
+#pragma once
+#include "lessons.h"
+#include "pool.h"
+
+namespace {
+
+struct Call;
+struct Graph;
+struct Scope;
+struct Policy;
+class Claim;
+using GraphPointer = std::shared_ptr<Graph>;
+
+void run(GraphPointer graph);
+
+// One lock for all graphs, since any thread may ask for any tensor. Its holder may need the GIL.
+class Locked {
+  static inline auto* mutex = new std::recursive_mutex;
+
+ public:
+  Locked() {
+    if (mutex->try_lock()) return;
+    PyThreadState* thread = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    mutex->lock();
+    if (thread) PyEval_RestoreThread(thread);
+  }
+  ~Locked() { own->unlock(); }
+  static void renew() { mutex = new std::recursive_mutex; }  // after a fork
+
+ private:
+  std::recursive_mutex* own = mutex;
+};
+
+// A deferred call's autograd node. It is there at once, for hooks and for whoever points at it.
+// What it does is settled when the call runs.
+struct FusedNode : autograd::Node {
+  static constexpr uint64_t ROOM = 1024;  // in the topological order, for PyTorch's own nodes below it
+  std::weak_ptr<Graph> graph;
+  std::function<variable_list(FusedNode&, variable_list&&)> backward;
+  std::shared_ptr<void> saved;
+
+  FusedNode() = default;
+  explicit FusedNode(const FusedNode* parent, uint64_t sequence_nr) : Node(sequence_nr) {
+    topological_nr_ = parent->topological_nr_ - 1;
+  }
+  void leave_room() { topological_nr_ += ROOM; }
+  std::string name() const override { return "FusedBackward"; }
+  void release_variables() override { std::atomic_store(&saved, {}); }
+
+  variable_list apply(variable_list&& grads) override {
+    if (!backward) {
+      if (std::none_of(grads.begin(), grads.end(), [](auto& grad) { return grad.defined(); }))
+        return variable_list(num_outputs());
+      if (auto pending = graph.lock()) run(pending);
+      TORCH_CHECK(backward, "tritonops: a gradient reached a tensor that was dropped before it was computed");
+    }
+    return backward(*this, std::move(grads));
+  }
+};
+
+// What a call reads or gives. A write in place gives a new one.
+struct Operand {
+  Call* maker = nullptr;  // none for an input
+  const Layout* layout = nullptr;
+  Tensor tensor;  // once there is memory
+  WeakTensor promised{c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};  // what the user was given
+  Edge edge;
+  Operand* source = nullptr;  // that it is a view of, or overwrites
+  std::unique_ptr<Claim> claim;
+  bool is_saved = false;  // by one of the calls, had PyTorch run them
+  int number = -1;        // in its graph, while that runs
+
+  Operand& memory() { return source ? source->memory() : *this; }
+  Tensor promise() const { return Tensor(promised.lock()); }
+};
+using OperandPointer = std::shared_ptr<Operand>;
+
+// Where calls are made: a module, or a block. It counts them by label, for the report.
+struct Place {
+  std::shared_ptr<Policy> policy;
+  bool is_excluded;
+  std::vector<int64_t> vocabularies;
+  std::vector<int64_t> counts;
+  int64_t bytes_saved = 0;
+
+  void count(int label) {
+    if (label <= 0) return;
+    if (counts.size() <= label) counts.resize(label + 1);
+    counts[label]++;
+  }
+};
+
+struct Call : Pooled<Call> {
+  c10::OperatorHandle op;
+  std::shared_ptr<const SizedLesson> sized;
+  std::shared_ptr<Place> place;
+  CallState state;
+  c10::SmallVector<IValue, 4> arguments;  // with no tensor in them
+  c10::SmallVector<std::pair<int, int>, 3> slots;  // of each input: its argument, and its place in a list or -1
+  c10::SmallVector<OperandPointer, 3> inputs;
+  c10::SmallVector<OperandPointer, 1> results;
+  c10::SmallVector<Number, 4> scalars;
+  NodePointer node;  // if any result needs a gradient
+  bool is_observed = false;  // through more than its tensors
+
+  Call(c10::OperatorHandle op, std::shared_ptr<const SizedLesson> sized, std::shared_ptr<Place> place, const CallState& state)
+      : op(op), sized(std::move(sized)), place(std::move(place)), state(state) {}
+  const Lesson& lesson() const { return *sized->lesson; }
+  FusedNode& fused_node() const { return static_cast<FusedNode&>(*node); }
+};
+
+// Calls that feed one another. Each of its tensors keeps it alive, and so does its scope.
+struct Graph {
+  std::shared_ptr<Scope> scope;
+  c10::Stream stream;
+  bool is_inference = c10::InferenceMode::is_enabled();
+  bool is_running = false;
+  bool lingers = false;  // it runs only if someone asks for its memory, as logits do
+  c10::SmallVector<std::unique_ptr<Call>, 16> calls;
+  GraphPointer joined;  // the graph that has taken its calls
+
+  Graph(std::shared_ptr<Scope> scope, c10::Stream stream) : scope(std::move(scope)), stream(stream) {}
+};
+
+const GraphPointer& whole(const GraphPointer& graph) { return graph && graph->joined ? whole(graph->joined) : graph; }
+
+c10::Stream current_stream(c10::Device device) {
+  if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+IsCapturing stream_is_capturing;
+std::atomic<bool> is_cuda_initialized;  // which asking for a stream must not cause, or a fork would fail
+
+bool is_capturing(c10::Stream stream) {
+  int status = 0;
+  return stream.id() && stream_is_capturing && (stream_is_capturing(stream.native_handle(), &status) || status);
+}
+
+// A call is deferred only in its scope's surroundings. In others, as under a checkpoint, it might be
+// made again where nothing records, and must then save and draw the same.
+struct Surroundings {
+  uint64_t keys = c10::impl::tls_local_dispatch_key_set().included_.remove(c10::DispatchKey::ADInplaceOrView).add(RECORDER).raw_repr();
+  int64_t modes = c10::impl::TorchDispatchModeTLS::stack_len();
+  int backward_pass = autograd::get_current_graph_task_id();
+  bool is_printing = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);  // as `repr` does
+  PyObject* saving_hook = nullptr;
+  c10::StreamId stream = 0;
+  bool is_captured = false;
+
+  Surroundings() {
+    if (auto& hooks = at::SavedTensorDefaultHooks::get_tls_state().stack; !hooks.empty())
+      saving_hook = hooks.top().first.ptr(getPyInterpreter());
+    if (!is_cuda_initialized) return;
+    auto* gpu = c10::impl::getDeviceGuardImpl(at::kCUDA);
+    c10::Stream current = gpu->getStream(gpu->getDevice());
+    stream = current.id(), is_captured = is_capturing(current);
+  }
+
+  bool operator==(const Surroundings&) const = default;
+};
+
+// Only an `autograd.Function` turns forward mode off, while its forward runs.
+bool is_in_function() { return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled(); }
+
+// An outermost module's forward, a fused function or a `fusing()` block, while it runs.
+struct Scope : std::enable_shared_from_this<Scope> {
+  std::shared_ptr<Place> place;  // the innermost
+  Policy* policy;
+  Surroundings surroundings;
+  bool began_in_function = is_in_function();
+  std::unique_ptr<at::ThreadLocalState> state;  // if it has hooks or modes
+  std::vector<GraphPointer> graphs;
+  c10::SmallVector<Tensor, 6> arguments;  // of a fused function
+  bool is_open = true, is_traced = false, hides_from_profiler = false;
+  bool is_whole = true;  // all its calls so far are in one graph, which has not run
+};
+
+thread_local Scope* current_scope;
+
+}  // namespace

@@ -1,0 +1,287 @@
+// Running a graph: its regions on our kernels, and its other calls through PyTorch.
+#pragma once
+#include "program.h"
+
+namespace {
+
+void forget(const Tensor& promised) {
+  Watched::of(promised).set_pending(false);
+  Watched::set(promised.unsafeGetTensorImpl(), false);
+  auto dropped = promises.extract(promised.unsafeGetTensorImpl());
+}
+
+void claim_input(const GraphPointer& graph, Operand& input) {
+  input.claim = std::make_unique<Claim>(input.tensor);
+  input.claim->reader = graph, input.claim->operand = &input;
+  Watched::set(input.tensor.unsafeGetTensorImpl(), true);
+  if (!HAS_MATERIALIZER) Watched::set(base_of(input.tensor).unsafeGetTensorImpl(), true);
+}
+
+// The state that a call was recorded in, for a block.
+class AsRecorded {
+  CallState before;
+  bool had_gradients = c10::GradMode::is_enabled(), had_cache = at::autocast::is_autocast_cache_enabled();
+
+ public:
+  explicit AsRecorded(const Call& call) {
+    call.state.apply();
+    c10::impl::tls_set_dispatch_key_excluded(RECORDER, true);
+    at::autocast::set_autocast_cache_enabled(false);  // its block may be over, and nothing would clear it
+  }
+  ~AsRecorded() { before.apply(), c10::GradMode::set_enabled(had_gradients), at::autocast::set_autocast_cache_enabled(had_cache); }
+};
+
+using Flags = c10::SmallVector<bool, 64>;
+
+class Run {
+  Graph& graph;
+  Numbering numbering;
+
+  Operand& operand(int number) { return *numbering.operands[number]; }
+  static Tensor tracked(const Operand& operand) { return with_edge(operand.tensor, operand.edge); }
+
+  // The user's tensor, if there is one, takes the memory.
+  void fill(Operand& result, const Tensor& made, bool takes_version) {
+    const Tensor& promised = numbering.promised[result.number];
+    result.tensor = promised.defined() ? promised : made;
+    if (!promised.defined()) return;
+    bool is_as_promised = made.sizes() == promised.sizes() && made.dtype() == promised.dtype();
+    TORCH_INTERNAL_ASSERT(is_as_promised, "tritonops: ", result.maker->op.operator_name(), " gave ", made.dtype(), made.sizes(),
+                          ", where its fake kernel gave ", promised.dtype(), promised.sizes());
+    for (int dim = 0; dim < made.dim(); dim++) is_as_promised &= made.size(dim) == 1 || made.stride(dim) == promised.stride(dim);
+    Tensor source = is_as_promised ? made : at::empty_strided(promised.sizes(), promised.strides(), made.options()).copy_(made.detach());
+    Watched::of(promised).set_memory(source.storage(), source.storage_offset());
+    if (takes_version && !promised.is_inference() && !made.is_inference()) share_version(promised, made);
+    forget(promised);
+  }
+
+  // So that what PyTorch has saved of its own result notices a write to the user's.
+  static void share_version(const Tensor& promised, const Tensor& made) {
+    auto counter = made.unsafeGetTensorImpl()->version_counter();
+    auto* view = autograd::impl::get_view_autograd_meta(promised);
+    if (counter.current_version() < promised._version()) counter.set_version(promised._version());
+    if (view && view->has_bw_view()) view->set_attr_version(counter.current_version());
+    promised.unsafeGetTensorImpl()->set_version_counter(counter);
+  }
+
+  Tensors by_pytorch(Call& call, const Tensors& inputs) {
+    if (call.lesson().draws)
+      return in_python(at::ThreadLocalState(), [&] {
+        Values values;
+        for (auto& input : inputs) values.push_back(value_of(input));
+        for (auto& scalar : call.scalars) values.push_back(value_of(scalar));
+        return unwrapped_each(object_of(call.lesson().outcome).attr("play")(to_python(values)));
+      });
+    c10::Stack stack;
+    stack.reserve(call.arguments.size());
+    for (auto& argument : call.arguments) stack.push_back(argument.isList() ? argument.toList().copy() : argument);
+    for (size_t n = 0; n < call.slots.size(); n++)
+      if (auto [argument, item] = call.slots[n]; item < 0) stack[argument] = inputs[n];
+      else stack[argument].toList().set(item, inputs[n]);
+    call.op.callBoxed(stack);
+    Tensors results;
+    for (auto& returned : stack) for_each_tensor(returned, [&](auto& x) { results.push_back(x); });
+    return results;
+  }
+
+  // The results take PyTorch's own history. The call's node passes gradients on to that, for those
+  // who already point at it.
+  void adopt(Call& call, c10::ArrayRef<Operand*> results, const Tensors& made) {
+    bool is_unsettled = call.node && !call.fused_node().backward;
+    autograd::edge_list edges(is_unsettled ? call.results.size() : 0);
+    for (size_t n = 0; n < results.size(); n++) {
+      Operand& result = *results[n];
+      if (result.tensor.defined()) continue;
+      fill(result, made[n], true);
+      if (!result.edge.is_valid()) continue;
+      Edge real = autograd::impl::gradient_edge(made[n]);
+      if (is_unsettled) edges[result.edge.input_nr] = real;
+      if (is_unsettled && call.is_observed) continue;
+      if (autograd::impl::grad_fn_unsafe(result.tensor) == call.node.get()) autograd::impl::set_gradient_edge(result.tensor, real);
+      result.edge = real;
+    }
+    if (!is_unsettled) return;
+    call.node->next_edges() = std::move(edges);
+    call.fused_node().backward = [](auto&, auto&& grads) { return std::move(grads); };
+  }
+
+  static c10::SmallVector<Operand*, 2> results_of(Call& call) {
+    c10::SmallVector<Operand*, 2> results;
+    for (auto& result : call.results) results.push_back(result.get());
+    return results;
+  }
+
+  void replay_call(Call& call) {
+    AsRecorded state(call);
+    Tensors inputs;
+    for (auto& input : call.inputs) inputs.push_back(tracked(*input));
+    if (call.lesson().writes) {
+      before_write(inputs[0]);
+      // A write to the caller's memory was counted when it was recorded.
+      if (auto counter = inputs[0].unsafeGetTensorImpl()->version_counter(); counter.enabled() && !call.inputs[0]->memory().maker)
+        counter.set_version(counter.current_version() - 1);
+    }
+    adopt(call, results_of(call), by_pytorch(call, inputs));
+  }
+
+  // For a view whose gradient is a region's.
+  void fill_view(Call& call) {
+    Tensors inputs;
+    for (auto& input : call.inputs) inputs.push_back(with_edge(input->tensor, {}));
+    Tensors made = by_pytorch(call, inputs);
+    for (size_t n = 0; n < made.size(); n++)
+      if (!call.results[n]->tensor.defined()) fill(*call.results[n], made[n], true);
+  }
+
+  // The node keeps its edges, which a backward pass or a hook may be counting on.
+  void replay_apart(Call& call) {
+    if (!call.node) return replay_call(call);
+    AsRecorded state(call);
+    Tensors inputs, given;
+    for (auto& input : call.inputs) inputs.push_back(at::alias(tracked(*input)));
+    if (given = inputs; call.lesson().writes) given[0] = given[0].clone();
+    Tensors made = by_pytorch(call, given);
+    if (Tensor target = call.inputs[0]->tensor; call.lesson().writes && !call.inputs[0]->memory().maker)
+      before_write(target), fill(*call.results[0], alias_of(target, false).copy_(made[0].detach()), false);
+    for (size_t n = 0; n < made.size(); n++)
+      if (!call.results[n]->tensor.defined()) fill(*call.results[n], made[n], true);
+    using Inner = std::pair<Tensors, Tensors>;
+    call.fused_node().saved = std::make_shared<Inner>(inputs, made);
+    call.fused_node().backward = [](FusedNode& node, variable_list&& grads) {
+      auto inner = std::static_pointer_cast<Inner>(std::atomic_load(&node.saved));
+      TORCH_CHECK(inner, autograd::ERR_BACKWARD_TWICE);
+      variable_list outputs, used, wanted, gradients(node.num_outputs());
+      for (size_t n = 0; n < grads.size(); n++)
+        if (grads[n].defined()) outputs.push_back(inner->second[n]), used.push_back(grads[n]);
+      for (size_t n = 0; n < gradients.size(); n++)
+        if (node.should_compute_output(n)) wanted.push_back(inner->first[n]);
+      if (outputs.empty()) return gradients;
+      auto found = autograd::grad(outputs, wanted, used, true, c10::GradMode::is_enabled(), true);
+      for (size_t n = 0, next = 0; n < gradients.size(); n++)
+        if (node.should_compute_output(n)) gradients[n] = found[next++];
+      return gradients;
+    };
+  }
+
+  // False if there is no plan for it, and nothing has been done.
+  bool launch(const Step& step, const std::vector<Step>& steps, size_t& next) {
+    c10::SmallVector<Operand*, 12> operands;
+    c10::SmallVector<Number, 4> scalars;
+    Values values;
+    for (int n : step.inputs) operands.push_back(&operand(n)), values.push_back(value_of(operand(n).tensor));
+    for (int n : step.scalars) scalars.push_back(numbering.scalars[n]), values.push_back(value_of(scalars.back()));
+    for (int n : step.stored) values.push_back(value_of(*operand(n).layout));
+    for (int n : step.results) operands.push_back(&operand(n));
+    auto backward = step.derivative ? make_pooled<Backward>(step.derivative, operands, step.inputs.size(), scalars) : nullptr;
+    for (int n : step.targets)
+      if (n >= 0) before_write(operands[n]->tensor);
+    auto made = step.kernels->run(values, step.targets);
+    if (!made) return false;
+    for (size_t n = 0; n < step.stored.size(); n++) fill(operand(step.stored[n]), (*made)[n], false);
+    for (; next < steps.size() && steps[next].kind == Step::FILL_VIEW; next++) fill_view(*graph.calls[steps[next].calls[0]]);
+    if (backward) backward->attach(operands, c10::ArrayRef<Tensor>(*made).slice(step.stored.size()));
+    return true;
+  }
+
+  void call_python(const Step& step) {
+    Call& last = *graph.calls[step.calls.back()];
+    AsRecorded state(last);
+    adopt(last, {&operand(step.results[0])}, in_python(at::ThreadLocalState(), [&] {
+      py::list given;
+      for (int n : step.inputs) given.append(wrapped(operand(n).tensor.defined() ? tracked(operand(n)) : numbering.promised[n]));
+      for (int n : step.scalars) given.append(to_python(numbering.scalars[n]));
+      return Tensors{unwrapped(object_of(step.function)(*given))};
+    }));
+  }
+
+  void follow(const SizedProgram& sized) {
+    auto& steps = sized.program->steps;
+    Flags is_left(graph.calls.size());
+    for (size_t next = 0; next < steps.size();) {
+      const Step& step = steps[next++];
+      if (step.kind == Step::PYTHON) call_python(step);
+      else if (step.kind == Step::REPLAY || (step.kind == Step::REGION && !launch(step, steps, next)))
+        for (int n : step.calls) replay_call(*graph.calls[n]), is_left[n] = step.kind == Step::REGION;
+    }
+    for (auto [n, label, otherwise] : sized.program->labels) graph.calls[n]->place->count(is_left[n] ? otherwise : label);
+    if (std::find(is_left.begin(), is_left.end(), true) == is_left.end()) graph.calls.back()->place->bytes_saved += sized.bytes_saved;
+  }
+
+ public:
+  explicit Run(Graph& own) : graph(own), numbering(own) {}
+
+  void operator()(bool is_in_other_backward) {
+    if (std::none_of(numbering.held.begin(), numbering.held.end(), [](int how) { return how; })) return;
+    if (!is_in_other_backward && !numbering.has_node_hooks) return follow(*numbering.program(*graph.scope->policy));
+    for (auto& call : graph.calls) replay_apart(*call);
+  }
+
+  // Which calls must stay: those that someone still waits for, after a loss or a failure.
+  Flags unfinished() const {
+    Flags stays(graph.calls.size()), is_wanted(numbering.operands.size());
+    for (size_t n = 0; n < is_wanted.size(); n++) is_wanted[n] = numbering.held[n];
+    for (size_t n = stays.size(); n--;) {
+      for (auto& result : graph.calls[n]->results) stays[n] = stays[n] || (is_wanted[result->number] && !result->tensor.defined());
+      for (auto& input : graph.calls[n]->inputs) is_wanted[input->number] = is_wanted[input->number] || stays[n];
+    }
+    return stays;
+  }
+};
+
+// From now on it runs only if its own memory is asked for. A write to an input costs a copy instead.
+void linger(const GraphPointer& graph) {
+  graph->lingers = true;
+  for (auto& call : graph->calls)
+    for (auto& input : call->inputs) {
+      if (!input->tensor.defined() || (input->claim && !input->claim->operand)) continue;
+      input->maker = nullptr, input->source = nullptr;
+      if (call->lesson().writes && input == call->inputs[0]) continue;
+      std::tie(input->tensor, input->claim) = borrowed(input->tensor);
+    }
+}
+
+void keep_only(const GraphPointer& graph, const Flags& stays) {
+  auto calls = std::move(graph->calls);
+  for (size_t n = 0; n < calls.size(); n++)
+    if (stays[n]) graph->calls.push_back(std::move(calls[n]));
+  graph->is_running = false;
+  if (!graph->calls.empty()) linger(graph);
+}
+
+void run(GraphPointer graph) {
+  Locked locked;
+  graph = GraphPointer(whole(graph));
+  if (graph->is_running || graph->calls.empty()) return;
+  Scope& scope = *graph->scope;
+  scope.is_whole = false;
+  std::erase(scope.graphs, graph);
+  Surroundings present;
+  std::optional<at::ThreadLocalStateGuard> restored;
+  if (present != scope.surroundings) restored.emplace(scope.state ? *scope.state : pristine_state());
+  c10::InferenceMode inference(graph->is_inference);
+  c10::AutoGradMode untracked(false);
+  c10::impl::ExcludeDispatchKeyGuard unrecorded(c10::autocast_dispatch_keyset.add(RECORDER));
+  c10::Stream asking = current_stream(graph->stream.device());
+  c10::OptionalStreamGuard on_stream;
+  if (asking != graph->stream) on_stream.reset_stream(graph->stream);
+  Trusted trusted;
+  Flags stays;
+  std::exception_ptr failure;
+  graph->is_running = true;
+  {
+    Run own(*graph);
+    try {
+      own(present.backward_pass >= 0 && present.backward_pass != scope.surroundings.backward_pass);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    stays = own.unfinished();
+  }
+  keep_only(graph, stays);
+  if (failure) std::rethrow_exception(failure);
+  if (asking == graph->stream) return;
+  c10::Event done(asking.device_type());  // whatever the user has waited for came before these launches
+  done.record(graph->stream), done.block(asking);
+}
+
+}  // namespace

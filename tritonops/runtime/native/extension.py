@@ -1,0 +1,103 @@
+"""Our C++ module is built once, in the background, and kept in Triton's cache."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import triton
+
+from ..forking import at_fork
+
+SOURCES = Path(__file__).parents[1] / "csrc"
+
+
+def cache_folder() -> Path:
+    """Triton's, unless Inductor has moved that into its own, as it does when it first compiles."""
+    folder, inductors = Path(triton.knobs.cache.dir), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    is_moved = inductors and folder.parent == Path(inductors, "triton")
+    return Path(triton.knobs.cache.get_triton_dir("cache")) if is_moved else folder
+
+
+def is_whole(library: Path) -> bool:
+    """A library ends in its own checksum, since loading a damaged one can kill the process."""
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+class Extension:
+    """`prepare` is given the module before anyone else."""
+
+    def __init__(self, prepare: Callable[[ModuleType], None]) -> None:
+        self.prepare = prepare
+        self.module: ModuleType | None = None
+        self.failure = ""  # why there will be no module
+        self._build: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
+
+    @functools.cached_property
+    def library(self) -> Path:
+        versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
+        sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+        key = hashlib.sha256(sources + repr(versions).encode()).hexdigest()
+        return cache_folder() / f"tritonops-{key[:32]}" / "tritonops_native.so"
+
+    def get(self, waits: bool = False) -> ModuleType | None:
+        """The module, if it is ready. The first call starts its build."""
+        if not self.module and not self.failure and self._lock.acquire(blocking=waits):
+            try:
+                if not self.module and not self.failure:
+                    self._advance(waits)
+            # Such as a cache that is read-only, or another library that has our dispatch key.
+            except (OSError, ImportError, RuntimeError) as error:
+                self.failure = f"it could not be built and loaded: {error}"
+            finally:
+                self._lock.release()
+        return self.module
+
+    def _advance(self, waits: bool) -> None:
+        if self._build is None:
+            if is_whole(self.library):
+                return self._load()
+            if not shutil.which(compiler := os.environ.get("CXX", "c++")):
+                self.failure = f"no C++ compiler: {compiler} was not found"
+                return
+            self._build = self._start_build()
+        if (self._build.wait() if waits else self._build.poll()) is None:
+            return
+        if is_whole(self.library):
+            return self._load()
+        self.failure = f"it did not build: see {self.library.with_suffix('.log')}"
+
+    def _start_build(self) -> subprocess.Popen[bytes]:
+        self.library.parent.mkdir(parents=True, exist_ok=True)
+        if self.library.exists() and not is_whole(self.library):
+            self.library.unlink(missing_ok=True)
+        script = Path(__file__).with_name("build.py")
+        command = [sys.executable, "-P", script, SOURCES / "module.cpp", self.library]
+        with self.library.with_suffix(".log").open("a") as log:
+            return subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that Ctrl-C in a notebook leaves it be
+            )
+
+    def _load(self) -> None:
+        spec = importlib.util.spec_from_file_location(self.library.stem, self.library)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        self.prepare(module)
+        self.module = module

@@ -1,0 +1,93 @@
+"""Our C++ module, csrc/module.cpp, once it is built: what it is told, and who waits for it."""
+
+import contextlib
+import functools
+import gc
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+import triton
+
+from ...compat.dispatcher import note_dispatch_modes
+from ...compat.jit import INTERPRETED
+from ...compat.tracers import dynamo_callback, set_eval_frame
+from ...ir.tensors import TensorSpec
+from ...report import label_of
+from .. import torch_state
+from ..device import device_type, drivers
+from ..loading import launch_hooks
+from ..scalars import SCALAR_CLASSES
+from .extension import Extension
+
+_Result = TypeVar("_Result")
+TRACED = "it is being traced or transformed"
+
+
+def _prepare(module: ModuleType) -> None:
+    needed = TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
+    module.prepare(SCALAR_CLASSES, label_of("forward", TRACED), needed)
+    module.set_hooks(launch_hooks())
+    torch_state.is_in_fused_function = module.is_in_fused_function
+    # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
+    _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
+    _on_assignment(drivers, module.forget)
+
+
+def _on_assignment(owner: object, notify: Callable[[], None]) -> None:
+    def notifying(change: Callable[..., None]) -> Callable[..., None]:
+        def change_and_notify(*args: object) -> None:
+            change(*args)
+            notify()
+
+        return change_and_notify
+
+    for name in ("__setattr__", "__delattr__"):
+        setattr(type(owner), name, notifying(getattr(type(owner), name)))
+
+
+def _recover(interrupt: BaseException, has_modes: bool) -> None:
+    """Half-run context managers must end before C++ restores the thread's state."""
+    error: BaseException | None = interrupt
+    while error:
+        with contextlib.suppress(RuntimeError):  # of a frame that is still running
+            traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
+    torch_state.reset_thread()
+    if not has_modes:
+        note_dispatch_modes(False)
+
+
+extension = Extension(_prepare)
+
+
+def recorder() -> ModuleType | None:
+    """The module, for what cannot fuse without it. None if nothing can fuse here."""
+    if INTERPRETED or device_type() is None:
+        return None
+    if extension.get() is None and not extension.failure:
+        message = "tritonops: building its C++ module, which takes a minute or two, and is kept"
+        print(message, file=sys.stderr, flush=True)
+    if (module := extension.get(waits=True)) is None:
+        _warn_once(extension.failure)
+    return module
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    warnings.warn(
+        f"tritonops runs this as plain PyTorch, since its C++ module is missing: {failure}. "
+        "Install a C++ compiler and Python's headers, such as g++ and python3-dev",
+        stacklevel=4,
+    )
+
+
+def uninterrupted(function: Callable[[], _Result]) -> _Result:
+    """A first Ctrl-C waits for it, and however it ends, PyTorch's state is as it was."""
+    module = recorder()
+    return module.guarded(function) if module else function()
