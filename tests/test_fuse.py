@@ -333,6 +333,19 @@ def test_writes_to_an_argument_or_a_view_are_eagers():
         assert (x._version, x.data_ptr()) == (twin._version, address)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="NumPy's memory is the host's")
+def test_an_argument_that_is_not_pytorchs_is_read_before_it_is_written():
+    x = torch.from_numpy(torch.ones(4).numpy())
+    with launches(1):
+        assert fuse(lambda x: (x * 2, x.zero_())[0])(x).tolist() == [2] * 4
+
+
+def test_a_checkpoint_inside_a_function_of_another():
+    (x,) = leaves((8,))
+    outer = fuse(lambda x: checkpoint(gelu, x * 2, use_reentrant=False).sin())
+    assert_matches_eager(outer, lambda x: gelu.__wrapped__(x * 2).sin(), x, forward=3, backward=3)
+
+
 def test_a_function_may_print(capsys):
     x = torch.ones(2, device=DEVICE)
     with launches(2):

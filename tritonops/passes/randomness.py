@@ -25,7 +25,7 @@ from ..strides import contiguous_strides
 from .checks import required
 
 aten = torch.ops.aten
-KEYS = 2**52, 2**53  # as `draw_key` has them in csrc/record.h
+KEYS = 2**52, 2**53  # as `draw_key` has them in csrc/draws.h
 RANDOM_WORD = ScalarFunction(random_word)
 _source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", default=None)
 

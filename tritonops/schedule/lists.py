@@ -1,5 +1,6 @@
 """Pointwise kernels over many tensors: one launch for all members that share a variant."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from ..refusals import require
 from ..runtime.device import warp_size
 from ..runtime.loading import load
 from ..runtime.plan import Extra, ListLaunch, Member, Plan, Result
+from ..strides import TensorMeta
 from .builder import KernelCall, PlanBuilder
 from .pointwise import copy_calls
 from .tiles import tiling
@@ -86,11 +88,19 @@ def _writes(members: Sequence[ListMember], count: int) -> bool:
 
 def _accesses(members: Sequence[ListMember], count: int) -> tuple[Access, ...]:
     return tuple(
-        view.access(operands[place], place < call.outputs, shifts[place] if shifts else 0, n)
+        Access(
+            operands[place], *_extent(view, shifts[place] if shifts else 0), place < call.outputs, n
+        )
         for n, (call, _, operands, shifts) in enumerate(members)
         for place, view in call.views.items()
         if operands[place] < count
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _extent(view: View, shift: int) -> tuple[TensorMeta, int, int]:
+    """Lists that differ in a few members share most of these."""
+    return view.access(-1, False, shift)[1:4]
 
 
 def plan_copies(builder: PlanBuilder, pairs: Sequence[tuple[View, View]], result: View) -> Plan:

@@ -10,8 +10,8 @@
 namespace {
 
 bool has_hooks(autograd::Node& node) {
-  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
-         !node.post_hooks().empty();
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
 }
 
 const autograd::GraphTask::ExecInfo* due(autograd::Node* node) {
@@ -27,7 +27,9 @@ bool runs_every_node() {
 }
 
 bool is_asked_for(autograd::Node* node) { return !runs_every_node() && due(node) && due(node)->captures_; }
-bool is_needed(autograd::Node* node) { return runs_every_node() || (due(node) && due(node)->should_execute()); }
+bool is_needed(autograd::Node* node) {
+  return runs_every_node() || (due(node) && due(node)->should_execute());
+}
 
 // Its *values* are a region's inputs, and then its results.
 struct Derivative {
@@ -36,7 +38,7 @@ struct Derivative {
     std::vector<int> below;                 // all the values that its gradient reaches
     std::vector<int> checked;               // the values that eager would have saved for it
     bool saves;
-    bool is_root = false;                   // all other stages lead to it, so it collects for itself
+    bool is_root = false;  // all other stages lead to it, so it collects for itself
   };
   std::vector<Stage> stages;
   std::vector<int> saved, borrowed;  // the values that backward reads: as eager would, and not
@@ -46,12 +48,14 @@ struct Derivative {
   explicit Derivative(py::handle given) : python(hold(given.attr("pull_back"))) {
     using Numbers = std::vector<int>;
     saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "borrowed");
-    if (py::object own = given.attr("kernels"); !own.is_none()) kernels = own.cast<std::shared_ptr<Kernels>>();
+    if (py::object own = given.attr("kernels"); !own.is_none())
+      kernels = own.cast<std::shared_ptr<Kernels>>();
     for (auto x : given.attr("stages"))
       stages.push_back({field<Numbers>(x, "own"), field<Numbers>(x, "inputs"), field<Numbers>(x, "earlier"),
                         field<Numbers>(x, "below"), field<Numbers>(x, "checked"), field<bool>(x, "saves")});
     auto is_first = [](auto& stage) { return stage.earlier.empty(); };
-    if (std::count_if(stages.begin(), stages.end(), is_first) == 1) std::find_if(stages.begin(), stages.end(), is_first)->is_root = true;
+    if (std::count_if(stages.begin(), stages.end(), is_first) == 1)
+      std::find_if(stages.begin(), stages.end(), is_first)->is_root = true;
   }
 };
 
@@ -62,8 +66,13 @@ struct Saved {
 };
 
 class Backward : public std::enable_shared_from_this<Backward> {
-  struct Version { c10::VariableVersion counter{c10::VariableVersion::DISABLED}; uint32_t at; };
-  struct Pass { Tensors waiting, ready; };  // gradients of results, and of inputs
+  struct Version {
+    c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+    uint32_t at;
+  };
+  struct Pass {
+    Tensors waiting, ready;
+  };  // gradients of results, and of inputs
   std::shared_ptr<const Derivative> derivative;
   std::vector<Layout> layouts;  // of the inputs
   c10::SmallVector<Number, 4> scalars;
@@ -79,7 +88,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   void save(size_t first, c10::ArrayRef<Operand*> values, size_t last) {
     saving->tensors.resize(values.size() + kept_count);
     for (int n : derivative->saved)
-      if (first <= n && n < last) saving->tensors[n] = {n < count() ? values[n]->tensor : alias_of(values[n]->tensor), false};
+      if (first <= n && n < last)
+        saving->tensors[n] = {n < count() ? values[n]->tensor : alias_of(values[n]->tensor), false};
     for (int n : derivative->borrowed)
       if (first <= n && n < last) {
         auto [alias, claim] = borrowed(values[n]->tensor);
@@ -105,22 +115,27 @@ class Backward : public std::enable_shared_from_this<Backward> {
   }
 
   // For each value: those that are `wanted`, of which the results stop the gradient.
-  Tensors pull_back(FusedNode& node, const Tensors& grads, const Integers& wanted, const std::vector<int>& reach) {
+  Tensors pull_back(FusedNode& node, const Tensors& grads, const Integers& wanted,
+                    const std::vector<int>& reach) {
     Tensors gradients(edges.size());
     if (wanted.empty()) return gradients;
     Tensors tensors = unpack(std::static_pointer_cast<Saved>(std::atomic_load(&node.saved)));
     Values values;
-    for (size_t n = 0; n < count(); n++) values.push_back(tensors[n].defined() ? value_of(tensors[n]) : value_of(layouts[n]));
+    for (size_t n = 0; n < count(); n++)
+      values.push_back(tensors[n].defined() ? value_of(tensors[n]) : value_of(layouts[n]));
     for (auto& scalar : scalars) values.push_back(value_of(scalar));
     for (auto& grad : grads) values.push_back(value_of(grad));
     for (size_t n = count(); n < tensors.size(); n++) values.push_back(value_of(tensors[n]));
     c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
     Trusted reading;
-    auto found = derivative->kernels && !c10::GradMode::is_enabled() ? derivative->kernels->run(values, wanted) : std::nullopt;
+    auto found = derivative->kernels && !c10::GradMode::is_enabled()
+                     ? derivative->kernels->run(values, wanted)
+                     : std::nullopt;
     if (!found)
       found = in_python(at::ThreadLocalState(), [&] {
         py::cpp_function connect([&](int n, const Tensor& x) {
-          bool is_below = std::count(reach.begin(), reach.end(), n) || std::count(wanted.begin(), wanted.end(), n);
+          bool is_below =
+              std::count(reach.begin(), reach.end(), n) || std::count(wanted.begin(), wanted.end(), n);
           return with_edge(x, is_below ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
         });
         return unwrapped_each(object_of(derivative->python)(to_python(values), to_python(wanted), connect));
@@ -132,10 +147,11 @@ class Backward : public std::enable_shared_from_this<Backward> {
   void require_unchanged(FusedNode& node, const Derivative::Stage& stage) {
     TORCH_CHECK(!stage.saves || std::atomic_load(&node.saved), autograd::ERR_BACKWARD_TWICE);
     for (int n : stage.checked)
-      TORCH_CHECK(!versions[n].counter.enabled() || versions[n].counter.current_version() == versions[n].at,
-                  "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                  "a tensor of fused calls is at version ", versions[n].counter.current_version(), "; expected version ",
-                  versions[n].at, " instead.");
+      TORCH_CHECK(
+          !versions[n].counter.enabled() || versions[n].counter.current_version() == versions[n].at,
+          "one of the variables needed for gradient computation has been modified by an inplace operation: "
+          "a tensor of fused calls is at version ",
+          versions[n].counter.current_version(), "; expected version ", versions[n].at, " instead.");
   }
 
   static void add(Tensor& total, Tensor term) {
@@ -195,14 +211,16 @@ class Backward : public std::enable_shared_from_this<Backward> {
     Tensors gradients = pull_back(node, grads, wanted, stage.below);
     for (int n : wanted) add(pass.ready[n], std::move(gradients[n]));
     for (int n : stage.inputs) outputs.push_back(std::move(pass.ready[n]));
-    if (Locked locked; std::none_of(pass.ready.begin(), pass.ready.end(), [](auto& x) { return x.defined(); }))
+    if (Locked locked;
+        std::none_of(pass.ready.begin(), pass.ready.end(), [](auto& x) { return x.defined(); }))
       passes.erase(autograd::get_current_graph_task_id());
     return outputs;
   }
 
  public:
   // Before the launch, which may overwrite an input.
-  Backward(std::shared_ptr<const Derivative> own, c10::ArrayRef<Operand*> values, size_t inputs, c10::ArrayRef<Number> numbers)
+  Backward(std::shared_ptr<const Derivative> own, c10::ArrayRef<Operand*> values, size_t inputs,
+           c10::ArrayRef<Number> numbers)
       : derivative(std::move(own)), scalars(numbers.begin(), numbers.end()) {
     layouts.reserve(inputs);
     for (size_t n = 0; n < inputs; n++) layouts.push_back(Layout::of(values[n]->tensor));
@@ -212,7 +230,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
   // After it, when the results have their tensors.
   void attach(c10::ArrayRef<Operand*> values, c10::ArrayRef<Tensor> kept) {
-    auto node_of = [&](auto& stage) -> FusedNode& { return static_cast<FusedNode&>(*edges[stage.own[0]].first); };
+    auto node_of = [&](auto& stage) -> FusedNode& {
+      return static_cast<FusedNode&>(*edges[stage.own[0]].first);
+    };
     uint64_t earliest = UINT64_MAX;
     for (auto& stage : derivative->stages) earliest = std::min(earliest, node_of(stage).sequence_nr());
     bool has_hook = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();  // then eager checks nothing
@@ -227,13 +247,18 @@ class Backward : public std::enable_shared_from_this<Backward> {
         auto& collector = static_cast<FusedNode&>(*own);
         collector.add_input_metadata(values[stage.own[0]]->tensor);  // for its device and stream
         collector.next_edges() = std::move(to_inputs), collector.saved = saving;
-        collector.backward = [self = shared_from_this(), &stage](auto& node, auto&&) { return self->collect(node, stage); };
+        collector.backward = [self = shared_from_this(), &stage](auto& node, auto&&) {
+          return self->collect(node, stage);
+        };
         to_earlier.emplace_back(std::move(own), 0);
       }
       node.next_edges() = std::move(to_earlier.empty() ? to_inputs : to_earlier), node.saved = saving;
-      node.backward = [self = shared_from_this(), &stage](auto& node, auto&& grads) { return self->run_stage(node, stage, std::move(grads)); };
+      node.backward = [self = shared_from_this(), &stage](auto& node, auto&& grads) {
+        return self->run_stage(node, stage, std::move(grads));
+      };
       for (int n : stage.checked)
-        if (auto& counter = values[n]->tensor.unsafeGetTensorImpl()->version_counter(); counter.enabled() && !has_hook)
+        if (auto& counter = values[n]->tensor.unsafeGetTensorImpl()->version_counter();
+            counter.enabled() && !has_hook)
           versions[n] = {counter, counter.current_version()};
     }
     auto handed_over = c10::make_scope_exit([&] { saving = nullptr; });

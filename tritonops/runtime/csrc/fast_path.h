@@ -54,11 +54,12 @@ struct Differentiated : torch::autograd::Function<Differentiated> {
       values.append(other ? py::reinterpret_borrow<py::object>(other.get()) : wrapped(saved[next++]));
     }
     for (auto& grad : grads) given.append(wrapped(grad));
-    auto gradients = py::reinterpret_steal<py::list>(checked(PyObject_CallMethod(
-        call->op.get(), "backward", "OOOO", py::tuple(values).ptr(), call->options.get(),
-        py::tuple(given).ptr(), needs.ptr())));
+    auto gradients = py::reinterpret_steal<py::list>(
+        checked(PyObject_CallMethod(call->op.get(), "backward", "OOOO", py::tuple(values).ptr(),
+                                    call->options.get(), py::tuple(given).ptr(), needs.ptr())));
     for (size_t n = 0; n < call->others.size(); n++)
-      if (!call->others[n]) found.push_back(gradients[n].is_none() ? Tensor() : THPVariable_Unpack(gradients[n].ptr()));
+      if (!call->others[n])
+        found.push_back(gradients[n].is_none() ? Tensor() : THPVariable_Unpack(gradients[n].ptr()));
     return found.emplace_back(), found;
   }
 };
@@ -71,7 +72,9 @@ void track(const std::shared_ptr<Route>& route, PyObject* op, PyObject* options,
   c10::SmallVector<Tensor, 6> tensors;
   for (size_t n = 0; n < count; n++) {
     if (values[n].tensor) tensors.push_back(*values[n].tensor);
-    call->others.push_back(values[n].tensor ? nullptr : values[n].object == Py_None ? none : hold(values[n].object));
+    call->others.push_back(values[n].tensor              ? nullptr
+                           : values[n].object == Py_None ? none
+                                                         : hold(values[n].object));
   }
   auto places = route->result.kind == 'v' ? c10::ArrayRef(route->result) : c10::ArrayRef(route->result.items);
   for (auto& place : places) call->results.push_back(*values[place.value].tensor);
@@ -88,7 +91,8 @@ PyObject* call_fast_path(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   if (!route) Py_RETURN_NOTIMPLEMENTED;
   if (route->is_refusal) {
     static PyObject* fall_back = PyUnicode_InternFromString("fall_back");
-    c10::impl::IncludeDispatchKeyGuard substituting(route->substitutes ? c10::DispatchKeySet(SUBSTITUTE) : c10::DispatchKeySet());
+    c10::impl::IncludeDispatchKeyGuard substituting(route->substitutes ? c10::DispatchKeySet(SUBSTITUTE)
+                                                                       : c10::DispatchKeySet());
     return PyObject_VectorcallMethod(fall_back, args, 3, nullptr);
   }
   c10::SmallVector<Tensor, 4> made;
@@ -100,6 +104,8 @@ PyObject* call_fast_path(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   END_HANDLE_TH_ERRORS
 }
 
-FastPath& fast_path_of(py::handle function) { return *(FastPath*)PyCapsule_GetPointer(PyCFunction_GET_SELF(function.ptr()), nullptr); }
+FastPath& fast_path_of(py::handle function) {
+  return *(FastPath*)PyCapsule_GetPointer(PyCFunction_GET_SELF(function.ptr()), nullptr);
+}
 
 }  // namespace

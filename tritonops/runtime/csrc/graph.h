@@ -64,7 +64,8 @@ struct Operand {
   Call* maker = nullptr;  // none for an input
   const Layout* layout = nullptr;
   Tensor tensor;  // once there is memory
-  WeakTensor promised{c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};  // what the user was given
+  WeakTensor promised{
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};  // what the user was given
   Edge edge;
   Operand* source = nullptr;  // that it is a view of, or overwrites
   std::unique_ptr<Claim> claim;
@@ -97,14 +98,16 @@ struct Call : Pooled<Call> {
   std::shared_ptr<Place> place;
   CallState state;
   c10::SmallVector<IValue, 4> arguments;  // with no tensor in them
-  c10::SmallVector<std::pair<int, int>, 3> slots;  // of each input: its argument, and its place in a list or -1
+  c10::SmallVector<std::pair<int, int>, 3>
+      slots;  // of each input: its argument, and its place in a list or -1
   c10::SmallVector<OperandPointer, 3> inputs;
   c10::SmallVector<OperandPointer, 1> results;
   c10::SmallVector<Number, 4> scalars;
-  NodePointer node;  // if any result needs a gradient
+  NodePointer node;          // if any result needs a gradient
   bool is_observed = false;  // through more than its tensors
 
-  Call(c10::OperatorHandle op, std::shared_ptr<const SizedLesson> sized, std::shared_ptr<Place> place, const CallState& state)
+  Call(c10::OperatorHandle op, std::shared_ptr<const SizedLesson> sized, std::shared_ptr<Place> place,
+       const CallState& state)
       : op(op), sized(std::move(sized)), place(std::move(place)), state(state) {}
   const Lesson& lesson() const { return *sized->lesson; }
   FusedNode& fused_node() const { return static_cast<FusedNode&>(*node); }
@@ -123,7 +126,9 @@ struct Graph {
   Graph(std::shared_ptr<Scope> scope, c10::Stream stream) : scope(std::move(scope)), stream(stream) {}
 };
 
-const GraphPointer& whole(const GraphPointer& graph) { return graph && graph->joined ? whole(graph->joined) : graph; }
+const GraphPointer& whole(const GraphPointer& graph) {
+  return graph && graph->joined ? whole(graph->joined) : graph;
+}
 
 c10::Stream current_stream(c10::Device device) {
   if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
@@ -135,16 +140,21 @@ std::atomic<bool> is_cuda_initialized;  // which asking for a stream must not ca
 
 bool is_capturing(c10::Stream stream) {
   int status = 0;
-  return stream.id() && stream_is_capturing && (stream_is_capturing(stream.native_handle(), &status) || status);
+  return stream.id() && stream_is_capturing &&
+         (stream_is_capturing(stream.native_handle(), &status) || status);
 }
 
 // A call is deferred only in its scope's surroundings. In others, as under a checkpoint, it might be
 // made again where nothing records, and must then save and draw the same.
 struct Surroundings {
-  uint64_t keys = c10::impl::tls_local_dispatch_key_set().included_.remove(c10::DispatchKey::ADInplaceOrView).add(RECORDER).raw_repr();
+  uint64_t keys = c10::impl::tls_local_dispatch_key_set()
+                      .included_.remove(c10::DispatchKey::ADInplaceOrView)
+                      .add(RECORDER)
+                      .raw_repr();
   int64_t modes = c10::impl::TorchDispatchModeTLS::stack_len();
   int backward_pass = autograd::get_current_graph_task_id();
-  bool is_printing = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);  // as `repr` does
+  bool is_printing = c10::impl::tls_is_dispatch_key_excluded(
+      c10::DispatchKey::FuncTorchDynamicLayerFrontMode);  // as `repr` does
   PyObject* saving_hook = nullptr;
   c10::StreamId stream = 0;
   bool is_captured = false;
@@ -162,7 +172,9 @@ struct Surroundings {
 };
 
 // Only an `autograd.Function` turns forward mode off, while its forward runs.
-bool is_in_function() { return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled(); }
+bool is_in_function() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+}
 
 // An outermost module's forward, a fused function or a `fusing()` block, while it runs.
 struct Scope : std::enable_shared_from_this<Scope> {

@@ -19,11 +19,16 @@ struct Layout {
   bool requires_grad = false;
 
   static Layout of(const Tensor& x) {
-    return {x.scalar_type(), x.device(), c10::DimVector(x.sizes()), c10::DimVector(x.strides()), x.requires_grad()};
+    return {x.scalar_type(), x.device(), c10::DimVector(x.sizes()), c10::DimVector(x.strides()),
+            x.requires_grad()};
   }
 };
 
-struct Number { double real, imag; int64_t integer; bool is_integer; };
+struct Number {
+  double real, imag;
+  int64_t integer;
+  bool is_integer;
+};
 struct Value {
   const Tensor* tensor;
   Number number;
@@ -42,7 +47,8 @@ struct Guards {
   Guards() {
     auto keys = c10::impl::tls_local_dispatch_key_set();  // autocast, inference mode, transforms
     note(keys.included_.raw_repr(), keys.excluded_.raw_repr(),
-         epoch << 16 | at::globalContext().deterministicAlgorithms() << 9 | c10::GradMode::is_enabled() << 8 | int(c10::get_default_dtype_as_scalartype()));
+         epoch << 16 | at::globalContext().deterministicAlgorithms() << 9 | c10::GradMode::is_enabled() << 8 |
+             int(c10::get_default_dtype_as_scalartype()));
   }
 
   bool add_tensor(const Tensor& tensor, PyObject* object = nullptr) {
@@ -56,8 +62,9 @@ struct Guards {
     if (address) address += impl->storage_offset() * impl->itemsize();
     bool fills_storage = storage->nbytes() == impl->numel() * impl->itemsize();  // for diagonal_scatter
     auto sizes = impl->sizes(), strides = impl->strides();
-    note(TENSOR << 48 | sizes.size() << 32 | int(tensor.scalar_type()) << 16 | (impl->device().index() & 255) << 8 |
-             (address & 15) << 3 | !address << 2 | fills_storage << 1 | impl->requires_grad(),
+    note(TENSOR << 48 | sizes.size() << 32 | int(tensor.scalar_type()) << 16 |
+             (impl->device().index() & 255) << 8 | (address & 15) << 3 | !address << 2 | fills_storage << 1 |
+             impl->requires_grad(),
          impl->key_set().raw_repr());
     for (size_t dim = 0; dim < sizes.size(); dim++) note(sizes[dim], strides[dim]);
     return values.push_back({&tensor, {}, object}), true;

@@ -8,8 +8,9 @@ namespace {
 bool is_plain(const Tensor& tensor) {
   using c10::DispatchKey;
   using c10::DispatchKeySet;
-  constexpr auto usual = DispatchKeySet({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView, RECORDER,
-                                         DispatchKey::AutogradCPU, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
+  constexpr auto usual =
+      DispatchKeySet({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView, RECORDER,
+                      DispatchKey::AutogradCPU, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
   auto* impl = tensor.unsafeGetTensorImpl();
   return !(impl->key_set().raw_repr() & ~usual.raw_repr()) && !impl->has_symbolic_sizes_strides() &&
          !(impl->autograd_meta() && tensor._fw_grad(0).defined());
@@ -20,7 +21,9 @@ int64_t kind_of(at::ScalarType dtype, c10::Device device, int64_t rank) {
 }
 
 // A size program reads a float by its bits, and can only ask whether they are the same.
-int64_t bits_of(const Number& number) { return number.is_integer ? number.integer : c10::bit_cast<int64_t>(number.real); }
+int64_t bits_of(const Number& number) {
+  return number.is_integer ? number.integer : c10::bit_cast<int64_t>(number.real);
+}
 
 void append(Integers& integers, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   for (auto size : sizes) integers.push_back(size);
@@ -38,14 +41,19 @@ py::object to_python(const Layout& layout) {
                             layout.requires_grad);
 }
 
-Value value_of(const Tensor& tensor) { return tensor.defined() ? Value{&tensor} : Value{nullptr, {}, Py_None}; }
+Value value_of(const Tensor& tensor) {
+  return tensor.defined() ? Value{&tensor} : Value{nullptr, {}, Py_None};
+}
 Value value_of(const Layout& layout) { return {nullptr, {}, nullptr, &layout}; }
 Value value_of(const Number& number) { return {nullptr, number}; }
 
 py::tuple to_python(const Values& values) {
   py::list objects;
   for (auto& [tensor, number, object, layout] : values)
-    objects.append(tensor ? wrapped(*tensor) : layout ? to_python(*layout) : object ? py::none() : to_python(number));
+    objects.append(tensor   ? wrapped(*tensor)
+                   : layout ? to_python(*layout)
+                   : object ? py::none()
+                            : to_python(number));
   return objects;
 }
 
@@ -61,14 +69,18 @@ class Kernels {
   struct Sized {
     bool is_refused;
     mutable std::optional<Route> route;
-    Sized(const std::shared_ptr<const General>& general, const Integers& sizes) : is_refused(general->is_refused) {
+    Sized(const std::shared_ptr<const General>& general, const Integers& sizes)
+        : is_refused(general->is_refused) {
       if (!general->route) return;
-      auto fill = [&](std::vector<int64_t>& slots) { for (auto& slot : slots) slot = sizes[slot]; };
+      auto fill = [&](std::vector<int64_t>& slots) {
+        for (auto& slot : slots) slot = sizes[slot];
+      };
       route = *general->route;
       for (auto& extra : route->extras) fill(extra.shape), fill(extra.strides);
       for (auto& launch : route->launches) {
         if (launch.function) launch.programs = sizes[launch.programs], fill(launch.constants);
-        for (auto& matrix : launch.matrices) matrix.start = sizes[matrix.start], fill(matrix.shape), fill(matrix.strides);
+        for (auto& matrix : launch.matrices)
+          matrix.start = sizes[matrix.start], fill(matrix.shape), fill(matrix.strides);
       }
     }
   };
@@ -104,14 +116,16 @@ class Kernels {
     Integers sizes;
     key.push_back(INT64_MIN);
     if (!describe(values, key, sizes)) return {};
-    auto known = answers.find(key, sizes, [&] { return object_of(op).attr("teach")(to_python(values), to_python(options)); });
+    auto known = answers.find(
+        key, sizes, [&] { return object_of(op).attr("teach")(to_python(values), to_python(options)); });
     if (known->is_refused) return {};
     size_t count = values.size();
     c10::SmallVector<Tensor, 4> made;
     auto restore = c10::make_scope_exit([&] { values.resize(count); });
     if (known->route && replay(*known->route, values, made, PyGILState_Check())) {
       Tensors results;
-      for (auto& item : known->route->result.items) results.push_back(item.kind == 'n' ? Tensor() : *values[item.value].tensor);
+      for (auto& item : known->route->result.items)
+        results.push_back(item.kind == 'n' ? Tensor() : *values[item.value].tensor);
       return results;
     }
     values.resize(count);

@@ -23,7 +23,8 @@ struct Operator {
     auto& name = op.operator_name().name;
     if (name.rfind("aten::", 0) && name.rfind("tritonops::", 0)) return nullptr;
     Operator& own = known[op];
-    for (auto& argument : op.schema().arguments()) own.is_variable.push_back(is_variable_type(argument.real_type()));
+    for (auto& argument : op.schema().arguments())
+      own.is_variable.push_back(is_variable_type(argument.real_type()));
     own.writes = op.schema().is_mutable(), own.is_trusted = true;
     for (auto word : {"batch_norm", "instance_norm", "_lazy_clone", "shallow_copy", "record_stream"})
       own.is_trusted &= name.find(word) == name.npos;
@@ -43,24 +44,29 @@ template <class Visit> void for_each_tensor(const IValue& value, Visit visit) {
 // All outside its arguments that a call's meaning depends on.
 struct CallState {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  bool has_gradients = c10::GradMode::is_enabled() && !keys.excluded_.has(c10::DispatchKey::AutogradFunctionality);
-  at::ScalarType on_cpu = at::autocast::get_autocast_dtype(at::kCPU), on_gpu = at::autocast::get_autocast_dtype(at::kCUDA);
+  bool has_gradients =
+      c10::GradMode::is_enabled() && !keys.excluded_.has(c10::DispatchKey::AutogradFunctionality);
+  at::ScalarType on_cpu = at::autocast::get_autocast_dtype(at::kCPU),
+                 on_gpu = at::autocast::get_autocast_dtype(at::kCUDA);
   at::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();
 
   void describe(Key& key) const {
     note(key, int64_t(keys.included_.raw_repr()), int64_t(keys.excluded_.raw_repr()),
-                epoch << 32 | int(on_cpu) << 24 | int(on_gpu) << 16 | int(default_dtype) << 8 | has_gradients);
+         epoch << 32 | int(on_cpu) << 24 | int(on_gpu) << 16 | int(default_dtype) << 8 | has_gradients);
   }
 
   void apply() const {
     c10::impl::_force_tls_local_dispatch_key_set(keys);
     c10::GradMode::set_enabled(has_gradients);
     at::autocast::set_autocast_dtype(at::kCPU, on_cpu), at::autocast::set_autocast_dtype(at::kCUDA, on_gpu);
-    if (default_dtype != c10::get_default_dtype_as_scalartype()) c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
+    if (default_dtype != c10::get_default_dtype_as_scalartype())
+      c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
   }
 
   py::tuple to_python() const {
-    auto in_use = [&](auto key, auto dtype) { return keys.excluded_.has(key) ? py::object(py::none()) : py::cast(dtype); };
+    auto in_use = [&](auto key, auto dtype) {
+      return keys.excluded_.has(key) ? py::object(py::none()) : py::cast(dtype);
+    };
     return py::make_tuple(has_gradients, in_use(c10::DispatchKey::AutocastCPU, on_cpu),
                           in_use(c10::DispatchKey::AutocastCUDA, on_gpu), default_dtype);
   }
@@ -145,21 +151,25 @@ struct Lesson {
   std::vector<bool> flows, saves_input, saves_result;
   std::vector<Layout> results;  // with no sizes yet
 
-  explicit Lesson(py::handle answer) : action(Action(field<int>(answer, "action"))), label(field<int>(answer, "label")) {
+  explicit Lesson(py::handle answer)
+      : action(Action(field<int>(answer, "action"))), label(field<int>(answer, "label")) {
     py::object own = answer.attr("outcome");
     if (own.is_none()) return;
     outcome = hold(own), serial = field<int64_t>(own, "serial"), same = field<int>(own, "same");
-    only_follows = field<bool>(answer, "only_follows"), always_follows = field<bool>(answer, "always_follows");
+    only_follows = field<bool>(answer, "only_follows"),
+    always_follows = field<bool>(answer, "always_follows");
     is_head = field<bool>(own, "is_head");
     is_cast = field<bool>(own, "is_cast"), is_view = field<bool>(own, "is_view");
     writes = field<bool>(own, "writes"), draws = field<bool>(own, "draws");
-    is_tracked_view = field<int>(own, "creation") >= 0, creation = autograd::CreationMeta(field<int>(own, "creation"));
+    is_tracked_view = field<int>(own, "creation") >= 0,
+    creation = autograd::CreationMeta(field<int>(own, "creation"));
     returns = field<std::vector<int>>(own, "returns"), flows = field<std::vector<bool>>(own, "flows");
-    saves_input = field<std::vector<bool>>(own, "saves_input"), saves_result = field<std::vector<bool>>(own, "saves_result");
+    saves_input = field<std::vector<bool>>(own, "saves_input"),
+    saves_result = field<std::vector<bool>>(own, "saves_result");
     for (auto kind : own.attr("results")) {
       c10::DimVector sizes(field<int>(kind, "rank"));
-      results.push_back({field<at::ScalarType>(kind, "dtype"), field<c10::Device>(kind, "device"), sizes, sizes,
-                         field<bool>(kind, "requires_grad")});
+      results.push_back({field<at::ScalarType>(kind, "dtype"), field<c10::Device>(kind, "device"), sizes,
+                         sizes, field<bool>(kind, "requires_grad")});
     }
   }
 };

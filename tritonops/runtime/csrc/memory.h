@@ -4,7 +4,10 @@
 
 namespace {
 
-struct Promise { GraphPointer graph; Operand* operand; };
+struct Promise {
+  GraphPointer graph;
+  Operand* operand;
+};
 // Under the lock. They outlive Python, whose last tensors may be in them.
 auto& promises = *new PooledMap<const c10::TensorImpl*, Promise>;
 auto& claims = *new PooledMap<c10::StorageImpl*, c10::SmallVector<Claim*, 2>>;
@@ -57,12 +60,14 @@ struct Watched final : c10::TensorImpl {
 
   static void* table_of(const c10::TensorImpl* impl) { return *reinterpret_cast<void* const*>(impl); }
   template <class Impl> static void* table() {
-    static void* own = table_of(c10::make_intrusive<Impl>(c10::DispatchKeySet(), caffe2::TypeMeta(), std::nullopt).get());
+    static void* own =
+        table_of(c10::make_intrusive<Impl>(c10::DispatchKeySet(), caffe2::TypeMeta(), std::nullopt).get());
     return own;
   }
   static bool is(const Tensor& tensor) { return table_of(tensor.unsafeGetTensorImpl()) == table<Watched>(); }
   static void set(const c10::TensorImpl* impl, bool is_watched) {
-    void *from = is_watched ? table<TensorImpl>() : table<Watched>(), *to = is_watched ? table<Watched>() : table<TensorImpl>();
+    void *from = is_watched ? table<TensorImpl>() : table<Watched>(),
+         *to = is_watched ? table<Watched>() : table<TensorImpl>();
     if (table_of(impl) == from) std::memcpy((void*)impl, &to, sizeof to);
   }
   static Watched& of(const Tensor& tensor) { return *static_cast<Watched*>(tensor.unsafeGetTensorImpl()); }
@@ -70,11 +75,15 @@ struct Watched final : c10::TensorImpl {
   void settle() const;
   bool has_storage() const override { return settle(), bool(storage_); }
   const c10::Storage& storage() const override { return settle(), storage_; }
-  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override { settle(), TensorImpl::shallow_copy_from(impl); }
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version, bool may_change) const override {
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override {
+    settle(), TensorImpl::shallow_copy_from(impl);
+  }
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool may_change) const override {
     return settle(), TensorImpl::shallow_copy_and_detach(version, may_change);
   }
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version, bool may_change) const override {
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool may_change) const override {
     return settle(), TensorImpl::shallow_copy_and_detach(std::move(version), may_change);
   }
   void release_resources() override {
@@ -86,9 +95,13 @@ struct Watched final : c10::TensorImpl {
   }
 
   // With the key, its calls reach the recorder from any thread and any place.
-  void set_pending(bool is_pending) { key_set_ = is_pending ? key_set_.add(RECORDER) : key_set_.remove(RECORDER); }
+  void set_pending(bool is_pending) {
+    key_set_ = is_pending ? key_set_.add(RECORDER) : key_set_.remove(RECORDER);
+  }
   void set_keys(c10::DispatchKeySet keys) { key_set_ = keys; }
-  void set_memory(c10::Storage storage, int64_t offset) { storage_ = std::move(storage), storage_offset_ = offset; }
+  void set_memory(c10::Storage storage, int64_t offset) {
+    storage_ = std::move(storage), storage_offset_ = offset;
+  }
 };
 static_assert(sizeof(Watched) == sizeof(c10::TensorImpl));
 
@@ -111,9 +124,11 @@ void fulfil(const c10::TensorImpl* impl) {
 Tensor alias_of(const Tensor& x, bool shares_version = true) {
   c10::InferenceMode normal(false);
   auto keys = c10::DispatchKeySet(c10::computeDispatchKey({}, {}, x.device()));
-  auto alias = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(x.unsafeGetTensorImpl()->unsafe_storage()), keys, x.dtype());
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(x.unsafeGetTensorImpl()->unsafe_storage()), keys, x.dtype());
   alias.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), x.strides(), x.storage_offset());
-  if (shares_version && !x.is_inference()) alias.unsafeGetTensorImpl()->set_version_counter(x.unsafeGetTensorImpl()->version_counter());
+  if (shares_version && !x.is_inference())
+    alias.unsafeGetTensorImpl()->set_version_counter(x.unsafeGetTensorImpl()->version_counter());
   return alias;
 }
 
@@ -148,7 +163,8 @@ class Claim : public Pooled<Claim> {
   int64_t version = 0;
 
   explicit Claim(const Tensor& x)
-      : storage(x.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()), borrower(x.getIntrusivePtr()) {
+      : storage(x.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()),
+        borrower(x.getIntrusivePtr()) {
     Locked locked;
     claims[storage._unsafe_get_target()].push_back(this);
     set_armed(storage._unsafe_get_target(), true);
@@ -211,19 +227,22 @@ void Watched::settle() const {
 
 // Of tensors, that is. Python's object for a storage lasts as long as the storage.
 int64_t owner_count(const Tensor& x) {
-  return x.unsafeGetTensorImpl()->unsafe_storage().use_count() - bool(storage_of(x)->pyobj_slot()->load_pyobj());
+  return x.unsafeGetTensorImpl()->unsafe_storage().use_count() -
+         bool(storage_of(x)->pyobj_slot()->load_pyobj());
 }
 
 const at::TensorBase& base_of(const Tensor& x) { return x.is_view() ? x._base() : x; }
 
-// Others may write such memory with no word to PyTorch, as to a NumPy array.
-bool is_foreign(const Tensor& x) {
-  auto* storage = storage_of(x);
+// Not if it has another's materializer, as a copy-on-write storage does.
+bool can_be_claimed(const Tensor& x) {
 #if HAS_MATERIALIZER
-  if (storage->has_materializer() && !claims.count(storage)) return true;
+  if (storage_of(x)->has_materializer()) return claims.count(storage_of(x));
 #endif
-  return !storage->resizable();
+  return true;
 }
+
+// Others may write such memory with no word to PyTorch, as to a NumPy array.
+bool is_foreign(const Tensor& x) { return !storage_of(x)->resizable() || !can_be_claimed(x); }
 
 // Or free it, as FSDP does through another tensor on a parameter's storage.
 bool is_shared_parameter(const Tensor& x) {

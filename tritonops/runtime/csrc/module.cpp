@@ -1,9 +1,9 @@
 // The native module. It records and replays, and decides nothing else: Python teaches it each answer.
 //
 // All its files are compiled as one, since PyTorch's headers take most of the time.
+#include "capture.h"
 #include "fast_path.h"
 #include "overrides.h"
-#include "scope.h"
 
 namespace {
 
@@ -18,7 +18,8 @@ template <PlaceCall CALL> py::object caller(const std::shared_ptr<Place>& place)
     END_HANDLE_TH_ERRORS
   };
   static PyMethodDef method{"call", (PyCFunction)(void*)+function, METH_FASTCALL};
-  py::capsule own(new Pointer(place), [](PyObject* own) { delete (Pointer*)PyCapsule_GetPointer(own, nullptr); });
+  py::capsule own(new Pointer(place),
+                  [](PyObject* own) { delete (Pointer*)PyCapsule_GetPointer(own, nullptr); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, own.ptr()));
 }
 
@@ -42,7 +43,9 @@ std::vector<Tensor> attach(py::handle derivative, py::handle inputs, py::handle 
     NodePointer node = new_node<FusedNode>();
     for (int n : stage.below) node->add_next_edge(values[n]->edge);
     static_cast<FusedNode&>(*node).leave_room();
-    for (int n : stage.own) autograd::impl::set_gradient_edge(values[n]->tensor, values[n]->edge = {node, node->add_input_metadata(values[n]->tensor)});
+    for (int n : stage.own)
+      autograd::impl::set_gradient_edge(
+          values[n]->tensor, values[n]->edge = {node, node->add_input_metadata(values[n]->tensor)});
   }
   Locked locked;
   Trusted reading;
@@ -53,8 +56,9 @@ std::vector<Tensor> attach(py::handle derivative, py::handle inputs, py::handle 
 // In backward: whether anyone looks at a tensor's gradient, other than through its Python hooks.
 bool is_observed(const Tensor& tensor, bool has_python_hooks) {
   autograd::Node* node = autograd::impl::grad_fn_unsafe(tensor);
-  return node && (is_asked_for(node) || node->tensor_pre_hooks().size() > has_python_hooks || !node->pre_hooks().empty() ||
-                  !node->post_hooks().empty() || !node->retains_grad_hooks().empty());
+  return node &&
+         (is_asked_for(node) || node->tensor_pre_hooks().size() > has_python_hooks ||
+          !node->pre_hooks().empty() || !node->post_hooks().empty() || !node->retains_grad_hooks().empty());
 }
 
 void define_router(py::module_& module) {
@@ -70,18 +74,23 @@ void define_router(py::module_& module) {
   module.def("launch_count", [] { return launch_count.load(); });
   module.def("fast_path", [] {
     static PyMethodDef method{"fast_path", (PyCFunction)(void*)call_fast_path, METH_FASTCALL};
-    py::capsule fast_path(new FastPath, [](PyObject* own) { delete (FastPath*)PyCapsule_GetPointer(own, nullptr); });
+    py::capsule fast_path(new FastPath,
+                          [](PyObject* own) { delete (FastPath*)PyCapsule_GetPointer(own, nullptr); });
     return py::reinterpret_steal<py::object>(PyCFunction_New(&method, fast_path.ptr()));
   });
   // `make_route` is called only if there is something to learn.
-  module.def("teach", [](py::handle fast_path, py::handle values, py::handle options, py::function make_route) {
-    Guards guards;
-    auto& routes = fast_path_of(fast_path).routes;
-    if (!FastPath::describe(guards, values.ptr(), options.ptr()) || routes.find(guards.key)) return;
-    if (py::object route = make_route(); !route.is_none()) routes.keep(guards.key, route_from(route));
-  });
+  module.def("teach",
+             [](py::handle fast_path, py::handle values, py::handle options, py::function make_route) {
+               Guards guards;
+               auto& routes = fast_path_of(fast_path).routes;
+               if (!FastPath::describe(guards, values.ptr(), options.ptr()) || routes.find(guards.key))
+                 return;
+               if (py::object route = make_route(); !route.is_none())
+                 routes.keep(guards.key, route_from(route));
+             });
   module.def("teach_override", [](py::function make_route) {
-    if (py::object route = is_listening ? make_route() : py::none(); !route.is_none()) new_route = route_from(route);
+    if (py::object route = is_listening ? make_route() : py::none(); !route.is_none())
+      new_route = route_from(route);
   });
   py::class_<torch::Library>(module, "Overrides", py::module_local()).def("destroy", &torch::Library::reset);
   module.def("take_over", take_over);
@@ -90,18 +99,24 @@ void define_router(py::module_& module) {
 void define_recorder(py::module_& module) {
   py::class_<Kernels, std::shared_ptr<Kernels>>(module, "Kernels", py::module_local())
       .def(py::init<py::handle>())
-      .def("__call__", torch::wrap_pybind_function([](Kernels& kernels, py::tuple given, std::vector<int64_t> options) -> py::object {
-        Values values;
-        std::deque<Layout> layouts;
-        for (auto x : given)
-          if (THPVariable_Check(x.ptr())) values.push_back(value_of(THPVariable_Unpack(x.ptr())));
-          else if (!PyTuple_Check(x.ptr())) values.push_back(x.is_none() ? value_of(Tensor()) : value_of(number_from(x)));
-          else values.push_back(value_of(layouts.emplace_back(Layout{field<at::ScalarType>(x, "dtype"), field<c10::Device>(x, "device"),
-                   c10::DimVector(field<std::vector<int64_t>>(x, "shape")), c10::DimVector(field<std::vector<int64_t>>(x, "strides"))})));
-        c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
-        auto results = kernels.run(values, options);
-        return results ? py::tuple(py::cast(variable_list(results->begin(), results->end()))) : py::object(py::none());
-      }));
+      .def("__call__", torch::wrap_pybind_function([](Kernels& kernels, py::tuple given,
+                                                      std::vector<int64_t> options) -> py::object {
+             Values values;
+             std::deque<Layout> layouts;
+             for (auto x : given)
+               if (THPVariable_Check(x.ptr())) values.push_back(value_of(THPVariable_Unpack(x.ptr())));
+               else if (!PyTuple_Check(x.ptr()))
+                 values.push_back(x.is_none() ? value_of(Tensor()) : value_of(number_from(x)));
+               else
+                 values.push_back(value_of(layouts.emplace_back(
+                     Layout{field<at::ScalarType>(x, "dtype"), field<c10::Device>(x, "device"),
+                            c10::DimVector(field<std::vector<int64_t>>(x, "shape")),
+                            c10::DimVector(field<std::vector<int64_t>>(x, "strides"))})));
+             c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
+             auto results = kernels.run(values, options);
+             return results ? py::tuple(py::cast(variable_list(results->begin(), results->end())))
+                            : py::object(py::none());
+           }));
   py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy", py::module_local())
       .def(py::init([](py::handle teacher, bool is_greedy, const std::string& device) {
         return std::shared_ptr<Policy>(new Policy{hold(teacher), is_greedy, c10::Device(device).type()});
@@ -116,14 +131,16 @@ void define_recorder(py::module_& module) {
       .def("capture", torch::wrap_pybind_function(capture));
   py::class_<Block>(module, "Block", py::module_local())
       .def(py::init<std::shared_ptr<Place>, py::object>())
-      .def("__enter__", [](Block& block) {
-        TORCH_CHECK(!block.open, "fusing: this block is open already");
-        if (!is_in_fused_function()) block.open = std::make_unique<OpenScope>(block.place);
-        return block.report;
-      })
-      .def("__exit__", torch::wrap_pybind_function([](Block& block, py::handle error, py::handle, py::handle) {
-        if (auto open = std::move(block.open); open && error.is_none()) open->run_all();
-      }));
+      .def("__enter__",
+           [](Block& block) {
+             TORCH_CHECK(!block.open, "fusing: this block is open already");
+             if (!can_join_function()) block.open = std::make_unique<OpenScope>(block.place);
+             return block.report;
+           })
+      .def("__exit__",
+           torch::wrap_pybind_function([](Block& block, py::handle error, py::handle, py::handle) {
+             if (auto open = std::move(block.open); open && error.is_none()) open->run_all();
+           }));
   module.def("attach", torch::wrap_pybind_function(attach));
   module.def("is_observed", is_observed);
   module.def("is_in_fused_function", is_in_fused_function);
@@ -138,17 +155,20 @@ void define_recorder(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(tritonops_native, module) {
-  pthread_atfork([] { tables_lock.lock(); }, [] { tables_lock.unlock(); }, [] {
-    tables_lock.unlock(), Locked::renew();
-    python.main_thread = PyThread_get_thread_ident();
-  });
+  pthread_atfork([] { tables_lock.lock(); }, [] { tables_lock.unlock(); },
+                 [] {
+                   tables_lock.unlock(), Locked::renew();
+                   python.main_thread = PyThread_get_thread_ident();
+                 });
   module.def("prepare", [](std::vector<double> classes, int traced, py::tuple needed) {
     auto kept = [&](int n) { return py::object(needed[n]).release(); };
     number_classes = classes, traced_label = traced, python = {kept(0), kept(1), kept(2), kept(3), kept(4)};
     py::module_ signal = py::module_::import("_signal");  // `signal` wraps these in Python
-    python.get_signal = py::object(signal.attr("getsignal")).release(), python.set_signal = py::object(signal.attr("signal")).release();
+    python.get_signal = py::object(signal.attr("getsignal")).release(),
+    python.set_signal = py::object(signal.attr("signal")).release();
     python.note_signal = py::cpp_function(HeldSignals::note).release();
-    python.main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+    python.main_thread =
+        py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
     pristine_state(), install_recorder();
   });
   define_router(module);

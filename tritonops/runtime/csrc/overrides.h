@@ -23,7 +23,8 @@ void take_sources(const Route& route, Values& values) {
 
 void push(const Result& result, const Values& values, c10::SmallVectorImpl<c10::IValue>& stack) {
   if (result.kind == 'v') stack.emplace_back(*values[result.value].tensor);
-  if (result.kind == 't') for (auto& item : result.items) push(item, values, stack);
+  if (result.kind == 't')
+    for (auto& item : result.items) push(item, values, stack);
   if (result.kind != 'l') return;
   c10::List<Tensor> tensors;
   for (auto& item : result.items) tensors.push_back(*values[item.value].tensor);
@@ -45,7 +46,8 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   auto route = is_known ? own->routes.find(guards.key) : nullptr;
   if (route ? route->is_refusal : is_uploading) {
     if (route && route->counter) ++*route->counter;
-    if (!IS_SUBSTITUTE) return (route ? route->kernels.get() : kernels().get())->atens->callBoxed(op, keys, stack);
+    if (!IS_SUBSTITUTE)
+      return (route ? route->kernels.get() : kernels().get())->atens->callBoxed(op, keys, stack);
     c10::impl::ExcludeDispatchKeyGuard plainly{c10::DispatchKeySet(SUBSTITUTE)};
     return op.redispatchBoxed(keys.remove(SUBSTITUTE), stack);
   }
@@ -76,7 +78,8 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
 
 // Goes in front of the Python kernel that the overload has now, until the result is destroyed.
 std::unique_ptr<torch::Library> take_over(const char* name, const char* overload, c10::DispatchKey key,
-                                          std::optional<c10::SafeKernelFunction> atens, std::vector<bool> is_exact) {
+                                          std::optional<c10::SafeKernelFunction> atens,
+                                          std::vector<bool> is_exact) {
   auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   auto kernels = std::make_shared<OtherKernels>(OtherKernels{atens, op.getComputedKernelForDispatchKey(key)});
   Override* own;
@@ -88,8 +91,9 @@ std::unique_ptr<torch::Library> take_over(const char* name, const char* overload
   own->routes.clear();
   auto library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   auto full_name = *overload ? std::string(name) + "." + overload : name;
-  library->impl(full_name.c_str(), key == SUBSTITUTE ? torch::CppFunction::makeFromBoxedFunction<route_aten<true>>()
-                                                    : torch::CppFunction::makeFromBoxedFunction<route_aten<false>>());
+  library->impl(full_name.c_str(), key == SUBSTITUTE
+                                       ? torch::CppFunction::makeFromBoxedFunction<route_aten<true>>()
+                                       : torch::CppFunction::makeFromBoxedFunction<route_aten<false>>());
   return library;
 }
 

@@ -22,7 +22,8 @@ template <class T> struct Pool {
   static void deallocate(T* block, size_t count) {
     Spare& own = spare;
 #ifndef __SANITIZE_ADDRESS__
-    if (count == 1 && own.count < LIMIT) return own.count++, void(*(void**)block = std::exchange(own.first, block));
+    if (count == 1 && own.count < LIMIT)
+      return own.count++, void(*(void**)block = std::exchange(own.first, block));
 #endif
     ::operator delete(block);
   }
@@ -49,6 +50,7 @@ template <class T, class... Arguments> std::shared_ptr<T> make_pooled(Arguments&
 }
 
 template <class Key, class Entry>
-using PooledMap = std::unordered_map<Key, Entry, std::hash<Key>, std::equal_to<Key>, Pool<std::pair<const Key, Entry>>>;
+using PooledMap =
+    std::unordered_map<Key, Entry, std::hash<Key>, std::equal_to<Key>, Pool<std::pair<const Key, Entry>>>;
 
 }  // namespace

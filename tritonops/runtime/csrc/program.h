@@ -13,13 +13,15 @@ struct Step {
   std::shared_ptr<const Derivative> derivative;
   Held function;
 
-  explicit Step(py::handle given) : kind(Kind(field<int>(given, "kind"))), function(hold(given.attr("function"))) {
+  explicit Step(py::handle given)
+      : kind(Kind(field<int>(given, "kind"))), function(hold(given.attr("function"))) {
     using Numbers = std::vector<int>;
     calls = field<Numbers>(given, "calls"), inputs = field<Numbers>(given, "inputs");
     scalars = field<Numbers>(given, "scalars"), results = field<Numbers>(given, "results");
     stored = field<Numbers>(given, "stored"), targets = field<std::vector<int64_t>>(given, "targets");
     if (kind == REGION) kernels = field<std::shared_ptr<Kernels>>(given, "kernels");
-    if (py::object own = given.attr("derivative"); !own.is_none()) derivative = std::make_shared<Derivative>(own);
+    if (py::object own = given.attr("derivative"); !own.is_none())
+      derivative = std::make_shared<Derivative>(own);
   }
 };
 
@@ -36,7 +38,8 @@ struct Program {
 struct SizedProgram {
   std::shared_ptr<const Program> program;
   int64_t bytes_saved;
-  SizedProgram(std::shared_ptr<const Program> general, const Integers& sizes) : program(std::move(general)), bytes_saved(sizes[0]) {}
+  SizedProgram(std::shared_ptr<const Program> general, const Integers& sizes)
+      : program(std::move(general)), bytes_saved(sizes[0]) {}
 };
 
 // What to defer, and how to run it. `fuse_model` and `fusing` share one, and each fused function has its own.
@@ -74,7 +77,8 @@ class Numbering {
   bool has_node_hooks = false, has_observers = false;
 
   // The `first` operands are numbered before those that the calls name, and the `last` after.
-  explicit Numbering(const Graph& own, c10::ArrayRef<Operand*> first = {}, c10::ArrayRef<Operand*> last = {}) : graph(own) {
+  explicit Numbering(const Graph& own, c10::ArrayRef<Operand*> first = {}, c10::ArrayRef<Operand*> last = {})
+      : graph(own) {
     for (Operand* operand : first) operands.push_back(operand), operand->number = operands.size() - 1;
     for (auto& call : graph.calls) {
       for (auto& input : call->inputs) wiring.push_back(number(*input));
@@ -116,7 +120,8 @@ class Numbering {
     auto describe = [&](Key& key, Integers& integers) {
       key = wiring, key.push_back(epoch);
       for (auto& call : graph.calls) key.push_back(call->lesson().serial);
-      for_each_layout(false, [&](c10::IntArrayRef sizes, c10::IntArrayRef strides) { append(integers, sizes, strides); });
+      for_each_layout(
+          false, [&](c10::IntArrayRef sizes, c10::IntArrayRef strides) { append(integers, sizes, strides); });
       for (auto& scalar : scalars) integers.push_back(bits_of(scalar));
     };
     return policy.programs.find_exact(exact, describe, [&] { return teach(policy); });
@@ -158,7 +163,8 @@ class Numbering {
     };
     py::list calls, specs, given;
     for (auto& call : graph.calls)
-      calls.append(py::make_tuple(object_of(call->lesson().outcome), numbers(call->inputs), numbers(call->results)));
+      calls.append(
+          py::make_tuple(object_of(call->lesson().outcome), numbers(call->inputs), numbers(call->results)));
     for (Operand* x : operands) {
       Layout layout = x->maker ? *x->layout : Layout::of(x->tensor);
       layout.requires_grad = x->edge.is_valid();

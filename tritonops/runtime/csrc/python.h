@@ -25,7 +25,9 @@ PyObject* checked(PyObject* object) {
   throw error;
 }
 
-py::object wrapped(const Tensor& tensor) { return py::reinterpret_steal<py::object>(checked(THPVariable_Wrap(tensor))); }
+py::object wrapped(const Tensor& tensor) {
+  return py::reinterpret_steal<py::object>(checked(THPVariable_Wrap(tensor)));
+}
 Tensor unwrapped(py::handle object) { return object.is_none() ? Tensor() : object.cast<Tensor>(); }
 
 Tensors unwrapped_each(py::handle objects) {
@@ -34,7 +36,9 @@ Tensors unwrapped_each(py::handle objects) {
   return tensors;
 }
 
-template <class Field> Field field(py::handle object, const char* name) { return object.attr(name).cast<Field>(); }
+template <class Field> Field field(py::handle object, const char* name) {
+  return object.attr(name).cast<Field>();
+}
 
 // What native/module.py hands over when it loads this module.
 struct {
@@ -53,7 +57,9 @@ class HeldSignals {
   // Setting a handler first runs those that are due. If one raises, that was an interrupt too.
   static void set_handler(int signal, py::handle handler) {
     for (int attempt = 0; attempt < 100; attempt++) {
-      if (py::reinterpret_steal<py::object>(PyObject_CallFunction(python.set_signal.ptr(), "iO", signal, handler.ptr()))) return;
+      if (py::reinterpret_steal<py::object>(
+              PyObject_CallFunction(python.set_signal.ptr(), "iO", signal, handler.ptr())))
+        return;
       PyErr_Clear(), has_come[SIGINT] = true;
     }
   }
@@ -69,7 +75,8 @@ class HeldSignals {
     if (PyThread_get_thread_ident() != python.main_thread || is_held) return;
     if (PyErr_CheckSignals()) throw py::error_already_set();
     for (int signal : SIGNALS)
-      if (py::object handler = python.get_signal(signal); PyCallable_Check(handler.ptr())) usual.emplace_back(signal, handler);
+      if (py::object handler = python.get_signal(signal); PyCallable_Check(handler.ptr()))
+        usual.emplace_back(signal, handler);
     for (auto& [signal, handler] : usual) set_handler(signal, python.note_signal), is_held = true;
   }
 

@@ -2,12 +2,12 @@
 #pragma once
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/EmptyTensor.h>
-#include <ATen/ScalarOps.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
@@ -51,11 +51,11 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 constexpr auto RECORDER = c10::DispatchKey::DeferredInit;      // above autocast and autograd
 constexpr auto SUBSTITUTE = c10::DispatchKey::CustomRNGKeyId;  // below them
 
-template <class Node, class Pointer = NodePointer, class... Arguments> Pointer new_node(Arguments... arguments) {
+template <class Node, class Pointer = NodePointer, class... Arguments>
+Pointer new_node(Arguments... arguments) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>)  // torch 2.11
     return Pointer(new Node(arguments...), [](auto* node) { deleteNode(node); });
-  else
-    return c10::make_intrusive<Node>(arguments...);
+  else return c10::make_intrusive<Node>(arguments...);
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 namespace {
 
 // Of cuLaunchKernel and hipModuleLaunchKernel, and of the two vendors' StreamIsCapturing.
-using LaunchKernel = int (*)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                             unsigned, void*, void**, void**);
+using LaunchKernel = int (*)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                             void*, void**, void**);
 using IsCapturing = int (*)(void*, int*);
 
 std::atomic<int64_t> launch_count;
@@ -15,12 +15,39 @@ std::atomic<PyObject*> hook_lists[2];  // only their lengths are read, which nee
 
 void before_write(const Tensor& tensor);
 
-struct Extra { char kind; int value; Number number; std::vector<int64_t> shape, strides; at::ScalarType dtype; };
-struct Hazard { int written, other; int64_t nearest, farthest; bool may_coincide; };
-struct Access { int value; int64_t begin, end; bool is_written; int member, walk; };
-struct Parameter { char kind; int value; int64_t bits; };  // see `encode`
-struct Result { char kind; int value; std::vector<Result> items; };
-struct Strided { int value; int64_t start; std::vector<int64_t> shape, strides; };
+struct Extra {
+  char kind;
+  int value;
+  Number number;
+  std::vector<int64_t> shape, strides;
+  at::ScalarType dtype;
+};
+struct Hazard {
+  int written, other;
+  int64_t nearest, farthest;
+  bool may_coincide;
+};
+struct Access {
+  int value;
+  int64_t begin, end;
+  bool is_written;
+  int member, walk;
+};
+struct Parameter {
+  char kind;
+  int value;
+  int64_t bits;
+};  // see `encode`
+struct Result {
+  char kind;
+  int value;
+  std::vector<Result> items;
+};
+struct Strided {
+  int value;
+  int64_t start;
+  std::vector<int64_t> shape, strides;
+};
 
 struct Launch {
   void* function;
@@ -29,9 +56,13 @@ struct Launch {
   std::vector<Parameter> parameters, cells;  // the latter of a list's table
   std::vector<int64_t> constants;            // the parameters that follow those
   std::string fixed;
-  struct Table { std::vector<int64_t> cells; void* stream; Tensor tensor; };
+  struct Table {
+    std::vector<int64_t> cells;
+    void* stream;
+    Tensor tensor;
+  };
   std::shared_ptr<Table> last;
-  std::string matmul;            // PyTorch's, if this is no kernel
+  std::string matmul;             // PyTorch's, if this is no kernel
   std::vector<Strided> matrices;  // its operands, and then its result
 };
 
@@ -43,7 +74,7 @@ struct OtherKernels {
 struct Route {
   bool is_refusal = false, substitutes = false, shows_memory = false;
   std::atomic<int64_t>* counter = nullptr;
-  std::vector<int> sources;  // of the plan's values, unless they are the call's
+  std::vector<int> sources;               // of the plan's values, unless they are the call's
   std::shared_ptr<OtherKernels> kernels;  // of an ATen call
 
   c10::Device device = c10::kCPU;
@@ -85,16 +116,19 @@ bool lie_apart(Route& route, const Values& values) {
   for (auto& access : route.accesses) addresses.push_back(address_of(values[access.value]));
   if (std::lock_guard held(tables_lock); addresses == route.checked) return true;
   auto extents = route.accesses;
-  for (size_t n = 0; n < extents.size(); n++) extents[n].begin += addresses[n], extents[n].end += addresses[n];
+  for (size_t n = 0; n < extents.size(); n++)
+    extents[n].begin += addresses[n], extents[n].end += addresses[n];
   std::sort(extents.begin(), extents.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
   const Access* farthest[2] = {};  // that are read and that are written, so far
   for (size_t first = 0, n = 0; n < extents.size(); first = n) {
     Access whole = extents[first];  // what one member reads and writes alike is one access
     for (n++; n < extents.size() && extents[n].begin == whole.begin && extents[n].member == whole.member &&
-              extents[n].walk == whole.walk && !(whole.is_written && extents[n].is_written); n++)
+              extents[n].walk == whole.walk && !(whole.is_written && extents[n].is_written);
+         n++)
       whole.is_written |= extents[n].is_written;
     for (bool is_written : {false, true})
-      if (auto* other = farthest[is_written]; other && other->end > whole.begin && (is_written || whole.is_written))
+      if (auto* other = farthest[is_written];
+          other && other->end > whole.begin && (is_written || whole.is_written))
         return false;
     if (auto*& own = farthest[whole.is_written]; !own || own->end < whole.end) own = &extents[first];
   }
@@ -127,7 +161,8 @@ void multiply(const Launch& launch, const Values& values) {
   c10::AutoGradMode untracked(false);
   c10::SmallVector<Tensor, 4> x;
   for (auto& [value, start, shape, strides] : launch.matrices)
-    x.push_back(values[value].tensor->as_strided(shape, strides, values[value].tensor->storage_offset() + start));
+    x.push_back(
+        values[value].tensor->as_strided(shape, strides, values[value].tensor->storage_offset() + start));
   if (launch.matmul == "addmm") at::addmm_out(x[3], x[0], x[1], x[2]);
   else if (launch.matmul == "mm") at::mm_out(x[2], x[0], x[1]);
   else at::bmm_out(x[2], x[0], x[1]);
@@ -149,14 +184,15 @@ bool replay(Route& route, Values& values, c10::SmallVector<Tensor, 4>& made, boo
   for (auto& extra : route.extras) {
     if (extra.kind == 'a') {
       made.push_back(at::_ops::empty_strided::redispatch(
-          route.backend, c10::fromIntArrayRefUnchecked(extra.shape), c10::fromIntArrayRefUnchecked(extra.strides),
-          extra.dtype, {}, route.device, {}));
+          route.backend, c10::fromIntArrayRefUnchecked(extra.shape),
+          c10::fromIntArrayRefUnchecked(extra.strides), extra.dtype, {}, route.device, {}));
       values.push_back({&made.back()});
     } else if (extra.kind == 'i') {
       values.push_back({nullptr, Guards::number_of(extra.shape[0])});
     } else {
       Value source = extra.kind == 'n' ? values[extra.value] : Value{nullptr, extra.number};
-      values.push_back({nullptr, source.tensor ? Guards::number_of(Guards::item_of(*source.tensor)) : source.number});
+      values.push_back(
+          {nullptr, source.tensor ? Guards::number_of(Guards::item_of(*source.tensor)) : source.number});
     }
   }
   for (auto& launch : route.launches) {
@@ -180,8 +216,9 @@ bool replay(Route& route, Values& values, c10::SmallVector<Tensor, 4>& made, boo
       show(&table), memory.push_back(nullptr);
     }
     PyThreadState* thread = has_gil ? PyEval_SaveThread() : nullptr;  // a full queue makes it wait
-    int error = route.launch_kernel(launch.function, launch.programs, 1, 1, launch.threads, 1, 1, launch.shared,
-                                    stream, pointers.data(), memory.empty() ? nullptr : memory.data());
+    int error =
+        route.launch_kernel(launch.function, launch.programs, 1, 1, launch.threads, 1, 1, launch.shared,
+                            stream, pointers.data(), memory.empty() ? nullptr : memory.data());
     if (thread) PyEval_RestoreThread(thread);
     // Such as on a thread with no context yet. Triton's launcher mends that, or names the cause.
     if (error && (route.is_repeatable || &launch == &route.launches[0])) return false;
@@ -207,13 +244,16 @@ Result result_from(py::handle object) {
 
 template <class Record, class... Fields> std::vector<Record> records_from(py::handle rows) {
   std::vector<Record> records;
-  for (auto row : rows) records.push_back(std::apply([](auto... f) { return Record{f...}; }, row.cast<std::tuple<Fields...>>()));
+  for (auto row : rows)
+    records.push_back(std::apply([](auto... f) { return Record{f...}; }, row.cast<std::tuple<Fields...>>()));
   return records;
 }
 
 std::shared_ptr<Route> route_from(py::dict given) {
   auto route = std::make_shared<Route>();
-  auto get = [&](const char* name) -> py::object { return given.contains(name) ? py::object(given[name]) : py::tuple(); };
+  auto get = [&](const char* name) -> py::object {
+    return given.contains(name) ? py::object(given[name]) : py::tuple();
+  };
   auto address = [&](const char* name) { return given.contains(name) ? given[name].cast<intptr_t>() : 0; };
   auto is_set = [&](const char* name) { return PyObject_IsTrue(get(name).ptr()) == 1; };
   route->counter = (std::atomic<int64_t>*)address("counter");
@@ -233,7 +273,8 @@ std::shared_ptr<Route> route_from(py::dict given) {
     if (extra.kind == 'f') extra.number = number_from(fields[1]);
     if (extra.kind != 'a') continue;
     extra.dtype = ((THPDtype*)fields[1].ptr())->scalar_type;
-    extra.shape = fields[2].cast<std::vector<int64_t>>(), extra.strides = fields[3].cast<std::vector<int64_t>>();
+    extra.shape = fields[2].cast<std::vector<int64_t>>(),
+    extra.strides = fields[3].cast<std::vector<int64_t>>();
   }
   route->written = get("written").cast<std::vector<int>>();
   route->hazards = records_from<Hazard, int, int, int64_t, int64_t, bool>(get("hazards"));
@@ -243,11 +284,13 @@ std::shared_ptr<Route> route_from(py::dict given) {
       auto [name, matrices] = row.cast<std::pair<std::string, py::handle>>();
       auto& launch = route->launches.emplace_back();
       launch.matmul = name;
-      launch.matrices = records_from<Strided, int, int64_t, std::vector<int64_t>, std::vector<int64_t>>(matrices);
+      launch.matrices =
+          records_from<Strided, int, int64_t, std::vector<int64_t>, std::vector<int64_t>>(matrices);
       continue;
     }
-    auto [function, programs, threads, shared, parameters, cells, constants, fixed] = row.cast<std::tuple<
-        intptr_t, int64_t, unsigned, unsigned, py::handle, py::handle, std::vector<int64_t>, std::string>>();
+    auto [function, programs, threads, shared, parameters, cells, constants, fixed] =
+        row.cast<std::tuple<intptr_t, int64_t, unsigned, unsigned, py::handle, py::handle,
+                            std::vector<int64_t>, std::string>>();
     route->launches.push_back({(void*)function, programs, threads, shared,
                                records_from<Parameter, char, int, int64_t>(parameters),
                                records_from<Parameter, char, int, int64_t>(cells), constants, fixed});

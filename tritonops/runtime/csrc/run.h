@@ -28,7 +28,10 @@ class AsRecorded {
     c10::impl::tls_set_dispatch_key_excluded(RECORDER, true);
     at::autocast::set_autocast_cache_enabled(false);  // its block may be over, and nothing would clear it
   }
-  ~AsRecorded() { before.apply(), c10::GradMode::set_enabled(had_gradients), at::autocast::set_autocast_cache_enabled(had_cache); }
+  ~AsRecorded() {
+    before.apply(), c10::GradMode::set_enabled(had_gradients),
+        at::autocast::set_autocast_cache_enabled(had_cache);
+  }
 };
 
 using Flags = c10::SmallVector<bool, 64>;
@@ -46,10 +49,15 @@ class Run {
     result.tensor = promised.defined() ? promised : made;
     if (!promised.defined()) return;
     bool is_as_promised = made.sizes() == promised.sizes() && made.dtype() == promised.dtype();
-    TORCH_INTERNAL_ASSERT(is_as_promised, "tritonops: ", result.maker->op.operator_name(), " gave ", made.dtype(), made.sizes(),
-                          ", where its fake kernel gave ", promised.dtype(), promised.sizes());
-    for (int dim = 0; dim < made.dim(); dim++) is_as_promised &= made.size(dim) == 1 || made.stride(dim) == promised.stride(dim);
-    Tensor source = is_as_promised ? made : at::empty_strided(promised.sizes(), promised.strides(), made.options()).copy_(made.detach());
+    TORCH_INTERNAL_ASSERT(is_as_promised, "tritonops: ", result.maker->op.operator_name(), " gave ",
+                          made.dtype(), made.sizes(), ", where its fake kernel gave ", promised.dtype(),
+                          promised.sizes());
+    for (int dim = 0; dim < made.dim(); dim++)
+      is_as_promised &= made.size(dim) == 1 || made.stride(dim) == promised.stride(dim);
+    Tensor source =
+        is_as_promised
+            ? made
+            : at::empty_strided(promised.sizes(), promised.strides(), made.options()).copy_(made.detach());
     Watched::of(promised).set_memory(source.storage(), source.storage_offset());
     if (takes_version && !promised.is_inference() && !made.is_inference()) share_version(promised, made);
     forget(promised);
@@ -74,7 +82,8 @@ class Run {
       });
     c10::Stack stack;
     stack.reserve(call.arguments.size());
-    for (auto& argument : call.arguments) stack.push_back(argument.isList() ? argument.toList().copy() : argument);
+    for (auto& argument : call.arguments)
+      stack.push_back(argument.isList() ? argument.toList().copy() : argument);
     for (size_t n = 0; n < call.slots.size(); n++)
       if (auto [argument, item] = call.slots[n]; item < 0) stack[argument] = inputs[n];
       else stack[argument].toList().set(item, inputs[n]);
@@ -97,7 +106,8 @@ class Run {
       Edge real = autograd::impl::gradient_edge(made[n]);
       if (is_unsettled) edges[result.edge.input_nr] = real;
       if (is_unsettled && call.is_observed) continue;
-      if (autograd::impl::grad_fn_unsafe(result.tensor) == call.node.get()) autograd::impl::set_gradient_edge(result.tensor, real);
+      if (autograd::impl::grad_fn_unsafe(result.tensor) == call.node.get())
+        autograd::impl::set_gradient_edge(result.tensor, real);
       result.edge = real;
     }
     if (!is_unsettled) return;
@@ -118,7 +128,8 @@ class Run {
     if (call.lesson().writes) {
       before_write(inputs[0]);
       // A write to the caller's memory was counted when it was recorded.
-      if (auto counter = inputs[0].unsafeGetTensorImpl()->version_counter(); counter.enabled() && !call.inputs[0]->memory().maker)
+      if (auto counter = inputs[0].unsafeGetTensorImpl()->version_counter();
+          counter.enabled() && !call.inputs[0]->memory().maker)
         counter.set_version(counter.current_version() - 1);
     }
     adopt(call, results_of(call), by_pytorch(call, inputs));
@@ -169,16 +180,20 @@ class Run {
     c10::SmallVector<Number, 4> scalars;
     Values values;
     for (int n : step.inputs) operands.push_back(&operand(n)), values.push_back(value_of(operand(n).tensor));
-    for (int n : step.scalars) scalars.push_back(numbering.scalars[n]), values.push_back(value_of(scalars.back()));
+    for (int n : step.scalars)
+      scalars.push_back(numbering.scalars[n]), values.push_back(value_of(scalars.back()));
     for (int n : step.stored) values.push_back(value_of(*operand(n).layout));
     for (int n : step.results) operands.push_back(&operand(n));
-    auto backward = step.derivative ? make_pooled<Backward>(step.derivative, operands, step.inputs.size(), scalars) : nullptr;
+    auto backward = step.derivative
+                        ? make_pooled<Backward>(step.derivative, operands, step.inputs.size(), scalars)
+                        : nullptr;
     for (int n : step.targets)
       if (n >= 0) before_write(operands[n]->tensor);
     auto made = step.kernels->run(values, step.targets);
     if (!made) return false;
     for (size_t n = 0; n < step.stored.size(); n++) fill(operand(step.stored[n]), (*made)[n], false);
-    for (; next < steps.size() && steps[next].kind == Step::FILL_VIEW; next++) fill_view(*graph.calls[steps[next].calls[0]]);
+    for (; next < steps.size() && steps[next].kind == Step::FILL_VIEW; next++)
+      fill_view(*graph.calls[steps[next].calls[0]]);
     if (backward) backward->attach(operands, c10::ArrayRef<Tensor>(*made).slice(step.stored.size()));
     return true;
   }
@@ -186,12 +201,14 @@ class Run {
   void call_python(const Step& step) {
     Call& last = *graph.calls[step.calls.back()];
     AsRecorded state(last);
-    adopt(last, {&operand(step.results[0])}, in_python(at::ThreadLocalState(), [&] {
-      py::list given;
-      for (int n : step.inputs) given.append(wrapped(operand(n).tensor.defined() ? tracked(operand(n)) : numbering.promised[n]));
-      for (int n : step.scalars) given.append(to_python(numbering.scalars[n]));
-      return Tensors{unwrapped(object_of(step.function)(*given))};
-    }));
+    adopt(
+        last, {&operand(step.results[0])}, in_python(at::ThreadLocalState(), [&] {
+          py::list given;
+          for (int n : step.inputs)
+            given.append(wrapped(operand(n).tensor.defined() ? tracked(operand(n)) : numbering.promised[n]));
+          for (int n : step.scalars) given.append(to_python(numbering.scalars[n]));
+          return Tensors{unwrapped(object_of(step.function)(*given))};
+        }));
   }
 
   void follow(const SizedProgram& sized) {
@@ -203,8 +220,10 @@ class Run {
       else if (step.kind == Step::REPLAY || (step.kind == Step::REGION && !launch(step, steps, next)))
         for (int n : step.calls) replay_call(*graph.calls[n]), is_left[n] = step.kind == Step::REGION;
     }
-    for (auto [n, label, otherwise] : sized.program->labels) graph.calls[n]->place->count(is_left[n] ? otherwise : label);
-    if (std::find(is_left.begin(), is_left.end(), true) == is_left.end()) graph.calls.back()->place->bytes_saved += sized.bytes_saved;
+    for (auto [n, label, otherwise] : sized.program->labels)
+      graph.calls[n]->place->count(is_left[n] ? otherwise : label);
+    if (std::find(is_left.begin(), is_left.end(), true) == is_left.end())
+      graph.calls.back()->place->bytes_saved += sized.bytes_saved;
   }
 
  public:
@@ -212,7 +231,8 @@ class Run {
 
   void operator()(bool is_in_other_backward) {
     if (std::none_of(numbering.held.begin(), numbering.held.end(), [](int how) { return how; })) return;
-    if (!is_in_other_backward && !numbering.has_node_hooks) return follow(*numbering.program(*graph.scope->policy));
+    if (!is_in_other_backward && !numbering.has_node_hooks)
+      return follow(*numbering.program(*graph.scope->policy));
     for (auto& call : graph.calls) replay_apart(*call);
   }
 
@@ -221,8 +241,10 @@ class Run {
     Flags stays(graph.calls.size()), is_wanted(numbering.operands.size());
     for (size_t n = 0; n < is_wanted.size(); n++) is_wanted[n] = numbering.held[n];
     for (size_t n = stays.size(); n--;) {
-      for (auto& result : graph.calls[n]->results) stays[n] = stays[n] || (is_wanted[result->number] && !result->tensor.defined());
-      for (auto& input : graph.calls[n]->inputs) is_wanted[input->number] = is_wanted[input->number] || stays[n];
+      for (auto& result : graph.calls[n]->results)
+        stays[n] = stays[n] || (is_wanted[result->number] && !result->tensor.defined());
+      for (auto& input : graph.calls[n]->inputs)
+        is_wanted[input->number] = is_wanted[input->number] || stays[n];
     }
     return stays;
   }

@@ -17,15 +17,24 @@ bool is_being_traced() {
 bool is_recording() { return current_scope && !c10::impl::tls_is_dispatch_key_excluded(RECORDER); }
 bool is_in_fused_function() { return is_recording() && current_scope->policy->is_greedy; }
 
+// Not under a checkpoint that began since: what is called there may be called again on its own.
+bool can_join_scope() {
+  return is_recording() && current_scope->surroundings == Surroundings() &&
+         current_scope->began_in_function == is_in_function();
+}
+
+bool can_join_function() { return is_in_fused_function() && can_join_scope(); }
+
 int traced_label;
 
 std::shared_ptr<Scope> new_scope(const Policy& policy) {
-  if (policy.device == at::kCUDA && !is_cuda_initialized) is_cuda_initialized = python.is_cuda_initialized().cast<bool>();
+  if (policy.device == at::kCUDA && !is_cuda_initialized)
+    is_cuda_initialized = python.is_cuda_initialized().cast<bool>();
   return make_pooled<Scope>();
 }
 
 class OpenScope {
-  static inline thread_local std::vector<Scope*> open;
+  static inline thread_local std::vector<std::shared_ptr<Scope>> open;
   bool was_excluded = c10::impl::tls_is_dispatch_key_excluded(RECORDER);
   std::optional<c10::impl::ExcludeDispatchKeyGuard> unsubstituted;
   std::thread::id thread = std::this_thread::get_id();
@@ -37,15 +46,17 @@ class OpenScope {
   explicit OpenScope(const std::shared_ptr<Place>& place) : scope(new_scope(*place->policy)) {
     scope->place = place, scope->policy = place->policy.get();
     if ((scope->is_traced = is_being_traced())) Locked(), place->count(traced_label);
-    if (scope->surroundings.modes || scope->surroundings.saving_hook) scope->state = std::make_unique<at::ThreadLocalState>();
+    if (scope->surroundings.modes || scope->surroundings.saving_hook)
+      scope->state = std::make_unique<at::ThreadLocalState>();
     // A profiler that records shapes reads each input's address, which would run every call alone.
     auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (callbacks && callbacks->needs_inputs_) at::enableRecordFunction(false), hid_profiler = true;
     scope->hides_from_profiler = hid_profiler || (current_scope && current_scope->hides_from_profiler);
     // The router then tells a built-in op's call from its usual one, and lets it give way to PyTorch's.
     if (scope->policy->is_greedy) unsubstituted.emplace(c10::DispatchKeySet(SUBSTITUTE));
-    open.push_back(current_scope = scope.get());
-    c10::impl::tls_set_dispatch_key_included(RECORDER, true), c10::impl::tls_set_dispatch_key_excluded(RECORDER, false);
+    open.push_back(scope), current_scope = scope.get();
+    c10::impl::tls_set_dispatch_key_included(RECORDER, true),
+        c10::impl::tls_set_dispatch_key_excluded(RECORDER, false);
   }
 
   void run_all() {
@@ -61,8 +72,8 @@ class OpenScope {
   // What has not run by now, as after an error, runs when its memory or its inputs' is wanted.
   ~OpenScope() {
     if (thread == std::this_thread::get_id()) {
-      std::erase(open, scope.get());  // a generator's block need not be the innermost
-      current_scope = open.empty() ? nullptr : open.back();
+      std::erase(open, scope);  // a generator's block need not be the innermost
+      current_scope = open.empty() ? nullptr : open.back().get();
       c10::impl::tls_set_dispatch_key_included(RECORDER, !open.empty());
       c10::impl::tls_set_dispatch_key_excluded(RECORDER, was_excluded);
       if (hid_profiler) at::enableRecordFunction(true);
@@ -83,14 +94,20 @@ py::object call(PyObject* function, PyObject* args, PyObject* kwargs) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-bool is_dynamo_on() { return !py::reinterpret_steal<py::object>(checked(PyObject_CallNoArgs(python.dynamo_callback.ptr()))).is_none(); }
+bool is_dynamo_on() {
+  return !py::reinterpret_steal<py::object>(checked(PyObject_CallNoArgs(python.dynamo_callback.ptr())))
+              .is_none();
+}
 
 // A module that is called in new surroundings, as under a checkpoint, has a scope of its own.
-py::object call_module(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args, PyObject* kwargs) {
-  if (is_in_fused_function() || is_dynamo_on()) return call(function, args, kwargs);
+py::object call_module(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args,
+                       PyObject* kwargs) {
+  if (can_join_function() || is_dynamo_on()) return call(function, args, kwargs);
   Scope* outer = current_scope;
-  if (is_recording() && outer->surroundings == Surroundings() && outer->began_in_function == is_in_function()) {
-    auto restore = c10::make_scope_exit([outer = outer->shared_from_this(), before = std::exchange(outer->place, place)] { outer->place = before; });
+  if (can_join_scope()) {
+    auto restore =
+        c10::make_scope_exit([outer = outer->shared_from_this(),
+                              before = std::exchange(outer->place, place)] { outer->place = before; });
     return call(function, args, kwargs);
   }
   OpenScope own(place);
@@ -99,12 +116,14 @@ py::object call_module(const std::shared_ptr<Place>& place, PyObject* function, 
 }
 
 // False if PyTorch must run the function as it is, for the sake of one of its tensors.
-bool take_arguments(c10::SmallVector<Tensor, 6>& tensors, c10::DeviceType device, PyObject* args, PyObject* kwargs) {
+bool take_arguments(c10::SmallVector<Tensor, 6>& tensors, c10::DeviceType device, PyObject* args,
+                    PyObject* kwargs) {
   auto take = [&](py::handle value) {
     if (!THPVariable_Check(value.ptr())) return true;
     const Tensor& x = tensors.emplace_back(THPVariable_Unpack(value.ptr()));
     bool is_near = x.device().type() == device || (x.is_cpu() && !x.dim());
-    return THPVariable_CheckExact(value.ptr()) && is_plain(x) && has_usual_history(x) && is_near && !x.is_complex();
+    return THPVariable_CheckExact(value.ptr()) && is_plain(x) && has_usual_history(x) && is_near &&
+           !x.is_complex();
   };
   for (auto value : py::handle(args))
     if (!take(value)) return false;
@@ -113,63 +132,15 @@ bool take_arguments(c10::SmallVector<Tensor, 6>& tensors, c10::DeviceType device
   return true;
 }
 
-py::object call_function(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args, PyObject* kwargs) {
+py::object call_function(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args,
+                         PyObject* kwargs) {
   c10::SmallVector<Tensor, 6> tensors;
-  if (is_in_fused_function() || is_dynamo_on() || !take_arguments(tensors, place->policy->device, args, kwargs))
+  if (can_join_function() || is_dynamo_on() || !take_arguments(tensors, place->policy->device, args, kwargs))
     return call(function, args, kwargs);
   OpenScope own(place);
   own.scope->arguments = std::move(tensors);
   py::object result = call(function, args, kwargs);
   return own.run_all(), result;
-}
-
-// Records a function's calls, and runs none if they make one graph. Gives its result, the graph's
-// program, values and results' specs, and whether it has kept a tensor that it computed. Or else the result alone.
-py::tuple capture(const std::shared_ptr<Place>& place, py::handle function, py::tuple args, py::dict kwargs, py::function flatten) {
-  c10::SmallVector<Tensor, 6> tensors;
-  if (is_in_fused_function() || is_dynamo_on() || !take_arguments(tensors, place->policy->device, args.ptr(), kwargs.ptr()))
-    return py::make_tuple(call(function.ptr(), args.ptr(), kwargs.ptr()));
-  for (auto& tensor : tensors) Locked(), fulfil(tensor.unsafeGetTensorImpl());
-  OpenScope own(place);
-  Scope& scope = *own.scope;
-  scope.arguments = tensors;
-  py::object result = call(function.ptr(), args.ptr(), kwargs.ptr());
-  py::object flat = flatten(result), program, structure = flat[py::int_(1)];
-  Locked locked;
-  GraphPointer graph = scope.graphs.empty() ? make_pooled<Graph>(own.scope, current_stream(at::kCPU)) : scope.graphs[0];
-  py::list values;
-  if (scope.is_whole && !scope.is_traced && scope.graphs.size() <= 1) {
-    std::deque<Operand> loose;
-    std::vector<Operand*> first, last;
-    auto as_input = [&](const Tensor& x) { return &(loose.emplace_back() = Operand{nullptr, nullptr, x, WeakTensor(x.getIntrusivePtr()), autograd::impl::gradient_edge(x)}); };
-    for (auto& tensor : tensors) first.push_back(as_input(tensor));
-    bool is_capturable = true;
-    for (auto& x : unwrapped_each(flat[py::int_(0)])) {
-      Promise* promise = promise_of(x);
-      is_capturable &= !promise || (whole(promise->graph) == graph && promise->operand->edge == autograd::impl::gradient_edge(x));
-      last.push_back(promise ? promise->operand : as_input(x));
-    }
-    for (auto& each : graph->calls) is_capturable &= !each->lesson().writes || each->inputs[0]->memory().maker;
-    Numbering numbering(*graph, first, last);
-    // The caller may put other tensors in the arguments' places, which an alias such as `.data` would miss.
-    for (Operand* other : c10::ArrayRef<Operand*>(numbering.operands).slice(first.size()))
-      for (auto& tensor : tensors) is_capturable &= other->maker || storage_of(other->tensor) != storage_of(tensor);
-    if (is_capturable && !numbering.has_observers) {
-      program = py::reinterpret_borrow<py::object>(object_of(numbering.program(*scope.policy)->program->python));
-      for (int n : program.attr("inputs").cast<std::vector<int>>())
-        values.append(wrapped(with_edge(numbering.operands[n]->tensor, numbering.operands[n]->edge)));
-      for (int n : program.attr("scalars").cast<std::vector<int>>()) values.append(to_python(numbering.scalars[n]));
-    }
-  }
-  if (!program) return own.run_all(), py::make_tuple(result);
-  py::list specs;
-  for (auto x : flat[py::int_(0)]) specs.append(to_python(Layout::of(unwrapped(x))));
-  result = flat = py::object();
-  bool keeps = false;
-  for (auto& each : graph->calls)
-    for (auto& operand : each->results) keeps |= !operand->promised.expired();
-  if (keeps) own.run_all();
-  return py::make_tuple(program, py::tuple(values), structure, specs, keeps);
 }
 
 }  // namespace

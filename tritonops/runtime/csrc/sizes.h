@@ -20,7 +20,9 @@ struct KeyHash {
 // Held for a lookup or a swap, and never while anything is waited for.
 struct SpinLock {
   std::atomic<bool> is_held;
-  void lock() { while (is_held.exchange(true, std::memory_order_acquire)) std::this_thread::yield(); }
+  void lock() {
+    while (is_held.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
   void unlock() { is_held.store(false, std::memory_order_release); }
 } tables_lock;
 
@@ -42,7 +44,10 @@ template <class Entry> class Table {
     std::lock_guard held(tables_lock);
     if (entries.size() >= ENTRY_LIMIT || words >= WORD_LIMIT)
       for (auto each = entries.begin(); each != entries.end();) {
-        if (++turn % 4) { ++each; continue; }
+        if (++turn % 4) {
+          ++each;
+          continue;
+        }
         words -= each->first.size();
         dropped.push_back(std::move(each->second));
         each = entries.erase(each);
@@ -73,8 +78,11 @@ class SizeProgram {
       case '*': return !__builtin_mul_overflow(a, b, &result);
       case '/': return b && (result = a / b - (a % b && (a < 0) != (b < 0)), true);
       case '^': return 0 <= a && a < 127 && (result = Wide(1) << a, true);
-      case 'g': return a == int64_t(a) && b == int64_t(b) && (result = std::gcd(int64_t(a), int64_t(b)), true);
-      case 'b': for (result = 0; a; a /= 2) result++; return true;
+      case 'g':
+        return a == int64_t(a) && b == int64_t(b) && (result = std::gcd(int64_t(a), int64_t(b)), true);
+      case 'b':
+        for (result = 0; a; a /= 2) result++;
+        return true;
       case '<': return a < b;
       case '[': return a <= b;
       case '=': return a == b;
@@ -106,7 +114,10 @@ class SizeProgram {
 // A `General` answer holds wherever its size program's guards do. A `Sized` one is for one call.
 template <class General, class Sized> class Answers {
   static constexpr size_t VARIANT_LIMIT = 128;
-  struct Variant { SizeProgram sizes; std::shared_ptr<const General> answer; };
+  struct Variant {
+    SizeProgram sizes;
+    std::shared_ptr<const General> answer;
+  };
   using Variants = std::vector<std::shared_ptr<Variant>>;
   Table<const Variants> general;
   Table<const Sized> sized;
@@ -116,7 +127,9 @@ template <class General, class Sized> class Answers {
   template <class Teach> std::shared_ptr<const Sized> find(Key& key, const Integers& sizes, Teach teach) {
     size_t length = key.size();
     key.append(sizes.begin(), sizes.end());
-    auto describe = [&](Key& own, Integers& inputs) { own.assign(key.begin(), key.begin() + length), inputs = sizes; };
+    auto describe = [&](Key& own, Integers& inputs) {
+      own.assign(key.begin(), key.begin() + length), inputs = sizes;
+    };
     return find_exact(key, describe, teach);
   }
 
@@ -133,9 +146,10 @@ template <class General, class Sized> class Answers {
     auto found = std::find_if(variants.begin(), variants.end(), holds);
     if (found == variants.end()) {
       found = variants.insert(variants.begin(), ask_python([&] {
-        py::object answer = teach();
-        return std::make_shared<Variant>(Variant{SizeProgram(answer.attr("sizes")), std::make_shared<General>(answer)});
-      }));
+                                py::object answer = teach();
+                                return std::make_shared<Variant>(Variant{SizeProgram(answer.attr("sizes")),
+                                                                         std::make_shared<General>(answer)});
+                              }));
       TORCH_INTERNAL_ASSERT(holds(*found), "tritonops: guards that fail for their own call");
       if (variants.size() > VARIANT_LIMIT) variants.pop_back();
       general.keep(key, std::make_shared<Variants>(variants));
