@@ -269,3 +269,28 @@ def test_several_ranks_build_it_once(tmp_path, monkeypatch):
     ranks = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in "abc"]
     assert all("router: native" in rank.communicate()[0] for rank in ranks)
     assert len([*tmp_path.rglob("*.so")]) == 1
+
+
+def test_a_list_whose_members_keep_changing_is_joined_from_theirs():
+    op, rng = tritonops.fuse(lambda x, y, s: (x * s + y, x - y)), random.Random(0)
+    pool = [rand(n, dtype=dtype) for n in (5, 64, 3000) for dtype in (torch.float32, torch.float64)]
+    pool += [rand(8, 8).T, rand(9)[1:]]
+
+    def check(xs):
+        ys, before = [x + 1 for x in xs], [x.clone() for x in xs]
+        sums, differences = op.foreach(xs, ys, [n + 1.5 for n in range(len(xs))])
+        torch.testing.assert_close(sums, [x * (n + 2.5) + 1 for n, x in enumerate(xs)])
+        torch.testing.assert_close(differences, [-torch.ones_like(x) for x in xs])
+        versions = [x._version + 1 for x in xs]
+        tritonops.mul_.foreach(xs, -1.0)
+        torch.testing.assert_close(xs, [-x for x in before])
+        assert [x._version for x in xs] == versions
+
+    for _ in range(6):
+        check(rng.sample(pool, len(pool)))
+    with mock.patch.object(Op, "find", side_effect=AssertionError), launches():
+        for _ in range(10):
+            check(rng.sample(pool, rng.randint(2, 7)))
+    expected = pool[0] * 4
+    tritonops.mul_.foreach([pool[0], pool[1], pool[0]], 2.0)  # which must take turns
+    assert_same(pool[0], expected)

@@ -1,13 +1,16 @@
 """`.foreach`: an op's own planner applied to each member of lists, and the launches merged."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..refusals import REFUSED, Refusal, Unsupported, require
+from ..runtime import router
 from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
 from ..runtime.replay import Replay
 from ..runtime.router import Route
@@ -17,6 +20,8 @@ from ..schedule.lists import ListMember, list_plan
 from .cache import Bounded
 from .guards import guard_of
 from .op import Op, Verdict
+
+LISTS_PLANNED = 3  # of one op, after which its lists are taken to keep changing
 
 
 def _is_list(column: object) -> bool:
@@ -77,12 +82,17 @@ class Foreach(ListOp):
 
     def __init__(self, op: Op) -> None:
         super().__init__(op.name, op.planner, self._one_by_one)
-        self.op = op
+        self.op, self.plan_count = op, 0
         self.members: Bounded[tuple[MemberBuilder, Plan] | Refusal] = Bounded()
 
-    if TYPE_CHECKING:
-
-        def __call__(self, values: Values, options: Values = ()) -> list[Any]: ...
+    def __call__(self, values: Values, options: Values = ()) -> list[Any]:
+        if is_dynamo_compiling():
+            return self._one_by_one(values, options)
+        before = self.plan_count
+        results: list[Any] = super().__call__(values, options)
+        if self.plan_count > max(before, LISTS_PLANNED):
+            self.teach_members(values, options)
+        return results
 
     def route(self, values: Values, options: Values) -> Route | None:
         return (
@@ -90,6 +100,21 @@ class Foreach(ListOp):
             if isinstance(self.find(values, options), Replay)
             else None
         )
+
+    def teach_members(self, values: Values, options: Values) -> None:
+        """As lists of one, which the router joins for a list whose members keep changing."""
+        if not (native := router.native()) or not router.has_native_launch():
+            return
+        self.fast_path = self.fast_path or native.fast_path()
+        for member in members_of(self.name, values):
+            alone = tuple([x] if _is_list(c) else x for x, c in zip(member, values, strict=True))
+            route = functools.partial(self._member_route, alone, options)
+            native.teach(self.fast_path, alone, options, route)
+        native.join_members(self.fast_path)
+
+    def _member_route(self, values: Values, options: Values) -> Route | None:
+        verdict = self.find(values, options)
+        return router.route_of(verdict.plan) if isinstance(verdict, Replay) else None
 
     def _one_by_one(self, columns: Values, options: Values) -> list[Any]:
         return [self.op(member, options) for member in members_of(self.name, columns)]
@@ -116,6 +141,7 @@ class Foreach(ListOp):
         return requires_grad(member[n] for n in written if member[n].is_leaf)
 
     def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
+        self.plan_count += 1
         state, lengths = eager_state(), [len(c) if _is_list(c) else 1 for c in values]
         starts, count = list(itertools.accumulate(lengths, initial=0)), sum(lengths)
         members, extras, written = list[ListMember](), list[Extra](), set[int]()

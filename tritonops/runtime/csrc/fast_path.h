@@ -1,11 +1,13 @@
 // Direct calls of an op, replayed with no Python. One that needs a closer look, or would fail, is a miss.
 #pragma once
-#include "route.h"
+#include "lists.h"
 
 namespace {
 
 struct FastPath {
   Table<Route> routes;
+  bool knows_members = false;  // it is a foreach op's, and has been taught lists of one
+  size_t last_joined = 0;      // a hash, so that a list is kept once it has stopped changing
 
   static bool describe(Guards& guards, PyObject* values, PyObject* options) {
     if (c10::impl::TorchDispatchModeTLS::stack_len() || !guards.add(values, false)) return false;
@@ -87,7 +89,13 @@ PyObject* call_fast_path(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   HANDLE_TH_ERRORS
   FastPath& fast_path = *(FastPath*)PyCapsule_GetPointer(capsule, nullptr);
   Guards guards;
-  auto route = fast_path.describe(guards, args[1], args[2]) ? fast_path.routes.find(guards.key) : nullptr;
+  if (!fast_path.describe(guards, args[1], args[2])) Py_RETURN_NOTIMPLEMENTED;
+  auto route = fast_path.routes.find(guards.key);
+  if (!route && fast_path.knows_members) {
+    route = route_by_members(fast_path.routes, args[1], args[2], guards.values.size());
+    size_t hash = KeyHash()(guards.key);
+    if (route && std::exchange(fast_path.last_joined, hash) == hash) fast_path.routes.keep(guards.key, route);
+  }
   if (!route) Py_RETURN_NOTIMPLEMENTED;
   if (route->is_refusal) {
     static PyObject* fall_back = PyUnicode_InternFromString("fall_back");

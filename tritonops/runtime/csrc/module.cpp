@@ -88,6 +88,7 @@ void define_router(py::module_& module) {
                if (py::object route = make_route(); !route.is_none())
                  routes.keep(guards.key, route_from(route));
              });
+  module.def("join_members", [](py::handle fast_path) { fast_path_of(fast_path).knows_members = true; });
   module.def("teach_override", [](py::function make_route) {
     if (py::object route = is_listening ? make_route() : py::none(); !route.is_none())
       new_route = route_from(route);
