@@ -7,7 +7,7 @@ import copy
 import inspect
 import itertools
 import random
-import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,7 +95,12 @@ def decoder(model):
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3"])
 def test_a_decoded_token(name, save):
-    fused, plain = (decoder(model.eval()) for model in pair(name))
+    models = [model.eval() for model in pair(name)]
+    with simulator.dry():
+        earlier = decoder(models[0])
+        for _ in range(50):  # another sequence has compiled the kernels
+            earlier()
+    fused, plain = map(decoder, models)
     save("recorder", f"a decoded token: {name}", **host_ratio(fused, plain, 2, warm_ups=0))
 
 
@@ -201,14 +206,13 @@ def test_a_model_in_which_nothing_fuses(save):
 @pytest.mark.simulator
 @pytest.mark.slow
 def test_host_memory(save):
-    """Over the second half of 10,000 steps, each at another length than the last 5,000."""
-    tritonops.fuse_model(model := Block().to(DEVICE))
-    model.layers = model.layers[:1]
+    """Resident pages, as every step has a length of its own."""
+    tritonops.fuse_model(model := nn.Sequential(nn.Embedding(4, 2), nn.LayerNorm(2), nn.SiLU()))
     tokens, sizes = torch.zeros(10_100, dtype=torch.long), []
     lengths = random.Random(0).sample(range(100, 10_100), 10_000)
     with simulator.dry():
         for half in (lengths[:5000], lengths[5000:]):
             for length in half:
-                model(tokens[:length]).backward()
-            sizes.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+                model(tokens[:length]).sum().backward()
+            sizes.append(int(Path("/proc/self/statm").read_text().split()[1]))
     save("recorder", "host memory after 10,000 lengths, over 5,000", ratio=sizes[1] / sizes[0])

@@ -78,6 +78,21 @@ def test_a_recurrence_compiles_nothing_for_a_new_length(has_matmul):
         assert length == 5 or not new
 
 
+def test_a_longer_iteration_of_reductions_compiles_no_more():
+    def sinkhorn(x, turns):
+        for _ in range(turns):
+            x = x / x.sum(-1, keepdim=True)
+            x = x / x.sum(-2, keepdim=True)
+        return x
+
+    tritonops.fuse_model(module := Calls(sinkhorn))
+    x = rand(3, 4, 4).abs()
+    module(x, 4)
+    with compilations() as new, launches():
+        torch.testing.assert_close(module(x, 12), sinkhorn(x, 12))
+    assert not new
+
+
 @pytest.mark.simulator
 def test_a_recurrence_moves_each_state_once():
     tritonops.fuse_model(module := Calls(lambda a, b: torch.stack([(a + b).tanh(), a, b])))

@@ -1,9 +1,12 @@
 """Where a model's graph is better made in several regions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..recorder.graphs import Calls
 from ..recorder.programs import ProgramBuilder
+
+# Of one region. An iteration such as Sinkhorn's then repeats a few kernels, and compiles no more.
+MOST_REDUCTIONS = 4
 
 
 def cuts_of(builder: ProgramBuilder) -> Iterator[list[int]]:
@@ -18,15 +21,21 @@ def cuts_of(builder: ProgramBuilder) -> Iterator[list[int]]:
         for x in inputs if outcome.is_pointwise and not outcome.is_view else ():
             if x not in builder.done and (small := _about_to_be_broadcast(builder, x, n)):
                 yield small
+        if outcome.reduces and _count_reductions(builder, inputs) >= MOST_REDUCTIONS:
+            yield list(inputs)
         if _ends_a_step(graph, n):
             yield list(results)
+
+
+def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
+    return sum(builder.graph[n].outcome.reduces for n in builder.pending(operands))
 
 
 def _cuts_up_reduced_rows(builder: ProgramBuilder, view: int) -> bool:
     """A kernel that did both would need float32 buffers, which cost more than one stored result."""
     graph = builder.graph
     _, inputs, results, _ = graph[view]
-    reduces = any(graph[n].outcome.reduces for n in builder.pending(inputs[:1]))
+    reduces = _count_reductions(builder, inputs[:1]) > 0
     return reduces and graph.guarded[results[0]].numel < graph.guarded[inputs[0]].numel
 
 

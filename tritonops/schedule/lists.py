@@ -128,15 +128,19 @@ def plan_partial_sums(
     wide = torch.float64 if any(x.dtype == torch.float64 for x in views) else torch.float32
     members, count, sums = [], 0, len(builder.values)
     pointer = View(sums, wide, (), (), alignment=wide.itemsize).pointer(1)
-    for view in views:
+
+    @functools.cache  # layers are alike
+    def call_for(view: View) -> KernelCall:
         space = tiling.arrange(view.shape, [view.stream()])
         tiles, grid = tiling.lay_out(space, warp_size(builder.device))
         term = Call(operation(function, [Cast.to(wide)], wide), (0,))
         code = Pointwise(Body((Fetch(Argument.of(view, 1, 0)), term), ()), tiles, is_one_op=True)
-        call = KernelCall(code, grid, (pointer, view.operand(tiles.walks[0])), {1: view})
-        shifts = (count * wide.itemsize,)
+        return KernelCall(code, grid, (pointer, view.operand(tiles.walks[0])), {1: view})
+
+    for view in views:
+        call, shifts = call_for(replace(view, value_index=0)), (count * wide.itemsize,)
         members.append(ListMember(call, builder.device, (sums, view.value_index), shifts))
-        count += triton.cdiv(grid.programs, _tiles(call))
+        count += triton.cdiv(call.grid.programs, _tiles(call))
     builder.allocate(wide, (count,), (1,))
     return list_plan(builder.name, sums, tuple(builder.extras), (), members, sums, is_loop=False)
 
