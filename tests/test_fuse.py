@@ -421,6 +421,8 @@ def test_rope_keeps_the_layout_of_heads_and_lstm_needs_no_gradient_for_h():
 
 
 def test_the_switch_and_builtins_inside_a_fused_function():
+    for _ in range(3):  # so that it has a fast path
+        tritonops.add(WEIGHT, WEIGHT)
     op = fuse(lambda x: tritonops.add(gelu(x), x))
     with tritonops.enabled(include="all"), launches(1):
         result = op(WEIGHT)

@@ -46,7 +46,7 @@ def written_after_a_view(x):
 
 VIEWS = {
     "rotary tables": (rotate_half, [(2, 3, 4, 8), (4, 8), (4, 8)], 1, None),
-    "a written base": (written_after_a_view, [(3, 4)], 1, 1),
+    "a written base": (written_after_a_view, [(3, 4)], 2, None),  # PyTorch makes the write
     "uneven pieces": (lambda x: torch.cat([x[:, :2].sin(), x[:, 2:]], 1), [(3, 8)], 2, 2),
     "factors that do not nest": (
         lambda x: x.T.reshape(4, 6).T + x.view(6, 4),

@@ -1,6 +1,7 @@
 // Direct calls of an op, replayed with no Python. One that needs a closer look, or would fail, is a miss.
 #pragma once
 #include "lists.h"
+#include "scope.h"
 
 namespace {
 
@@ -89,6 +90,8 @@ PyObject* call_fast_path(PyObject* capsule, PyObject* const* args, Py_ssize_t) {
   HANDLE_TH_ERRORS
   FastPath& fast_path = *(FastPath*)PyCapsule_GetPointer(capsule, nullptr);
   Guards guards;
+  // There it gives way to PyTorch's op. A look at its tensors would run what has been deferred.
+  if (is_in_fused_function()) Py_RETURN_NOTIMPLEMENTED;
   if (!fast_path.describe(guards, args[1], args[2])) Py_RETURN_NOTIMPLEMENTED;
   auto route = fast_path.routes.find(guards.key);
   if (!route && fast_path.knows_members) {
