@@ -8,6 +8,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 ifndef PYTHON
 PYTHON = .venv/bin/python
 ENVIRONMENT = .venv/ready
+MODELS = .venv/models
 endif
 
 .PHONY: demo test test-sanitized test-full mutants lint docs perf gpu-check
@@ -24,7 +25,7 @@ test-sanitized: $(ENVIRONMENT)
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -s -m "not slow" $(NATIVE_TESTS)
 
-test-full: $(ENVIRONMENT) test-sanitized
+test-full: $(MODELS) test-sanitized
 	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/sm_90.journal
 	TRITONOPS_SIMULATOR_TARGET=gfx942 $(PYTEST) -n auto --dist worksteal -p tools.journal \
 		--journal=$(OUT)/gfx942.journal
@@ -40,7 +41,7 @@ lint: $(ENVIRONMENT)
 docs: $(ENVIRONMENT)
 	$(PYTHON) -m tools.generate
 
-perf: $(ENVIRONMENT)
+perf: $(MODELS)
 	$(PYTHON) -m perf.peers
 	rm -f $(OUT)/perf.json
 	$(PYTEST) perf --results=$(OUT)/perf.json
@@ -52,4 +53,8 @@ gpu-check:
 .venv/ready: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/pip install -q -e ".[triton,dev]" "torch<=2.14.1"
+	touch $@
+
+.venv/models: .venv/ready
+	.venv/bin/pip install -q -e ".[triton,dev,models]" "torch<=2.14.1"
 	touch $@

@@ -5,9 +5,15 @@ import torch
 import tritonops
 
 
+@tritonops.fuse
+def covariance(x, log_length, log_noise):
+    """One pass builds the matrix, scales it and adds to its diagonal."""
+    kernel = torch.exp(-0.5 * ((x[:, None] - x) / log_length.exp()) ** 2)
+    return tritonops.diag_add(kernel, (2 * log_noise).exp())
+
+
 def negative_log_likelihood(x, y, log_length, log_noise):
-    covariance = torch.exp(-0.5 * ((x[:, None] - x) / log_length.exp()) ** 2)
-    factor = torch.linalg.cholesky(tritonops.diag_add(covariance, (2 * log_noise).exp()))
+    factor = torch.linalg.cholesky(covariance(x, log_length, log_noise))
     weights = torch.cholesky_solve(y[:, None], factor)[:, 0]
     return 0.5 * y @ weights + tritonops.batch_diag(factor).log().sum()
 

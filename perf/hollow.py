@@ -7,27 +7,30 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritonops.fused import chunks
+from tritonops.fused import sums
 from tritonops.simulator.driver import Launcher
+from tritonops.simulator.limits import sampled
 
 from .case import distinct_bytes
 from .counts import moves_bytes
-from .sample import sampled
 
 LARGE = 2**18  # elements
-PRODUCTS = "mm", "attention"
+PRODUCTS = "mm", "attention", "convolution"
 
 
 class Hollow(TorchDispatchMode):
-    """`bytes` are moved outside matmuls and attention.
+    """`bytes` are moved outside matmuls, convolutions and attention, or are a matmul's addend.
 
     For ATen, that is the size of each op's tensors. For a Triton kernel, it is the simulator's
-    count for its first programs, scaled to the grid.
+    count for its first programs, scaled to the grid. Matmuls that have `classes` among their sizes
+    or strides are the head's, and all that they move is in `head_bytes`.
     """
 
-    def __init__(self):
+    def __init__(self, classes=None):
         super().__init__()
-        self.bytes, self.launches = 0, {}
+        self.classes = range(classes, classes + 64) if classes else ()  # rows may be padded
+        self.launches = {}
+        self.bytes = self.head_bytes = self.head_products = 0
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -35,12 +38,14 @@ class Hollow(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if not {*types} <= {torch.Tensor, torch.nn.Parameter}:  # what it is made of is counted
+            return NotImplemented
         if func.namespace == "torch_nn":  # PyTorch's chunked loss, which is written in Python
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         is_large = any(x.numel() >= LARGE and x.is_floating_point() for x in tensors)
-        if not is_large or not moves_bytes(func):
+        if not is_large or not moves_bytes(func) or func is torch.ops.aten.index.Tensor:
             result = func(*args, **kwargs)
         elif func._schema.is_mutable:
             result = kwargs.get("out", args[0])
@@ -48,7 +53,14 @@ class Hollow(TorchDispatchMode):
             metas = tree_map_only(torch.Tensor, lambda x: like(x, "meta"), (args, kwargs))
             options = {"device": "meta"} if "device" in kwargs else {}
             result = tree_map_only(torch.Tensor, like, func(*metas[0], **metas[1] | options))
-        if moves_bytes(func) and not any(word in func.name() for word in PRODUCTS):
+            if "convolution" in func.name():
+                result = in_image_format(result, tensors)
+        if (name := func.overloadpacket.__name__) in ("mm", "addmm", "addmm_"):
+            *addend, a, b = args[: 2 if name == "mm" else 3]
+            self.count_matmul(a, b, result, addend if kwargs.get("beta", 1) else [])
+        elif name == "convolution_backward":  # whose bias takes a sum of its own on a GPU
+            self.bytes += args[0].nbytes * args[-1][2]
+        elif moves_bytes(func) and not any(word in func.name() for word in PRODUCTS):
             is_fill = any(word in func.name() for word in ("zero", "fill_", "copy_"))
             read = tensors[1:] if is_fill else tensors
             if func is torch.ops.aten.embedding.default:
@@ -56,23 +68,53 @@ class Hollow(TorchDispatchMode):
             self.bytes += distinct_bytes([read, tree_leaves(result)])
         return result
 
+    def count_matmul(self, a, b, result, addend):
+        added = sum(x.nbytes for x in addend if x.ndim > 1)
+        if any(n in self.classes for n in (*a.shape, *b.shape, *a.stride())):
+            self.head_bytes += a.nbytes + b.nbytes + result.nbytes + added
+            self.head_products += a.numel() * b.shape[1]
+        else:
+            self.bytes += added
+
+    def add_matmul(self, total, a, b, beta=1):
+        self.count_matmul(a, b, total, [total] * beta)
+
+    @contextlib.contextmanager
+    def as_on_a_gpu(self):
+        """There a product adds to a wider sum by itself, where the CPU must widen its operands."""
+        with mock.patch.object(sums, "add_matmul", self.add_matmul), self:
+            yield
+
     @contextlib.contextmanager
     def sampling(self):
         def run(launcher, grid, *rest):
             key = launcher, grid, *sorted(size for _, size in rest[1])
-            if key not in self.launches:
-                done, scale = sampled(launcher, grid, *rest)
-                self.launches[key] = round(32 * scale * sum(x.launch_sectors for x in done))
+            is_whole = may_make_indices(launcher, rest[1])
+            if key not in self.launches or is_whole:
+                done, scale = sampled(launcher, grid, *rest, is_whole=is_whole)
+                sectors = done.loads.launch_sectors + done.stores.launch_sectors
+                self.launches[key] = round(32 * scale * sectors)
             self.bytes += self.launches[key]
 
         with mock.patch.object(Launcher, "run", run):
             yield
 
 
+def may_make_indices(launcher, memory):
+    """Such a launch runs whole, since others may need them."""
+    has_integers = any(str(type_).startswith(("*i", "*u")) for type_ in launcher.types)
+    return has_integers and all(size < 2**21 for _, size in memory)
+
+
 def like(tensor, device="cpu"):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def as_on_a_gpu():
-    """There a product adds to a wider sum by itself, where the CPU must widen its operands."""
-    return mock.patch.object(chunks, "add_matmul", lambda *_, **__: None)
+def in_image_format(results, operands):
+    """As cuDNN's are, and those on the meta device are not."""
+    if all(x.ndim != 4 or x.is_contiguous() or x.stride(1) != 1 for x in operands[:3]):
+        return results
+    last = {"memory_format": torch.channels_last}
+    return tree_map_only(
+        torch.Tensor, lambda x: torch.empty_like(x, **last) if x.ndim == 4 else x, results
+    )

@@ -4,15 +4,16 @@ Its autotuner takes the configuration with the fewest memory requests and sector
 names of torch 2.14, and patching them holds for the whole process.
 """
 
+import ctypes
 from unittest import mock
 
+import torch
 from torch._inductor import config, graph, scheduler, utils
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from triton.backends.compiler import GPUTarget
 
 from tritonops.simulator.driver import Launcher
-
-from .sample import sampled
+from tritonops.simulator.limits import sampled
 
 H100 = hints.DeviceProperties("cpu", None, 132, 90, 9, 65536, 2048, 1024, 32)
 
@@ -21,12 +22,29 @@ def cost(*, fn, **_):
     costs = []
 
     def run(*launch):
-        sides, scale = sampled(*launch)
+        done, scale = sampled(*launch)
+        sides = done.loads, done.stores
         costs.extend(scale * (side.requests + side.request_sectors) for side in sides)
 
     with mock.patch.object(Launcher, "run", run):
         fn()
     return sum(costs)
+
+
+def for_hollow_steps():
+    """There a kernel writes only the start of its result, so the rest must be a valid index.
+
+    A pointwise kernel moves the same bytes in any configuration, and is compiled in one.
+    """
+    guards = torch._C._dynamo.guards
+
+    def allocate(*layout, empty=guards._empty_strided_cpu):
+        tensor = empty(*layout)
+        if not tensor.is_floating_point():  # a max pool's int8 is a place in its 3 x 3 window
+            ctypes.memset(tensor.data_ptr(), 4 * (tensor.dtype == torch.int8), tensor.nbytes)
+        return tensor
+
+    guards._empty_strided_cpu, config.triton.autotune_pointwise = allocate, False
 
 
 def install():
@@ -40,3 +58,4 @@ def install():
     triton_heuristics.benchmarker.benchmark = cost
     scheduler._is_gpu_triton_backend = scheduler.BaseSchedulerNode.is_gpu = lambda *_: True
     graph.should_assume_input_aligned = utils.tensor_is_aligned  # or it would not vectorise
+    graph.GraphLowering.is_unspec_arg = lambda *_: False  # a 0-dim tensor stands for a GPU's too

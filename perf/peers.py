@@ -26,10 +26,20 @@ def implementations(case):
         ligers := import_module("perf.liger").function_for(case.name)
     ):
         found["Liger"] = ligers
+    if find_spec("quack") and torch.cuda.is_available() and (quacks := quacks_for(case.name)):
+        found["quack"] = quacks
     found = {name: (case.calling(function), nullcontext) for name, function in found.items()}
     if not is_list and find_spec("flag_gems"):
         found["FlagGems"] = case.calling(case.eager), import_module("flag_gems").use_gems
     return found
+
+
+def quacks_for(case):
+    """Its kernels are not Triton's, so only a GPU can run them."""
+    names = {"RMSNorm": "rmsnorm", "softmax": "softmax", "cross_entropy": "cross_entropy"}
+    return next(
+        (getattr(import_module("quack"), names[x]) for x in names if case.startswith(x)), None
+    )
 
 
 def compile_ahead(index):

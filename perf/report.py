@@ -101,17 +101,96 @@ def multiples(results):
 
 
 def steps(results):
-    def cell(row, way):
-        return (
-            f"{row[way]['bytes'] / 1e9:.1f} / {row[way]['peak'] / 1e9:.1f}" if way in row else "-"
-        )
+    def cell(figures):
+        return " / ".join(f"{figures[key] / 1e9:.1f}" for key in ("bytes", "head", "peak"))
 
-    ways = ["eager", "Liger", "fuse_model"]
+    ways = ["eager", "torch.compile", "Liger", "fuse_model"]
     return (
         "Counts for a bfloat16 training step on 4 x 2048 tokens, in GB: moved outside matmuls and "
-        "attention / held at the peak beyond weights and their gradients.",
+        "attention / moved by the head's matmuls / held at the peak beyond weights and gradients.",
         ["model", *ways],
-        [[name, *(cell(row, way) for way in ways)] for name, row in results["steps"].items()],
+        [
+            [name, *(cell(row[way]) if way in row else "-" for way in ways)]
+            for name, row in results["steps"].items()
+        ],
+    )
+
+
+def families(results):
+    def cell(figures):
+        return " / ".join(f"{figures[key] / 1e9:.2f}" for key in ("bytes", "peak"))
+
+    ways = ["eager", "torch.compile", "fuse_model"]
+    return (
+        "Counts for a training step under bfloat16 autocast, in GB: moved outside matmuls, "
+        "convolutions and attention / held at the peak. Host time is ours over eager's.",
+        ["model", *ways, "host time"],
+        [
+            [
+                name,
+                *(cell(row[way]) if way in row else "-" for way in ways),
+                f"{row['host']:.2f}" if "host" in row else "-",
+            ]
+            for name, row in results["families"].items()
+        ],
+    )
+
+
+def limits(results):
+    def cell(row, who):
+        if who not in row:
+            return "-"
+        kernels, least = row[who]["kernels"], min(x["bytes"] for x in row.values())
+        loads = row[who]["instructions"] / least, row[who]["bytes"] / least
+        resident, busy = (min(x[key] for x in kernels) for key in ("resident", "busy"))
+        spills = ", spills" * any(x["spills"] for x in kernels)
+        return f"{loads[0]:.1f} / {loads[1]:.2f} / {resident} / {busy:.0%}{spills}"
+
+    columns = ["torch.compile", "Liger", "sm_90", "gfx942"]
+    return (
+        "Limits at full size: machine instructions / bytes past the cache, both over the fewest "
+        "bytes that anyone moves / programs resident / multiprocessors busy, both of the worst "
+        "large launch. The last two columns are ours.",
+        ["work", *columns],
+        [
+            [name, *(cell(row, who) for who in columns)]
+            for name, row in results["limits"].items()
+            if name not in results.get("steps", ())  # where a peer leaves some work to ATen
+        ],
+    )
+
+
+def limits_by_kernel(results):
+    keys = ["cache", "instructions", "special", "registers", "spills", "resident", "busy"]
+    return (
+        "Each large launch. Instructions and special functions are for each byte that it moves, "
+        "and `cache` is those bytes over what a cache that forgets nothing would leave.",
+        ["work", "who", "kernel", *keys, "tightest"],
+        [
+            [name, who, kernel["name"][:40], *(kernel[key] for key in keys), kernel["tightest"]]
+            for name, row in results["limits"].items()
+            for who, figures in row.items()
+            for kernel in figures["kernels"]
+        ],
+    )
+
+
+def peaks(results):
+    ignored = results["ignored"]["matmul work"]["ratio"] if "ignored" in results else None
+    return (
+        "GB at the peak, for that Llama and those tokens: of the head and a loss in a user's own "
+        "loop, and of a trainer's step."
+        + (
+            f" With 75% of targets ignored, the head does {ignored:.2f} of its matmul work."
+            if ignored
+            else ""
+        ),
+        ["work", "plain", "fuse_model", "ratio"],
+        [
+            [name, f"{plain / 1e9:.2f}", f"{fused / 1e9:.2f}", f"{fused / plain:.2f}"]
+            for name, row in results["peaks"].items()
+            if (plain := row.get("plain")) and (fused := row.get("fused"))
+        ],
     )
 
 
@@ -185,6 +264,10 @@ def training(results):
 TABLES = [
     ("kernels", kernels),
     ("steps", steps),
+    ("peaks", peaks),
+    ("families", families),
+    ("limits", limits),
+    ("limits", limits_by_kernel),
     ("linear loss", linear_loss),
     ("host", host),
     ("recorder", recorder),
@@ -210,6 +293,11 @@ FUNCTIONS += ["causal softmax with dropout", "cross_entropy, 50257 classes"]
 SUMMARY = {
     "kernels": FUNCTIONS,
     "counts": FUNCTIONS,
+    "limits": [
+        "swiglu, with backward bf16",
+        "RMSNorm, 4096 x 2048",
+        *FUNCTIONS[1:],
+    ],
     "linear loss": ["eager", "torch.compile", "Liger", "tritonops"],
     "host": [
         "add",
@@ -228,10 +316,8 @@ def summary(results):
         for key, names in SUMMARY.items()
         if key in results
     }
-    return text(
-        results | chosen,
-        [(key, make) for key, make in TABLES if key != "counts" or make is multiples],
-    )
+    tables = [(key, make) for key, make in TABLES if key != "counts" or make is multiples]
+    return text(results | chosen, [pair for pair in tables if pair[1] is not limits_by_kernel])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,12 @@ def layer_norm(x, weight, bias):
     return F.layer_norm(x, weight.shape, weight, bias)
 
 
+def gated_norm(x, weight):
+    """A user's own formula, which no library has a kernel for."""
+    h = rms_norm(x * F.silu(x + 1), weight)
+    return h / h.abs().amax(-1, keepdim=True).clamp(min=1e-6)
+
+
 def softmax(x):
     return x.softmax(-1)
 
@@ -47,6 +53,7 @@ ROWS = [
     case("RMSNorm, 4096 x 2048", rms_norm, 2048, 1, 32768, 4096),
     case("RMSNorm, 32768 x 128", rms_norm, 128, 1, 524288, 32768),
     case("LayerNorm, 4096 x 768", layer_norm, 768, 2, 65536, 4096),
+    case("gated norm, 4096 x 1536", gated_norm, 1536, 1, 32768, 4096),
     case("softmax, rows of 2048", softmax, 2048, 0, 32768, 128),
     case("softmax, rows of 50257", softmax, 50257, 0, 2048, 16),
     case("causal softmax with dropout", attention_weights, 512, 0, 256, 2, 512),

@@ -1,4 +1,4 @@
-"""usage: python -m perf.steps MODEL WAY
+"""usage: python -m perf.steps STEP WAY
 
 Prints the bytes and the peak memory of a training step, as JSON. Liger Kernel patches transformers
 for good, so each needs a process to itself.
@@ -13,11 +13,12 @@ import transformers
 import tritonops
 from tritonops import simulator
 
-from .hollow import Hollow, as_on_a_gpu
+from .families import FAMILIES
+from .hollow import Hollow
 from .memory import peak_bytes
 
 BATCH = 4, 2048
-WAYS = ["eager", "Liger", "fuse_model"]
+WAYS = ["eager", "torch.compile", "Liger", "fuse_model"]
 
 
 def decoder(kind, layers, width, inner, heads, key_heads, head, words):
@@ -36,8 +37,13 @@ MODELS = {
 }
 
 
-def build(settings, way, device):
-    """None if Liger Kernel has no patch for it."""
+LLAMA = "Llama 3.2 1B"
+STEPS = {name: (name, None) for name in MODELS}
+STEPS |= {f"{LLAMA}, {how}": (LLAMA, how) for how in ("LoRA", "checkpointed", "autocast")}
+
+
+def build(settings, way, device, how=None):
+    """None if Liger Kernel has no patch for it. From the meta device it gets empty memory."""
     config = transformers.AutoConfig.for_model(**settings, use_cache=False)
     if way == "Liger":
         from .liger import patch
@@ -45,27 +51,62 @@ def build(settings, way, device):
         if not patch(config.model_type):
             return None
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        dtype = torch.float32 if how == "autocast" else torch.bfloat16
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if device == "meta":
+        model.to_empty(device="cpu").tie_weights()
+    if how == "LoRA":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    if how == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return made(model, way)
+
+
+def made(model, way):
     if way == "fuse_model":
         tritonops.fuse_model(model)
+    if way == "torch.compile":
+        from . import inductor
+
+        inductor.install(), inductor.for_hollow_steps(), model.compile(dynamic=False)
     return model.train()
 
 
+def prepared(name, way):
+    """The mode that counts, and a step to take under it. None if that way has no such step."""
+    if name in FAMILIES:
+        model, loss_of = FAMILIES[name](is_tiny=False)
+        model, hollow, is_cast = made(model, way), Hollow(), True
+    else:
+        settings, how = MODELS[STEPS[name][0]], STEPS[name][1]
+        if (model := build(settings, way, "meta", how)) is None:
+            return None
+        tokens, hollow = torch.randint(50000, BATCH), Hollow(model.config.vocab_size)
+        loss_of, is_cast = lambda m: m(input_ids=tokens, labels=tokens).loss, how == "autocast"
+
+    def step(keeps_gradients=False):
+        keeps_gradients or model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_cast):
+            loss = loss_of(model)
+        loss.backward()
+
+    return hollow, step
+
+
 def figures(name, way):
-    if (model := build(MODELS[name], way, "meta")) is None:
+    if (found := prepared(name, way)) is None:
         return None
-    model.to_empty(device="cpu").tie_weights()
-    tokens, hollow = torch.randint(50000, BATCH), Hollow()
-
-    def step():
-        model(input_ids=tokens, labels=tokens).loss.backward()
-
-    with as_on_a_gpu(), hollow:
+    hollow, step = found
+    with hollow.as_on_a_gpu():
         with hollow.sampling():
+            step()  # torch.compile tunes its kernels in the first
+            hollow.bytes = hollow.head_bytes = 0
             step()
-        moved = hollow.bytes
+        moved = {"bytes": hollow.bytes, "head": hollow.head_bytes}
         with simulator.dry():
-            return {"bytes": moved, "peak": peak_bytes(step)}  # the gradients exist by now
+            return moved | {"peak": peak_bytes(lambda: step(keeps_gradients=True))}
 
 
 if __name__ == "__main__":

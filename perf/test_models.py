@@ -15,9 +15,10 @@ from torch.nn import functional as F
 import tritonops
 from tritonops import simulator
 
-from . import steps
+from . import limits, steps
 from .case import DEVICE
-from .hollow import Hollow, as_on_a_gpu
+from .families import FAMILIES
+from .hollow import Hollow
 from .list_cases import gpt2
 from .memory import peak_bytes
 from .timing import cold_cache, host_ratio
@@ -26,13 +27,22 @@ from .timing import cold_cache, host_ratio
 @pytest.mark.simulator
 @pytest.mark.slow
 @pytest.mark.parametrize("way", steps.WAYS)
-@pytest.mark.parametrize("name", steps.MODELS)
+@pytest.mark.parametrize("name", steps.STEPS)
 def test_step(name, way, save):
     if way == "Liger":
         pytest.importorskip("liger_kernel")
     printed = subprocess.check_output([sys.executable, "-m", "perf.steps", name, way], text=True)
     if figures := json.loads(printed.splitlines()[-1]):
         save("steps", name, **{way: figures})
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["eager", "torch.compile", "fuse_model"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_step_of_another_family(name, way, save):
+    printed = subprocess.check_output([sys.executable, "-m", "perf.steps", name, way], text=True)
+    save("families", name, **{way: json.loads(printed.splitlines()[-1])})
 
 
 FIRST_STEP = """
@@ -92,7 +102,7 @@ def test_linear_cross_entropy(who, save):
     def peak(tokens):
         x, weight, _ = args = arguments(tokens, 256, 16384)
         # The CPU's bfloat16 product has a float32 buffer of its own.
-        with simulator.dry(), as_on_a_gpu(), Hollow():
+        with simulator.dry(), Hollow().as_on_a_gpu():
             outcome(LOSSES[who], *args)
             found = peak_bytes(lambda: outcome(LOSSES[who], *args))
         return (found - x.nbytes - 3 * weight.nbytes) / (8192 * 16384 * 2)
@@ -141,3 +151,13 @@ def test_host_time_of_adamw_with_other_gradients_each_step(clips, save):
     theirs = stepper(adamw(torch.optim, shapes, fused=True), clip)
     name = "AdamW's step, another tenth of the gradients None" + ", clipped" * clips
     save("recorder", name, **host_ratio(ours, theirs, 2, warm_ups=1))
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("who", ["sm_90", "gfx942", *limits.PEERS])
+@pytest.mark.parametrize("pattern", ["", *steps.MODELS])
+def test_limits(who, pattern, save):
+    lines = subprocess.check_output([sys.executable, "-m", "perf.limits", who, pattern], text=True)
+    for case, figures in map(json.loads, lines.splitlines()):
+        save("limits", case, **{who: figures})

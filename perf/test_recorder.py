@@ -21,6 +21,7 @@ from tritonops import simulator
 from .case import DEVICE
 from .cases import gelu
 from .counts import moves_bytes
+from .families import FAMILIES
 from .timing import host_ratio
 
 WIDTHS = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 96}
@@ -83,6 +84,23 @@ STEPS |= {
 def test_a_training_step(label, save):
     steps = [stepper(STEPS[label][0], model) for model in pair(*STEPS[label])]
     save("recorder", f"a training step: {label}", **host_ratio(*steps, 2))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_training_step_of_another_family(name, save):
+    def stepper(model):
+        parameters = [*model.parameters()]
+
+        def step():
+            loss_of(model).backward()
+            for parameter in parameters:
+                parameter.grad = None
+
+        return step
+
+    plain, loss_of = FAMILIES[name](is_tiny=True)
+    tritonops.fuse_model(fused := copy.deepcopy(plain))
+    save("families", name, host=host_ratio(stepper(fused), stepper(plain), 1)["ratio"])
 
 
 def decoder(model):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tritonops
 from tests import models
-from tests.support import DEVICE, launches, leaves, rand
+from tests.support import DEVICE, is_pending, launches, leaves, rand
 
 
 def bucket(rank):
@@ -82,7 +82,9 @@ def fused_model(rank):
         for _ in range(2):
             logits, loss = model(tokens[rank], tokens[rank])
             expected, wanted = plain(tokens.flatten(0, 1), tokens.flatten(0, 1))
-            loss.backward(), wanted.backward()
+            for total, own in ((loss, logits), (wanted, expected)):
+                (total + own.logsumexp(-1).square().mean()).backward()
+            assert is_pending(logits)
             norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
             for optimiser in (ours, theirs):
                 optimiser.step(), optimiser.zero_grad()
@@ -90,8 +92,11 @@ def fused_model(rank):
             torch.testing.assert_close(logits, expected.chunk(2)[rank], rtol=1e-4, atol=1e-4)
         weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
         torch.testing.assert_close(weights, [*plain.parameters()])
-        assert report.fused["head", "linear, with no logits stored"] == 2
-        assert report.fused["blocks.1.mlp.1", "gelu"] == 2
+        model(tokens[rank], tokens[rank])[0].logsumexp(
+            -1
+        ).sum().backward()  # of logits that are dropped
+        assert report.fused["head", "linear, with no logits stored"] == 1
+        assert report.fused["blocks.1.mlp.1", "gelu"] == 3
 
 
 def clipping_of_shards(rank):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tritonops import strides
@@ -53,6 +54,21 @@ def compilations():
     before, new = set(loading.loaded), []
     yield new
     new += [key[0] for key in loading.loaded if key not in before]
+
+
+class Ops(TorchDispatchMode):
+    """The names of the ATen calls in a block, and the multiplications of its matmuls."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.products = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(name := func.overloadpacket.__name__)
+        if name in ("mm", "addmm", "addmm_"):
+            a, b = args[:2] if name == "mm" else args[1:3]
+            self.products += a.numel() * b.shape[1]
+        return func(*args, **kwargs or {})
 
 
 class Calls(torch.nn.Module):

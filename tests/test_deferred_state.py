@@ -44,6 +44,14 @@ def saved_what_eager_does_not(wrap, h, buffer):
     y.sum().backward()
 
 
+def saved_what_eager_does_not_and_is_small(wrap, h, buffer):
+    """Here backward computes the sum again, where a larger term would have it stored."""
+    row = buffer[0].clone()
+    y = wrap(lambda h: (h + row).sin() * 2)(h)
+    row.data.mul_(0.5), h.detach().mul_(3)
+    y.sum().backward()
+
+
 def the_same_of_an_activation(wrap, h, buffer):
     y = wrap(lambda h: (h + buffer).tanh() * 2)(h)
     with torch.no_grad():
@@ -159,6 +167,7 @@ def a_hook_on_a_tensor_that_is_dropped(wrap, h, buffer):
 
 
 STORIES = [saved_what_eager_does_not, the_same_of_an_activation, with_a_version_count]
+STORIES += [saved_what_eager_does_not_and_is_small]
 STORIES += [from_inference_mode, an_inputs_storage_is_replaced, a_parameter_is_freed_as_by_fsdp]
 STORIES += [separate_graphs_stay_apart, another_thread, another_thread_writes, the_default_dtype]
 STORIES += [autocast_has_ended, random_state_replayed, a_hook_on_a_tensor_that_is_dropped]
@@ -332,3 +341,20 @@ print(*(warning.message for warning in caught), report, sep="\\n")
 """
     printed = run_python("-c", script, TRITON_CACHE_DIR=str(tmp_path))
     assert printed.count("Install a C++ compiler") == 1 and "or no C++ compiler" in printed
+
+
+def test_a_launch_hook_that_asks_for_the_result_gets_an_error(monkeypatch):
+    """As the simulator's search of the heap does, when a kernel strays."""
+    errors = []
+
+    def hook(_):
+        with pytest.raises(RuntimeError, match="during the launch that computes it") as error:
+            y.untyped_storage().data_ptr()
+        errors.append(error)
+
+    x = rand(8)
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", hook)
+    with launches(1), tritonops.fusing():
+        y = x.sin() * 2
+    assert errors
+    torch.testing.assert_close(y, x.sin() * 2)

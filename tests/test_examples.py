@@ -17,10 +17,11 @@ def test_example(name):
         importlib.import_module(f"examples.{name}").main(DEVICE)
 
 
+@pytest.mark.parametrize("name", ["distil", "fine_tune"])
 @pytest.mark.slow
-def test_fine_tuning_real_weights():
+def test_example_with_a_language_model(name):
     with launches():
-        importlib.import_module("examples.fine_tune").main(DEVICE)
+        importlib.import_module(f"examples.{name}").main(DEVICE)
 
 
 def test_demo(capsys):

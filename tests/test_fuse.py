@@ -298,8 +298,8 @@ def test_foreach():
 WEIGHT = rand(4)
 REFUSED = {
     r"test_fuse.py, line \d+ .*x @ x.*aten.dot": lambda x: (x @ x).sin(),
-    "aten.cumprod": lambda x: x - x.cumprod(0),
-    "aten.randn_like": lambda x: x * torch.randn_like(x),
+    "aten.cummax": lambda x: x - x.cummax(0)[0],
+    "aten.poisson": lambda x: x * torch.poisson(x),
     r"test_fuse.py, line \d+ .*torch.where": lambda x: x if x[0] > 0 else -x,
     r"line \d+ .*nonzero": lambda x: x.nonzero() + 1,
     "over 4,000 calls": lambda x: sum([x] * 4_001),

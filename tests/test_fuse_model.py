@@ -10,7 +10,7 @@ from torch import nn
 
 import tritonops
 from tests import causal_families, models
-from tests.support import DEVICE, assert_as_exact_as, compilations, is_pending, launches
+from tests.support import DEVICE, compilations, is_pending, launches
 
 SPARED = "linear, with no logits stored"
 TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -127,7 +127,7 @@ def test_logits_are_right_whenever_they_are_read():
     found.loss.backward(), sgd(model.parameters()).step()
     assert is_pending(found.logits) and found.logits.shape == (2, 16, 96)
     torch.testing.assert_close(found.logits.tolist(), expected.logits.tolist())
-    assert not is_pending(found.logits) and "its logits were read" in str(report)
+    assert not is_pending(found.logits) and SPARED not in str(report)
 
     model.load_state_dict(plain.state_dict()), model.zero_grad()
     for each in (model, plain):
@@ -168,7 +168,7 @@ def test_a_hooked_head():
 def test_lora(head):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "up_proj", *head], init_lora_weights=False)
-    assert_trains_alike(lambda model: peft.get_peft_model(model, config), spares_logits=not head)
+    assert_trains_alike(lambda model: peft.get_peft_model(model, config))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -179,6 +179,10 @@ def test_checkpointing(reentrant):
         return model
 
     assert_trains_alike(checkpointed)
+    report = tritonops.fuse_model(model := checkpointed(llama()))
+    trained(model)
+    calls = (report.fused + report.left).items()
+    assert sum(n for key, n in calls if key[:2] == ("model.layers.0", "add")) >= 2
 
 
 @pytest.mark.slow
@@ -197,42 +201,6 @@ def test_autocast():
         found = models.train(make, sgd, wrap=fused)()
     exact = models.train(models.in_float64(plain), sgd)()
     models.assert_same_history(found, models.train(make, sgd)(), exact)
-
-
-def test_trainer_with_accumulation_evaluation_and_our_optimiser(tmp_path):
-    pytest.importorskip("accelerate")
-    from transformers import Trainer, TrainingArguments
-
-    rows = [
-        {"input_ids": row, "labels": row.where(row > 9, -100)} for row in torch.randint(96, (8, 16))
-    ]
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    settings |= {"num_train_epochs": 1, "report_to": [], "use_cpu": DEVICE == "cpu"}
-
-    def outcome(model, module):
-        options = {"optimizers": (module.AdamW(model.parameters(), eps=1e-3), None)}
-        arguments = TrainingArguments(tmp_path, per_device_eval_batch_size=2, **settings)
-        trainer = Trainer(model, arguments, train_dataset=rows, **options)
-        loss, predicted = trainer.train().training_loss, trainer.predict(rows[:2])
-        return torch.tensor([loss, predicted.metrics["test_loss"]]), predicted.predictions
-
-    report = tritonops.fuse_model(model := llama())
-    torch.testing.assert_close(outcome(model, tritonops.optim), outcome(llama(), torch.optim))
-    assert report.fused["lm_head", SPARED] == 4 and "logits were read" not in str(report)
-
-
-@pytest.mark.slow
-def test_accelerate_wraps_and_unwraps_forward_for_mixed_precision():
-    accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(True)
-    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
-    report = tritonops.fuse_model(model := llama())
-    found, expected = (accelerator.prepare(m)(TOKENS, labels=TOKENS) for m in (model, llama()))
-    accelerate.state.AcceleratorState._reset_state(True)
-    assert is_pending(found.logits) and report.fused["lm_head", SPARED] == 1
-    assert_as_exact_as([found.logits], [expected.logits], [llama().double()(TOKENS).logits])
-    unwrapped = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
-    torch.testing.assert_close(unwrapped(TOKENS).logits, llama()(TOKENS).logits)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -16,7 +16,7 @@ binary_cross_entropy binary_cross_entropy_with_logits cross_entropy view reshape
 t narrow select chunk split split_with_sizes unbind expand flip flatten unflatten squeeze
 unsqueeze movedim cat stack roll repeat constant_pad_nd slice_scatter select_scatter glu tril triu
 diagonal diag_embed diagonal_scatter trace gather index_select take_along_dim embedding
-sum_to_size cumsum scatter_add index_add
+sum_to_size cumsum scatter_add index_add cumprod logcumsumexp prod pixel_shuffle pixel_unshuffle
 """
 OPS = [
     op
@@ -24,7 +24,7 @@ OPS = [
     if op.name.removeprefix("nn.functional.") in NAMES.split()
     and op.variant_test_name not in ("binary", "nuc")  # pointwise, and an SVD
 ]
-PYTORCHS_BACKWARD = {"nn.functional.embedding", "trace"}
+PYTORCHS_BACKWARD = {"trace"}
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ PYTORCHS_BACKWARD = {"nn.functional.embedding", "trace"}
 )
 @pytest.mark.sweep(every=60)
 def test_samples(op, dtype):
-    def function(x, rest, named):
-        return [*tree_leaves(op.op(x, *rest, **named))]
+    def function(x, rest, named, copies=False):
+        return [y.clone() if copies else y for y in tree_leaves(op.op(x, *rest, **named))]
 
     fused = fuse(function)  # once, so that nothing kept from one sample may spoil the next
     needs_gradient = dtype.is_floating_point and dtype in op.supported_backward_dtypes(DEVICE)
@@ -54,10 +54,13 @@ def test_samples(op, dtype):
             with pytest.raises(RuntimeError, match="depends on a tensor's data"):
                 fused(*args)
             continue
+        args += (are_views(function(*args), args),)  # which have no kernel until they are read
         expected = function(*args)
         with launches(any_number=True) as seen:
             found = fused(*args)
-        assert seen or not any(x.numel() for x in expected), sample.summary()
+        tensors = [x for x in tree_leaves((args, expected)) if isinstance(x, torch.Tensor)]
+        has_empty = not all(x.numel() for x in tensors)  # see "What does not fuse" in the docs
+        assert seen or has_empty, sample.summary()
         assert [(x.dtype, x.shape) for x in found] == [(x.dtype, x.shape) for x in expected]
         exact = function(*(wide := tree_map_only(torch.Tensor, widened, args)))
         assert_as_close_as_eager(found, expected, exact, sample)
@@ -69,10 +72,15 @@ def test_samples(op, dtype):
         with launches(any_number=True) as seen:
             ours = gradients(found, args, grads)
         passes_on = all(x is None or not x.numel() or any(x is g for g in grads) for x in ours)
-        assert seen or passes_on or op.name in PYTORCHS_BACKWARD, sample.summary()
+        assert seen or has_empty or passes_on or op.name in PYTORCHS_BACKWARD, sample.summary()
         assert_as_close_as_eager(
             ours, gradients(expected, args, grads), gradients(exact, wide, grads), sample
         )
+
+
+def are_views(results, args):
+    inputs = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+    return all(any(y.untyped_storage() is x.untyped_storage() for x in inputs) for y in results)
 
 
 def gradients(results, args, grads):

@@ -94,11 +94,11 @@ def test_a_longer_iteration_of_reductions_compiles_no_more():
 
 
 @pytest.mark.simulator
-def test_a_recurrence_moves_each_state_once():
+def test_a_stack_is_written_straight_into_its_result():
     tritonops.fuse_model(module := Calls(lambda a, b: torch.stack([(a + b).tanh(), a, b])))
     with simulator.record() as recorded:
         module(x := rand(64, 8), rand(64, 8))
-    assert [launch.dram_bytes for launch in recorded] == [3 * x.nbytes]
+    assert [launch.dram_bytes for launch in recorded] == [5 * x.nbytes]
 
 
 class Block(nn.Module):

@@ -1,5 +1,6 @@
 """Ctrl-C at any moment leaves PyTorch's state as it was, and the next step right."""
 
+import faulthandler
 import gc
 import os
 import random
@@ -16,6 +17,8 @@ import tritonops
 from tests.support import DEVICE, launches, rand, run_python
 from tritonops.passes.fakes import faking
 from tritonops.recorder.traces import Traces
+
+PATIENCE = 100  # seconds from one interrupt to the next, after which the step has hung
 
 
 class Model(nn.Module):
@@ -68,6 +71,7 @@ def interrupt_steps(seed, count, is_cold, way):
     step(8)
     span, before, struck = 0.15 if is_cold else time.perf_counter() - start, state(), 0
     signal.signal(signal.SIGALRM, strike)
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     while struck < count:
         constants = rng.choices([torch.sin, torch.cos, torch.neg, torch.tanh], k=6 * is_cold)
         try:
@@ -77,7 +81,9 @@ def interrupt_steps(seed, count, is_cold, way):
             time.sleep(0)
         except KeyboardInterrupt:
             struck += 1
+            faulthandler.dump_traceback_later(PATIENCE, exit=True)
         assert state() == before, (struck, state(), before)
+    faulthandler.cancel_dump_traceback_later()
     plain.load_state_dict(model.state_dict()), model.zero_grad()
     tokens = torch.arange(11, device=DEVICE)
     with launches():

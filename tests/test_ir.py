@@ -234,10 +234,12 @@ def test_deterministic_mode_leaves_float_atomics_to_pytorch():
     args = rand(3), torch.randint(3, (20,), device=DEVICE), rand(20)
     with launches(6):
         found = [op(*args) for _ in range(3)][-1]
+    with launches():
+        out = op(*args, out=torch.empty_like(found))  # whose plan is kept apart
     torch.use_deterministic_algorithms(True)
     try:
         with launches(0):
-            torch.testing.assert_close(op(*args), found)
+            torch.testing.assert_close([op(*args), op(*args, out=out)], [found, found])
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -1,5 +1,6 @@
 """What holds for every pointwise op: its forms, its gradient, and the ops that OpInfo lacks."""
 
+import mpmath
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from tritonops.dispatch.aten import covered
 from tritonops.ops.publish import formulas
 from tritonops.runtime.torch_state import overloads_of
 
-LEFT_OUT = ("equal", "rrelu", "special_airy_ai", "polygamma", "igamma", "__xor", "__ixor")
+LEFT_OUT = ("equal", "rrelu", "__xor", "__ixor")
 NAMES = sorted(set(formulas) - {"frexp"})
 # Together, the long ones would take longer to compile than apart. Complex numbers do not fuse.
 LIGHT = [
@@ -53,10 +54,11 @@ def test_out_in_place_and_gradient(name):
         assert op(*args, out=out) is out
     assert_same(out, expected)
     assert_same(expected, getattr(torch.ops.aten, name)(*args), exact=False)
-    if (in_place := getattr(tritonops, f"{name}_", None)) and expected.dtype == args[0].dtype:
-        first = args[0].clone()
+    written, *others = args[::-1] if name == "polygamma" else args
+    if (in_place := getattr(tritonops, f"{name}_", None)) and expected.dtype == written.dtype:
+        first = written.clone()
         with launches(1):
-            assert in_place(first, *args[1:]) is first
+            assert in_place(first, *others) is first
         assert_same(first, expected)
     if expected.is_floating_point():
         floats = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
@@ -193,3 +195,47 @@ def test_zeta_far_below_zero():
     x = torch.tensor([2.0, 2.0, 3.0], dtype=torch.float64, device=DEVICE)
     with launches(1):
         assert_same(tritonops.special_zeta(x, q), torch.special.zeta(x, q), exact=False)
+
+
+def lower_gamma(a, x):
+    return mpmath.gammainc(a, 0, x, regularized=True) if x < a else 1 - upper_gamma(a, x)
+
+
+def upper_gamma(a, x):
+    return mpmath.gammainc(a, x, regularized=True)
+
+
+SHAPES = [1e-6, 0.3, 1, 7.5, 300, 9000, 2e4]
+GAMMAS = [(a, x) for a in SHAPES for x in (1e-3, a * 0.9, a, a * 1.01, a * 1.1 + 2)]
+EXACTLY = {
+    "igamma": (lower_gamma, GAMMAS),
+    "igammac": (upper_gamma, GAMMAS),
+    "special_airy_ai": (mpmath.airyai, [(x,) for x in (-60, -7.2, -6.9, -1, 0, 1.9, 2.1, 9, 60)]),
+    "polygamma": (mpmath.polygamma, [(3, x) for x in (-4.3, 1e-3, 0.5, 6, 1e5)]),
+}
+
+
+@pytest.mark.parametrize("name", EXACTLY)
+@pytest.mark.sweep(every=2)
+def test_a_long_series_in_each_of_its_regions(name):
+    exact, points = EXACTLY[name]
+    args = list(torch.tensor(points, dtype=torch.float64, device=DEVICE).T.contiguous())
+    with launches(1):
+        found = getattr(tritonops, name)(*([3, args[1]] if name == "polygamma" else args))
+    with mpmath.workdps(40):
+        expected = found.new_tensor([float(exact(*point)) for point in points])
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=0)
+
+
+def test_polygamma_refuses_a_negative_order():
+    with pytest.raises(RuntimeError, match="negative n"):
+        tritonops.polygamma(-1, torch.ones(3, device=DEVICE))
+
+
+@pytest.mark.parametrize("name", ["igamma", "igammac"])
+def test_the_incomplete_gammas_limits_are_pytorchs(name):
+    values = torch.tensor([torch.inf, -torch.inf, torch.nan, 0, 1, -1])
+    a, x = torch.cartesian_prod(values, values).T.contiguous()
+    with launches(1):
+        found = getattr(tritonops, name)(a.to(DEVICE), x.to(DEVICE))
+    assert_same(found, getattr(torch, name)(a, x), exact=False)

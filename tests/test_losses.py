@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritonops
+from perf.hollow import Hollow
 from perf.memory import peak_bytes
 from tests.support import (
     DEVICE,
@@ -382,3 +383,23 @@ def test_a_loss_that_reads_its_logits_through_an_alias():
     with launches():
         found = fused.linear_loss(loss, x, weight, chunk_bytes=352) + fused.softmax(x, -1).sum()
     torch.testing.assert_close(found, loss(x @ weight.T) + 8)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_narrow_weights_gradient_is_made_over_its_own_sum(reduction):
+    (x, weight), target = leaves((64, 96), (1001, 96), dtype=bf16), targets(64, classes=1001)
+
+    def outcome(function, *args, **options):
+        loss = function(*args, target, reduction=reduction, **options)
+        return torch.autograd.grad(loss.sum() * 3, args)
+
+    def ours():
+        return outcome(fused.linear_cross_entropy, x, weight, chunk_bytes=16 * 2002)
+
+    with launches():
+        found = ours()
+    exact = outcome(eager_loss, x.double(), weight.double())
+    assert_as_exact_as(found, outcome(eager_loss, x, weight), exact)
+    x, weight = leaves((64, 256), (2048, 256), dtype=bf16)  # which are too large to be computed
+    with simulator.dry(), Hollow().as_on_a_gpu():
+        assert peak_bytes(ours) < 2.3 * weight.nbytes

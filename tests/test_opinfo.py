@@ -70,6 +70,10 @@ def within_limits(info, sample):
         for x in tensors_in(sample.args, sample.input if "zeta" in info.name else ()):
             if (is_beyond := ~(x.double().abs() <= 2**9)).any():
                 x.masked_fill_(is_beyond, 3)
+    if info.name == "polygamma" and (x := sample.input).dtype != torch.bool:
+        x.masked_fill_(
+            ~x.isfinite() | ((x < 0) & (x == x.double().floor())) | (x.double().abs() > 2**20), 3
+        )
     return sample
 
 
@@ -103,6 +107,8 @@ def ours(info):
     op = getattr(tritonops, name_of(info))
     if info.name == "where":  # the database has the condition second
         return lambda x, condition, y, **kwargs: op(condition, x, y, **kwargs)
+    if info.name == "polygamma":  # and the order
+        return lambda x, n, **kwargs: op(n, x, **kwargs)
     return op
 
 

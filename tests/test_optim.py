@@ -46,6 +46,8 @@ SETTINGS = [
     ("SGD", {"momentum": 0.5, "nesterov": True}),
     ("SGD", {}),
     ("Adam", {"betas": (0.0, 0.5), "maximize": True, "fused": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"centered": True, "momentum": 0.9, "weight_decay": 0.1, "maximize": True}),
 ]
 
 
@@ -274,3 +276,46 @@ def test_an_infinite_parameter_and_a_huge_gradient(name, settings):
     with launches():
         torch.testing.assert_close(found := outcome(optim), outcome(torch.optim))
     assert found[0][0, 0] == -torch.inf
+
+
+@pytest.mark.parametrize("shapes", [[(24, 40), (40,)], [(600, 256)]])
+def test_lamb(shapes):
+    """Its step is AdamW's, with the length that the parameter's norm gives."""
+    ours, theirs = optim.LAMB(parameters(shapes), 0.1), torch.optim.AdamW(parameters(shapes), 0.1)
+    expected = theirs.param_groups[0]["params"]
+    for step in range(3):
+        before = [p.detach().clone() for p in expected]
+        with launches():
+            found = run(ours, [step], skips=False)
+        for p, old in zip(run(theirs, [step], skips=False), before, strict=True):
+            p.data = old + (p.data - old) * (0.1 * old.norm() / (p.data - old).norm())
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_of_weights_equals_pytorchs(use_buffers):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(DEVICE)
+    rule = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+    theirs = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=rule, use_buffers=use_buffers)
+    ours = optim.EMA(model, 0.9, use_buffers=use_buffers)
+    for _ in range(3):
+        model(rand(4, 8)), [p.data.normal_() for p in model.parameters()]
+        with launches() as seen:
+            ours.update_parameters(model)
+        theirs.update_parameters(model)
+    found, expected = ours.state_dict(), theirs.state_dict()
+    assert len(seen) <= 3 and found.pop("module.1.num_batches_tracked") == 3
+    del expected["module.1.num_batches_tracked"]  # which PyTorch averages too, and rounds down
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+def test_an_average_of_16_bit_weights_moves():
+    model = nn.Linear(8, 8, device=DEVICE, dtype=bf16)
+    average = optim.EMA(model, 0.999)
+    for value in (1, 2):
+        model.weight.data.fill_(value)
+        with launches(1):
+            average.update_parameters(model)
+    assert_same(average.module.weight, torch.full((8, 8), 1.001), exact=False)
+    with pytest.raises(ValueError, match="differ in number or shape"):
+        average.update_parameters(nn.Linear(8, 4))

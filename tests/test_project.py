@@ -71,7 +71,8 @@ def test_imports_point_down():
             if parts[0] in LAYERS and isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 for target in [node.module] if node.module else [n.name for n in node.names]:
                     layer = target.split(".")[0]
-                    assert LAYERS.index(parts[0]) < LAYERS.index(layer) < len(LAYERS) - 1, path
+                    assert LAYERS.index(parts[0]) < LAYERS.index(layer), path
+                    assert layer != "simulator" or path.name == "explain.py", path
 
 
 def test_no_folder_is_crowded():

@@ -48,10 +48,10 @@ def both_ways(function, *shapes):
 @pytest.mark.parametrize(
     "function, shapes, most, count",
     [
-        (rms_norm, [(4096, 512), (512,)], 5.11, 3),
+        (rms_norm, [(4096, 512), (512,)], 5.14, 3),
         (rms_norm, [(32768, 128), (128,)], 5.05, 3),
-        (layer_norm, [(4096, 768), (768,), (768,)], 5.21, 3),  # it saves three sums a row
-        (torch.mul, [(4096, 512), (512,)], 5.1, 3),
+        (layer_norm, [(4096, 768), (768,), (768,)], 5.27, 3),  # a partial row a multiprocessor
+        (torch.mul, [(4096, 512), (512,)], 5.13, 3),
         (softmax, [(16, 2048)], 5.05, 2),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import random
 import resource
@@ -18,6 +19,7 @@ import triton
 import tritonops
 from tests.kinds import KINDS, shifted
 from tests.support import ROOT, assert_same, launches, rand, run_python
+from tritonops.dispatch.foreach import ListOp
 from tritonops.dispatch.op import Op
 from tritonops.ir.tensors import TensorSpec
 from tritonops.ops.publish import op_of
@@ -294,3 +296,25 @@ def test_a_list_whose_members_keep_changing_is_joined_from_theirs():
     expected = pool[0] * 4
     tritonops.mul_.foreach([pool[0], pool[1], pool[0]], 2.0)  # which must take turns
     assert_same(pool[0], expected)
+
+
+def test_the_norm_of_gradients_that_keep_changing_is_joined_too():
+    rng, shapes = random.Random(0), [(5,), (64,), (70_000,), (8, 8), (3, 3000)]
+    params = [rand(*x, dtype=t) for x in shapes for t in (torch.float32, torch.bfloat16)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+
+    def check(some):
+        found = tritonops.optim.clip_grad_norm_(some, math.inf)
+        expected = torch.cat([x.grad.flatten().double() for x in some]).norm()
+        assert_same(found, expected.to(found.dtype), exact=False)
+
+    for _ in range(6):
+        check(rng.sample(params, len(params)))
+    with mock.patch.object(ListOp, "plan", side_effect=AssertionError), launches():
+        for _ in range(10):
+            check(rng.sample(params, rng.randint(2, 9)))
+    params[0] = params[0].double()  # whose sums are wider than the others'
+    params[0].grad = torch.randn_like(params[0])
+    for _ in range(2):
+        check(rng.sample(params, len(params)))

@@ -1,5 +1,6 @@
 """A plan that is made for some sizes is right for all that pass its guards."""
 
+import gc
 import operator
 import random
 
@@ -7,10 +8,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.support import assert_matches_eager, leaves
+from tests.support import assert_matches_eager, leaves, rand
 from tritonops import fuse
 from tritonops.dispatch.sized import SizedOp
-from tritonops.sizes import SizeProgram, gcd
+from tritonops.sizes import Size, SizeProgram, gcd
 
 OPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max, gcd]
 OPS += [lambda a, b: abs(a).bit_length(), lambda a, b: a << b % 5, lambda a, b: a >> b % 5]
@@ -78,3 +79,22 @@ def test_other_sizes_are_right_and_mostly_not_planned(name, monkeypatch):
         args = leaves((rows, cols), (cols,))
         assert_matches_eager(op, FUNCTIONS[name], *args, forward=None, backward=None)
     assert len(taught) < 80
+
+
+def test_no_size_outlives_its_plan():
+    """One that a cache kept would stand in for an equal int, in a plan that pins nothing."""
+
+    def swapped(x):  # whose kernel has compiled in which half of a pair it takes
+        return x + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+    def sizes():
+        gc.collect()
+        return {id(x): x for x in gc.get_objects() if type(x) is Size}
+
+    before = sizes()
+    for function in FUNCTIONS.values():
+        assert_matches_eager(
+            fuse(function), function, *leaves((6, 8), (8,)), forward=None, backward=None
+        )
+    assert_matches_eager(fuse(swapped), swapped, rand(6, 4, 64, dtype=torch.int16).transpose(0, 1))
+    assert not sizes().keys() - before

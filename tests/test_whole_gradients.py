@@ -82,6 +82,17 @@ def test_fuse(look):
     assert_alike(look, fuse(chain), chain, (3, 8), (3, 8))
 
 
+def saving_their_results(x, w):
+    h = (x * w).tanh()
+    g = h.softmax(-1)
+    return h, g, (g * h).exp()
+
+
+@pytest.mark.parametrize("function", [saving_their_results, lambda x, w: ((x * w).tanh(), x * w)])
+def test_a_second_derivative_goes_through_the_results_that_the_first_read(function):
+    assert_alike(twice, fuse(function), function, (3, 8), (3, 8))
+
+
 def written_in_place(x, w):
     h = x * 2
     h.add_(w)
@@ -110,7 +121,7 @@ def test_add_rms_norm(look):
 @pytest.mark.parametrize("look", [asked, hooked, twice, unseen])
 def test_linear_loss(look):
     def loss(logits):
-        plain = logits.sin().sum(-1)
+        plain = logits.sin().logsumexp(-1)
         return plain, plain.square() + logits.sum(-1)
 
     assert_alike(
@@ -231,3 +242,29 @@ def test_a_step_leaves_no_tensor_for_the_garbage_collector():
         assert count() == before
     finally:
         gc.enable()
+
+
+def test_a_tensor_that_is_multiplied_by_itself_in_place_raises_in_backward():
+    (x,) = leaves((4, 8))
+    with launches(), tritonops.fusing():
+        y = x.sin() * 2 + 1
+        y.mul_(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_write_spoils_only_the_gradients_that_need_what_it_wrote():
+    """As when one optimiser has stepped, and the next asks for its own weights' gradients."""
+    x, scale, weight = leaves((4, 8), (8,), (8, 8))
+
+    def forward():
+        h = x + 1
+        return h, F.linear(h * scale, weight)
+
+    (expected,) = torch.autograd.grad(forward()[1].sum(), weight)
+    with launches(), tritonops.fusing():
+        _h, y = forward()
+    scale.detach().mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), weight, retain_graph=True)[0], expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y.sum(), x)

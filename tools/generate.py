@@ -113,7 +113,7 @@ def walkthrough():
     code = re.search(r"```python\n(.*?)print", page, re.DOTALL)[1]
     exec(code.replace('"cuda"', '"cpu"'), scope)
     printed = str(scope["rms_norm"].explain(scope["x"], scope["weight"])).strip()
-    _, graph, loops, kernel = (re.sub(r"^# .*\n", "", part) for part in printed.split("\n\n"))
+    _, graph, loops, kernel = (re.sub(r"^(# .*\n)+", "", part) for part in printed.split("\n\n"))
     parts = {"graph": graph, "loops": loops, "kernel": kernel}
     return {name: f"```text\n{text}\n```" for name, text in parts.items()}
 

@@ -13,6 +13,8 @@ import shutil
 import sys
 import tempfile
 import tomllib
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -39,15 +41,32 @@ def outcome(name):
         options = ["-x", "-q", "-m", "not slow and not drawn", "-k", selection]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             status = pytest.main([*options, f"tests/test_{file}.py"])
-    return name, status == TESTS_FAILED, printed.getvalue()
+    return status == TESTS_FAILED, printed.getvalue()
+
+
+def report(name, sender):
+    sender.send(outcome(name))
+
+
+def judged(context, name):
+    """A process that dies has proved nothing, since the crash may have another cause."""
+    receiver, sender = context.Pipe(duplex=False)
+    (process := context.Process(target=report, args=(name, sender))).start()
+    sender.close()
+    try:
+        return name, *receiver.recv()
+    except EOFError:
+        return name, False, "its process crashed or hung"
+    finally:
+        process.join()
 
 
 def main(pattern=""):
     names, survivors = [name for name in MUTANTS if re.search(pattern, name)], 0
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "triton", "hypothesis"])
-    with context.Pool(maxtasksperchild=1) as pool:
-        for name, is_caught, printed in pool.imap_unordered(outcome, names):
+    with ThreadPool() as pool:
+        for name, is_caught, printed in pool.imap_unordered(partial(judged, context), names):
             print(f"{'caught' if is_caught else 'SURVIVED'}: {name}", flush=True)
             if not is_caught:
                 survivors += 1

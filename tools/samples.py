@@ -22,6 +22,8 @@ def arguments(name, dtype, device="cpu"):
     def argument(parameter):
         if parameter in ("mask", "condition"):
             return tensor(torch.float32) > 0.75
+        if (name.rstrip("_"), parameter) == ("polygamma", "n"):
+            return 2
         return NUMBERS[parameter] if parameter in NUMBERS else tensor(dtype)
 
     parameters = inspect.signature(registry.get(name)).parameters.values()

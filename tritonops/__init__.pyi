@@ -76,27 +76,28 @@ __all__ = ['Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', '
     'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_',
     'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward',
     'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward',
-    'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_', 'is_packed', 'isfinite', 'isinf',
-    'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu',
-    'leaky_relu_', 'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal',
-    'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2',
-    'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward', 'logaddexp', 'logaddexp2',
-    'logical_and', 'logical_and_', 'logical_not', 'logical_not_', 'logical_or', 'logical_or_',
-    'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward', 'logsigmoid', 'lt', 'lt_',
-    'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum', 'mish', 'mish_',
-    'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma', 'mvlgamma_', 'nan_to_num',
-    'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_', 'negative', 'negative_',
-    'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'optim', 'pack', 'positive', 'pow',
-    'pow_', 'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_', 'registry', 'relu', 'relu6',
-    'relu6_', 'relu_', 'remainder', 'remainder_', 'round', 'round_', 'rsqrt', 'rsqrt_', 'rsub',
-    'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_', 'sigmoid_backward', 'sign', 'sign_',
-    'signbit', 'silu', 'silu_', 'silu_backward', 'simulator', 'sin', 'sin_', 'sinc', 'sinc_',
-    'sinh', 'sinh_', 'softplus', 'softplus_backward', 'softshrink', 'softshrink_backward',
-    'special_bessel_j0', 'special_bessel_j1', 'special_bessel_y0', 'special_bessel_y1',
-    'special_chebyshev_polynomial_t', 'special_chebyshev_polynomial_u',
-    'special_chebyshev_polynomial_v', 'special_chebyshev_polynomial_w', 'special_entr',
-    'special_erfcx', 'special_hermite_polynomial_h', 'special_hermite_polynomial_he', 'special_i0e',
-    'special_i1', 'special_i1e', 'special_laguerre_polynomial_l', 'special_legendre_polynomial_p',
+    'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_', 'igamma', 'igamma_', 'igammac',
+    'igammac_', 'is_packed', 'isfinite', 'isinf', 'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_',
+    'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu', 'leaky_relu_', 'leaky_relu_backward', 'lerp',
+    'lerp_', 'less', 'less_', 'less_equal', 'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10',
+    'log10_', 'log1p', 'log1p_', 'log2', 'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward',
+    'logaddexp', 'logaddexp2', 'logical_and', 'logical_and_', 'logical_not', 'logical_not_',
+    'logical_or', 'logical_or_', 'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward',
+    'logsigmoid', 'lt', 'lt_', 'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum',
+    'mish', 'mish_', 'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma',
+    'mvlgamma_', 'nan_to_num', 'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_',
+    'negative', 'negative_', 'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'optim', 'pack',
+    'polygamma', 'polygamma_', 'positive', 'pow', 'pow_', 'rad2deg', 'rad2deg_', 'reciprocal',
+    'reciprocal_', 'registry', 'relu', 'relu6', 'relu6_', 'relu_', 'remainder', 'remainder_',
+    'round', 'round_', 'rsqrt', 'rsqrt_', 'rsub', 'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid',
+    'sigmoid_', 'sigmoid_backward', 'sign', 'sign_', 'signbit', 'silu', 'silu_', 'silu_backward',
+    'simulator', 'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_', 'softplus', 'softplus_backward',
+    'softshrink', 'softshrink_backward', 'special_airy_ai', 'special_bessel_j0',
+    'special_bessel_j1', 'special_bessel_y0', 'special_bessel_y1', 'special_chebyshev_polynomial_t',
+    'special_chebyshev_polynomial_u', 'special_chebyshev_polynomial_v',
+    'special_chebyshev_polynomial_w', 'special_entr', 'special_erfcx',
+    'special_hermite_polynomial_h', 'special_hermite_polynomial_he', 'special_i0e', 'special_i1',
+    'special_i1e', 'special_laguerre_polynomial_l', 'special_legendre_polynomial_p',
     'special_log_ndtr', 'special_modified_bessel_i0', 'special_modified_bessel_i1',
     'special_modified_bessel_k0', 'special_modified_bessel_k1', 'special_ndtri',
     'special_scaled_modified_bessel_k0', 'special_scaled_modified_bessel_k1',
@@ -676,6 +677,22 @@ class _i0_(_Pointwise):
     def __call__(self, input: Tensor | complex) -> Tensor:
         """As PyTorch's `i0_`, in one launch for any layout."""
 i0_: _i0_
+class _igamma(_Pointwise):
+    def __call__(self, input: Tensor | complex, other: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `igamma`, in one launch for any layout."""
+igamma: _igamma
+class _igamma_(_Pointwise):
+    def __call__(self, input: Tensor | complex, other: Tensor | complex) -> Tensor:
+        """As PyTorch's `igamma_`, in one launch for any layout."""
+igamma_: _igamma_
+class _igammac(_Pointwise):
+    def __call__(self, input: Tensor | complex, other: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `igammac`, in one launch for any layout."""
+igammac: _igammac
+class _igammac_(_Pointwise):
+    def __call__(self, input: Tensor | complex, other: Tensor | complex) -> Tensor:
+        """As PyTorch's `igammac_`, in one launch for any layout."""
+igammac_: _igammac_
 class _isfinite(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `isfinite`, in one launch for any layout."""
@@ -980,6 +997,14 @@ class _not_equal_(_Pointwise):
     def __call__(self, input: Tensor | complex, other: Tensor | complex) -> Tensor:
         """As PyTorch's `not_equal_`, in one launch for any layout."""
 not_equal_: _not_equal_
+class _polygamma(_Pointwise):
+    def __call__(self, n: Tensor | complex, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `polygamma`, in one launch for any layout."""
+polygamma: _polygamma
+class _polygamma_(_Pointwise):
+    def __call__(self, input: Tensor | complex, n: Tensor | complex) -> Tensor:
+        """As PyTorch's `polygamma_`, in one launch for any layout."""
+polygamma_: _polygamma_
 class _pow(_Pointwise):
     def __call__(self, input: Tensor | complex, exponent: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `pow`, in one launch for any layout."""
@@ -1140,6 +1165,10 @@ class _softshrink_backward(_Pointwise):
     def __call__(self, grad_output: Tensor | complex, input: Tensor | complex, lambd: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `softshrink_backward`, in one launch for any layout."""
 softshrink_backward: _softshrink_backward
+class _special_airy_ai(_Pointwise):
+    def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
+        """As PyTorch's `special_airy_ai`, in one launch for any layout."""
+special_airy_ai: _special_airy_ai
 class _special_bessel_j0(_Pointwise):
     def __call__(self, input: Tensor | complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Tensor:
         """As PyTorch's `special_bessel_j0`, in one launch for any layout."""

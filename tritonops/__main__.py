@@ -1,5 +1,6 @@
-"""`python -m tritonops`: what a bug report needs."""
+"""`python -m tritonops`: what a bug report needs, or with `tune` the tuner."""
 
+import argparse
 import platform
 import textwrap
 
@@ -7,8 +8,15 @@ import torch
 import triton
 
 from . import __version__, registry
+from .frontend.tune import tune
 from .runtime import router
 from .runtime.device import description
+
+parser = argparse.ArgumentParser("python -m tritonops", description="Alone, prints its versions.")
+tuner = parser.add_subparsers(dest="command").add_parser("tune", description=tune.__doc__)
+tuner.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its arguments")
+if (arguments := parser.parse_args()).command:
+    raise SystemExit(tune(arguments.script))
 
 print(f"tritonops {__version__}, torch {torch.__version__}, triton {triton.__version__}")
 print(f"Python {platform.python_version()} on {platform.platform()}")

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-Counts = Callable[[], tuple[list[int], int]]  # calls by label, and bytes saved
+# By label the calls and the bytes that PyTorch moved for them, and then the bytes saved.
+Counts = Callable[[], tuple[list[tuple[int, int]], int]]
 _labels = {("", ""): 0}
 
 
@@ -23,16 +24,20 @@ class Tally:
     bytes_saved: int = 0
     notes: list[str] = field(default_factory=list)
     counters: list[tuple[str, "Counts"]] = field(default_factory=list)  # that C++ keeps, by place
+    bytes_left: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    kinds: dict[str, str] = field(default_factory=dict)  # the class of each place that is a module
 
     def up_to_date(self) -> "Tally":
         """With what its counters hold now."""
         total = Tally(self.fused.copy(), self.left.copy(), self.bytes_saved, self.notes)
+        total.kinds = self.kinds
         for place, counter in self.counters:
             counts, bytes_saved = counter()
             total.bytes_saved += bytes_saved
-            for (op, reason), count in zip(list(_labels), counts, strict=False):
+            for (op, reason), (count, moved) in zip(list(_labels), counts, strict=False):
                 if count and reason:
                     total.left[place, op, reason] += count
+                    total.bytes_left[place, op, reason] += moved
                 elif count:
                     total.fused[place, op] += count
         return total
@@ -82,6 +87,11 @@ class Report:
         """Reads and writes that were spared. For a model, those of its forward passes so far."""
         return self._tally().bytes_saved
 
+    @property
+    def bytes_left(self) -> Counter[tuple[str, str, str]]:
+        """The size of the tensors of each of `left`, in a model's or a block's forward passes."""
+        return self._tally().bytes_left.copy()
+
     def undo(self) -> None:
         """Make a fused model plain again."""
         if self._undo is None:
@@ -90,8 +100,8 @@ class Report:
 
     def __str__(self) -> str:
         tally = self._tally()
-        lines = _section("fused", ((*key, "", count) for key, count in tally.fused.items()))
-        lines += _section("left to PyTorch", ((*key, count) for key, count in tally.left.items()))
+        fused = {(*key, ""): count for key, count in tally.fused.items()}
+        lines = _section("fused", fused, tally) + _section("left to PyTorch", tally.left, tally)
         lines = lines or ["Nothing has run yet."]
         lines += [f"bytes saved: {tally.bytes_saved:,}"] if tally.bytes_saved else []
         return "\n".join([*lines, *tally.notes])
@@ -102,13 +112,19 @@ def all_layers(module: str) -> str:
     return re.sub(r"(?<=\.)\d+(?![^.])", "*", module)
 
 
-def _section(title: str, rows: Iterable[tuple[str, str, str, int]]) -> list[str]:
-    """A line for each place and reason, with like layers as one."""
-    ops: dict[tuple[str, str], Counter[str]] = {}
-    for place, op, reason, count in rows:
-        ops.setdefault((all_layers(place), reason), Counter())[op] += count
+def _section(title: str, calls: Mapping[tuple[str, str, str], int], tally: Tally) -> list[str]:
+    """A line for each place and reason, with like layers as one. The costliest come first."""
+    ops, costs = dict[tuple[str, str], Counter[str]](), Counter[tuple[str, str]]()
+    for (place, op, reason), count in calls.items():
+        name = all_layers(place)
+        if place.rpartition(".")[2].isdigit() and place in tally.kinds:
+            name += f" ({tally.kinds[place]})"  # a Sequential's children need not be alike
+        ops.setdefault((name, reason), Counter())[op] += count
+        costs[name, reason] += tally.bytes_left[place, op, reason]
     lines = []
-    for (place, reason), counts in ops.items():
-        listed = ", ".join(op if count == 1 else f"{op} x {count}" for op, count in counts.items())
-        lines.append("  " + ": ".join(filter(None, [place, listed, reason])))
+    for name, reason in sorted(ops, key=costs.__getitem__, reverse=True):
+        counts, cost = ops[name, reason].items(), costs[name, reason]
+        listed = ", ".join(op if count == 1 else f"{op} x {count}" for op, count in counts)
+        line = ": ".join(filter(None, [name, listed, reason]))
+        lines.append(f"  {line} ({cost:,} bytes)" if cost else f"  {line}")
     return [f"{title}:", *lines] if lines else []

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 
 @triton.jit
@@ -96,3 +97,14 @@ def pair_of(low, high, FORMAT: tl.constexpr, PAIR: tl.constexpr):
     low = encode_part(low, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
     high = encode_part(high, FORMAT).to(tl.core.get_int_dtype(BITS, False), bitcast=True)
     return low.to(PAIR.storage) | (high.to(PAIR.storage) << BITS)
+
+
+@triton.jit
+def widened(x):
+    """bfloat16 as float32, two at a time. NVIDIA's own cast takes three instructions for two."""
+    if target_info.is_cuda():
+        return tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [x], tl.float32, True, 2
+        )
+    else:
+        return x.to(tl.float32)

@@ -34,6 +34,12 @@ def _full(shape: tuple[()], number: float, dtype: tl.dtype) -> Value:
     return Value.full(number, dtype)
 
 
+def _assembly(text: str, kinds: str, args: list[Value], dtype: tl.dtype, *options: int) -> Value:
+    """Of our own, on one operand."""
+    listed = ", ".join(map(spelled, (dtype, *options)))
+    return Value(f'tl.inline_asm_elementwise("{text}", "{kinds}", [{{}}], {listed})', dtype, args)
+
+
 class _Language:
     """Stands for `triton.language`. What is not listed is a type or a constant, or is opaque."""
 
@@ -41,7 +47,19 @@ class _Language:
     cast, full, where = staticmethod(_cast), staticmethod(_full), staticmethod(where)
 
     def __getattr__(self, name: str) -> object:
-        if name in ("abs", "div_rn", "fma", "maximum", "minimum", "sqrt", "sqrt_rn", "zeros_like"):
+        if name == "inline_asm_elementwise":
+            return _assembly
+        if name in (
+            "abs",
+            "exp2",
+            "div_rn",
+            "fma",
+            "maximum",
+            "minimum",
+            "sqrt",
+            "sqrt_rn",
+            "zeros_like",
+        ):
             return alike(f"tl.{name}")
         real = getattr(tl, name)
         return _opaque if callable(real) and not isinstance(real, type) else real

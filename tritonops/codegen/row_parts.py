@@ -18,6 +18,8 @@ class Part(NamedTuple):
     cols: str = ""
     col_mask: str = ""
     is_wide: bool = True  # its columns may be taken a vector at a time
+    first: str = ""  # of its columns, if they are a run
+    vector_mask: str = ""  # `col_mask`, for each vector
 
 
 class Span:
@@ -43,6 +45,17 @@ class Span:
         count = self.arguments.slot(axis.count, f"n_{name}s")
         return first, self.let(f"{name}_end", f"tl.minimum({first} + {step}, {count})")
 
+    def tiles(self, backwards: bool) -> str:
+        """Each one's first column. A last pass goes backwards, to meet what the cache still has."""
+        first, end, block = self.first_col, self.end_col, self.tiling.cols.block
+        if not backwards:
+            return f"range({first}, {end}, {block})"
+        last = self.let("last_tile", f"{first} + (({end} - {first} - 1) & -{block})")
+        return f"range({last}, {first} - 1, -{block})"
+
+    def aligned_col(self, col: str) -> str:
+        return self.let("aligned_col", _aligned(col, self.tiling.width_along))
+
     def lines(self, first: str) -> Part:
         """A tile's rows, with no columns."""
         tiling, head = self.tiling, None
@@ -58,7 +71,13 @@ class Span:
         """A tile of the rows' whole vectors."""
         cols = self.let("cols", f"({first} + tl.arange(0, {self.tiling.cols.block}))[None, :]")
         end = self.end_col if self.tiling.transposed else self._end_of_vectors(lines)
-        return lines._replace(cols=cols, col_mask=self.let("col_mask", f"{cols} < {end}"))
+        width = self.tiling.width_along
+        starts = f"({first} + {width} * tl.arange(0, {self.tiling.cols.block // width}))[None, :]"
+        masks = (
+            self.let("col_mask", f"{cols} < {end}"),
+            self.let("vector_mask", f"{starts} < {end}"),
+        )
+        return lines._replace(cols=cols, col_mask=masks[0], first=first, vector_mask=masks[1])
 
     def ends(self, lines: Part) -> Part:
         """What lies before each row's first whole vector, and after its last."""
@@ -94,6 +113,15 @@ class Span:
         return self.let(
             f"{name}_offsets", " + ".join(terms) or f"tl.full((), 0, {arguments.index})"
         )
+
+    def positions(self, part: Part, walk: RowWalk, indices: Sequence[Value]) -> str:
+        """Their lowest bits are set apart, so that neighbours are seen to share a random draw."""
+        if walk.width < 4 or not part.is_wide or self.tiling.transposed:
+            return self.offsets(part, walk, indices, "position")
+        lanes = self.let("lanes", f"tl.arange(0, {self.tiling.cols.block})[None, :]")
+        fours = part._replace(cols=self.let("fours", f"{part.first} + ({lanes} & -4)"))
+        offsets = self.offsets(fours, walk, indices, "position")
+        return self.let("positions", f"{offsets} | ({lanes} & 3)")
 
     def _run(self, part: Part, walk: RowWalk, name: str) -> str:
         """The offsets along the axis that vectors run along."""

@@ -13,11 +13,11 @@ import triton.language as tl
 
 from ..ir.body import Body, Fetch, Put
 from ..ir.formats import FORMATS
-from ..ir.kernel import Call, Check, Fold, Immediate, Scan
+from ..ir.kernel import Call, Check, Fold, Immediate, Scan, name_of
 from ..ir.tiles import RowTiling
-from . import scalars, steps
+from . import conversions, scalars, steps
 from .casts import cast, convert, from_memory, to_memory
-from .reductions import Reduction, SumOfExponentials
+from .reductions import RULES, Moments, Reduction, SumOfExponentials, neutral_of
 from .row_parts import Part, Span
 from .source import Arguments
 from .values import Value, spelled
@@ -71,11 +71,9 @@ class _Writer:
         self.carries: dict[int, str] = {}  # of the scans in the loop that is being written
         fetches = [n for n, step in enumerate(self.steps) if isinstance(step, Fetch)]
         self.input_numbers = {n: number for number, n in enumerate(fetches)}
-        self.partials = {
-            n: Reduction(self.source, put.partial)
-            for n, put in enumerate(code.body.puts)
-            if put.partial
-        }
+        folds = {n: put.partial for n, put in enumerate(code.body.puts) if put.partial}
+        shared = {(x.op, x.operands): self._reduction(x) for x in folds.values()}
+        self.partials = {n: shared[x.op, x.operands] for n, x in folds.items()}
         self.exponents: dict[int, _Exponent] = {}
         self.levels: list[int] = []  # for each step, the passes that must end before it is known
         for n, step in enumerate(self.steps):
@@ -84,6 +82,12 @@ class _Writer:
                 self.exponents[n], (x, shift) = exponent, exponent.difference.operands
                 level = max(self.levels[x], self.levels[shift] - 1)
             self.levels.append(level + isinstance(step, Fold))
+
+    def _reduction(self, fold: Fold) -> Reduction:
+        is_of_elements = fold.op == "moments" and isinstance(
+            self.steps[fold.operands[2]], Immediate
+        )
+        return (Moments if is_of_elements else Reduction)(self.span, fold)
 
     def _exponent(self, n: int) -> _Exponent | None:
         """If step n is a sum that a loop can take in the pass that finds its shift."""
@@ -100,16 +104,14 @@ class _Writer:
 
     def _call_of(self, name: str, n: int) -> Call | None:
         step = self.steps[n]
-        if isinstance(step, Call) and step.operation.function.is_ours:
-            return step if step.operation.name == name else None
-        return None
+        return step if isinstance(step, Call) and name_of(step) == name else None
 
     def write(self) -> None:
         span, puts = self.span, self.code.body.puts
         lines = span.lines(span.first_row)
         middle = span.middle(lines, span.first_col)
-        for reduction in self.partials.values():
-            reduction.start(self.shape)
+        for reduction in dict.fromkeys(self.partials.values()):
+            reduction.start(down=self.tiling.sums_rows)
         if self.tiling.sums_rows:
             self._compute([n for n, varies in enumerate(self.code.by_row) if not varies], middle)
             block = self.tiling.rows.block
@@ -117,9 +119,11 @@ class _Writer:
                 self._passes(span.lines("row"))
         else:
             self._passes(lines)
-        axis, part = (0, middle) if self.tiling.sums_rows else (1, lines)
+        part = middle if self.tiling.sums_rows else lines
         for n, reduction in self.partials.items():
-            total = reduction.total(axis)[reduction.fold.result]
+            fold = puts[n].partial
+            assert fold
+            total = reduction.total()[fold.result]
             self._put(n, puts[n], part, total, [Value(span.share, self.arguments.index_dtype)])
 
     def _passes(self, lines: Part) -> None:
@@ -146,10 +150,10 @@ class _Writer:
         for n, step in enumerate(self.steps):
             if not isinstance(step, Fold) or self.levels[n] != level:
                 continue
-            reduction = Reduction(self.source, step)
+            reduction = self._reduction(step)
             if exponent := self.exponents.get(n):
                 x, exp = exponent.difference.operands[0], exponent.exp.operation
-                reduction = SumOfExponentials(self.source, step, x, exp)
+                reduction = SumOfExponentials(self.span, step, x, exp)
             by_step[n] = shared.setdefault((step.op, step.operands), reduction)
         return by_step
 
@@ -169,11 +173,13 @@ class _Writer:
             self._part(span.ends(lines), wanted, reductions, puts)
         if self.tiling.is_looped:
             for _, reduction in reductions:
-                reduction.start(self.shape)
+                reduction.start()
             self.carries = {n: self._carry(x) for n in missing if type(x := self.steps[n]) is Scan}
-            block = self.tiling.cols.block
-            with self._loop(f"for col in range({span.first_col}, {span.end_col}, {block}):"):
-                self._part(span.middle(lines, "col"), wanted, reductions, puts)
+            has_order = by_step or self.carries or any(put.partial for put in puts.values())
+            with self._loop(
+                f"for col in {span.tiles(backwards=any(self.levels) and not has_order)}:"
+            ):
+                self._part(span.middle(lines, span.aligned_col("col")), wanted, reductions, puts)
         else:
             self._part(span.middle(lines, span.first_col), wanted, reductions, puts)
         for n, reduction in by_step.items():
@@ -182,7 +188,7 @@ class _Writer:
                 reduction.shift_by(self._term(self.exponents[n].difference, 1, lines))
             fold = self.steps[n]
             assert isinstance(fold, Fold)
-            self.values[n, False] = reduction.total(1)[fold.result]
+            self.values[n, False] = reduction.total()[fold.result]
 
     def _part(
         self,
@@ -196,12 +202,9 @@ class _Writer:
             values = [self._value(m, part) for m in reduction.operands]
             if n in self.exponents:
                 values = [self._term(self.exponents[n].difference, 0, part)]
-            reduction.add(values, part.col_mask, self.tiling.is_looped and part.is_wide)
-        for n, put in puts.items():
-            if put.partial:
-                mask = part.row_mask if self.tiling.sums_rows else part.col_mask
-                values = [self._value(m, part) for m in put.operands]
-                self.partials[n].add(values, mask, part.is_wide)
+            reduction.add(values, part, self.tiling.is_looped and part.is_wide)
+        for reduction in dict.fromkeys(self.partials[n] for n in puts if n in self.partials):
+            reduction.add([self._value(m, part) for m in reduction.operands], part, part.is_wide)
         self._store({n: put for n, put in puts.items() if not put.partial}, part)
 
     def _term(self, difference: Call, place: int, part: Part) -> Value:
@@ -261,9 +264,14 @@ class _Writer:
             return steps.scalar(self.arguments, argument)[0]
         indices, mask = operands[: len(fetch.indices)], None if fetch.mask is None else operands[-1]
         if argument.format is None:
-            offsets = self.span.offsets(part, self.tiling.walks[argument.walk], indices, "position")
+            offsets = self.span.positions(part, self.tiling.walks[argument.walk], indices)
             return Value(offsets, self.arguments.index_dtype)
         stored = self.span.load(part, argument, indices, mask, f"in{number}")
+        # A short row may be multiplied by its weight in pairs, which assembly would prevent.
+        is_long = self.tiling.is_looped and any(self.levels) and part.is_wide
+        if is_long and stored.dtype == tl.bfloat16 and self.tiling.walks[argument.walk].width > 1:
+            name = self.source.refer("widened", conversions.widened)
+            stored = Value(f"{name}({stored.text(self.source)})", tl.float32)
         return from_memory(self.source, (stored,), argument)[0].named(self.source, f"x{number}")
 
     def _checked(self, n: int, check: Check, operands: list[Value], part: Part) -> Value:
@@ -280,24 +288,25 @@ class _Writer:
         return Value(let("checked", f"tl.where({is_outside}, 0, {index})"), tl.int64)
 
     def _carry(self, scan: Scan) -> str:
-        zeros = f"({self.tiling.rows.block}, 1), 0, {spelled(FORMATS[scan.dtype].compute)}"
-        return self.source.variable("carry", f"tl.full({zeros})")
+        neutral = neutral_of(scan.op, scan.dtype)
+        full = (
+            f"({self.tiling.rows.block}, 1), {spelled(neutral.literal)}, {spelled(neutral.dtype)}"
+        )
+        return self.source.variable("carry", f"tl.full({full})")
 
     def _scanned(self, n: int, scan: Scan, value: Value) -> Value:
-        source, block = self.source, self.tiling.cols.block
-        (value,), plus = (
-            convert(source, (value,), FORMATS[scan.dtype]),
-            source.refer("plus", scalars.plus),
-        )
-        sums = (
-            f"tl.associative_scan(tl.broadcast_to({value.text(source)}, {self.shape}), 1, {plus})"
-        )
+        source, block, name = self.source, self.tiling.cols.block, f"cum{scan.op}"
+        (value,) = convert(source, (value,), FORMATS[scan.dtype])
+        rule = source.refer(RULES[scan.op].fn.__name__, RULES[scan.op])
+        tile = f"tl.broadcast_to({value.text(source)}, {self.shape})"
+        so_far = f"tl.associative_scan({tile}, 1, {rule})"
         if n not in self.carries:
-            return Value(source.let("cumsum", sums), value.dtype)
-        sums = source.variable("cumsum", f"{self.carries[n]} + {sums}")
-        last = f"tl.where(tl.arange(0, {block})[None, :] == {block - 1}, {sums}, 0)"
+            return Value(source.let(name, so_far), value.dtype)
+        so_far = source.variable(name, f"{rule}({self.carries[n]}, {so_far})")
+        last = f"tl.where(tl.arange(0, {block})[None, :] == {block - 1}, {so_far}, 0)"
+        plus = source.refer("plus", scalars.plus)
         source.line(f"{self.carries[n]} = tl.reduce({last}, 1, {plus}, keep_dims=True)")
-        return Value(sums, value.dtype)
+        return Value(so_far, value.dtype)
 
     @contextlib.contextmanager
     def _loop(self, head: str) -> Iterator[None]:

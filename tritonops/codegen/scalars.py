@@ -2,10 +2,13 @@
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 from triton.language.extra import libdevice
 
 from ..ir.scalar_function import ScalarFunction
 from .conversions import negate
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -67,6 +70,53 @@ def over(a, b):
         return tl.where(is_zero, a[0] * infinity, real), tl.where(is_zero, a[1] * infinity, imag)
     else:
         return divide(a, b)
+
+
+@triton.jit
+def flushed_exp2(x):
+    """One instruction, for float32. A subnormal result may be 0."""
+    if target_info.is_cuda():
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def flushed_reciprocal(x):
+    """The same."""
+    if target_info.is_cuda():
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    elif target_info.is_hip():
+        return libdevice.fast_dividef(tl.zeros_like(x) + 1, x)
+    else:
+        return 1 / x
+
+
+@triton.jit
+def by_reciprocal(x, divisor):
+    """For a float32 divisor that many share. It is scaled if its reciprocal might overflow."""
+    scale = tl.where(tl.abs(divisor) < 2.0**-64, like(x, 2.0**64), like(x, 1))
+    return x * scale * divide(1, divisor * scale)
+
+
+@triton.jit
+def plus_product(x, a, b):
+    return tl.fma(a, b, x)
+
+
+@triton.jit
+def minus_product(x, a, b):
+    return tl.fma(negate(a), b, x)
+
+
+@triton.jit
+def term_of_sum(x):
+    """`exp(x)` of what is at most 0, to be added to 1: its error falls faster than it does."""
+    return flushed_exp2(x * LOG2_E) if x.dtype == tl.float32 else libdevice.exp(x)
 
 
 @triton.jit
@@ -140,6 +190,58 @@ def first_smallest(a, a_place, b, b_place):
 
 
 @triton.jit
+def log_of_sum(a, b):
+    """Of their exponentials."""
+    high = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    return high + libdevice.log1p(libdevice.exp(tl.where(a == b, 0, -tl.abs(a - b))))
+
+
+@triton.jit
+def pooled(a_mean, a_variance, a_count, b_mean, b_variance, b_count):
+    """The moments of two sets together, by Welford's method."""
+    count = a_count + b_count
+    share = tl.where(a_count == 0, 1, b_count / count)
+    gap = b_mean - a_mean
+    step = gap * share
+    variance = a_variance + share * (b_variance - a_variance) + step * (gap - step)
+    return a_mean + step, variance, count
+
+
+@triton.jit
+def moments(means, variances, counts, AXIS: tl.constexpr):
+    """Of all a tile's sets along an axis, in two rounds, which spares a division for each.
+
+    The second also finds the error of the first's mean, so that equal values have no variance.
+    """
+    total, count = tl.reduce(tl.broadcast(means * counts, counts), AXIS, _both_sums, keep_dims=True)
+    rough = total / count
+    gaps = means - rough
+    terms = tl.broadcast(gaps * counts, variances * counts + gaps * counts * gaps)
+    return _corrected(rough, tl.reduce(terms, AXIS, _both_sums, keep_dims=True), count)
+
+
+@triton.jit
+def moments_of_rows(x, mask, count):
+    """The same of single elements, of which each row has `count`."""
+    rough = tl.sum(tl.where(mask, x, 0), 1, keep_dims=True) / count
+    gaps = tl.where(mask, x - rough, 0)
+    return _corrected(rough, tl.reduce((gaps, gaps * gaps), 1, _both_sums, keep_dims=True), count)
+
+
+@triton.jit
+def _corrected(rough, sums, count):
+    error, variance = sums[0] / count, sums[1] / count
+    variance = tl.where(variance < error * error, 0, variance - error * error)
+    variance = tl.where(sums[1] == float("inf"), sums[1], variance)
+    return tl.where(tl.abs(rough) < float("inf"), rough + error, rough), variance, count
+
+
+@triton.jit
+def _both_sums(a, other_a, b, other_b):
+    return a + b, other_a + other_b
+
+
+@triton.jit
 def rounded(x, DTYPE: tl.constexpr):
     """x with no more precision than DTYPE has."""
     return x.to(DTYPE).to(x.dtype)
@@ -176,6 +278,21 @@ def wrapped(index, length):
 @triton.jit
 def is_within(index, length):
     return (index >= 0) & (index < length)
+
+
+@triton.jit
+def place_of(index, length):
+    return tl.where(is_within(index, length), index, -1)
+
+
+@triton.jit
+def is_place(place):
+    return place >= 0
+
+
+@triton.jit
+def is_at(column, place):
+    return column == place
 
 
 @triton.jit

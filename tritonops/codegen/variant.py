@@ -46,6 +46,7 @@ class Variant:
     operands: tuple[Parameter, ...]
     geometry: tuple[str, ...]  # the integers' types
     warps: int
+    registers: int | None = None  # that a thread may have at most, on NVIDIA
 
     def function(self) -> Function:
         source = Source()

@@ -1,10 +1,12 @@
 """Autograd's state on this thread, and what it knows of views."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 
 _engine = torch._C._autograd
 
@@ -26,3 +28,20 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., object]] | None:
 def forward_level() -> int:
     """-1 outside forward mode."""
     return forward_ad._current_level
+
+
+def function_nodes(tensors: Iterable[Tensor], first: int) -> list[BackwardCFunction]:
+    """Those of `autograd.Function`s behind some tensors, from the thread's `first` node on."""
+    seen, pending = set[object](), [x.grad_fn for x in tensors]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= first:
+            seen.add(node)
+            pending += [below for below, _ in node.next_functions]
+    return [node for node in seen if isinstance(node, BackwardCFunction)]
+
+
+def route_backward(node: BackwardCFunction, caller: Callable[..., object]) -> None:
+    """Autograd looks up a node's `apply` on each call. This changes no class, and no other node."""
+    own, apply = weakref.ref(node), type(node).apply
+    vars(node).setdefault("apply", lambda *grads: caller(apply, (own(), *grads), {}))

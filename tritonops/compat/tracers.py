@@ -61,6 +61,20 @@ def python_text(expression: object) -> str:
     return str(PythonPrinter().doprint(expression))
 
 
+def count_quotients(size: int | torch.SymInt) -> int:
+    """Of its factors, those that divide by a symbol. Heads and their width count as one."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    if not isinstance(size, torch.SymInt) or not size.node.expr.is_Mul:
+        return 0
+    quotients = (
+        factor
+        for factor in size.node.expr.args
+        if any(x.divisor.free_symbols for x in factor.atoms(FloorDiv))
+    )
+    return len({frozenset(x.free_symbols) for x in quotients})
+
+
 def unshare_state(program: ExportedProgram) -> None:
     """From the program that it was derived from, whose tensors a move would otherwise replace."""
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)

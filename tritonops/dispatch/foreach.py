@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,46 +62,23 @@ class _Partial(Refusal):
 
 
 class ListOp(Op):
-    """Its values are *columns*: each a list, or one value. Its planner sees them end to end."""
+    """Its values are *columns*: each a list, or one value. Its planner sees them end to end.
 
-    def guards(self, values: Values) -> Iterable[object]:
-        # In-place calls give a list twice.
-        known = {id(column): column for column in values if _is_list(column)}
-        guards = {identity: tuple(map(guard_of, column)) for identity, column in known.items()}
-        lengths = tuple(len(column) if id(column) in known else None for column in values)
-        every = (guards[id(c)] if id(c) in guards else [guard_of(c)] for c in values)
-        return lengths, *itertools.chain.from_iterable(every)
+    It gives a list, or one vector in which each member has a part.
+    """
 
-    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
-        builder = PlanBuilder(self.name, flattened(values), is_direct)
-        return _ListReplay(self.build(builder, options)), builder.is_repeatable
+    plan_count = 0
 
-
-class Foreach(ListOp):
-    """A column that is no list stands for all members. It returns a list."""
-
-    def __init__(self, op: Op) -> None:
-        super().__init__(op.name, op.planner, self._one_by_one)
-        self.op, self.plan_count = op, 0
-        self.members: Bounded[tuple[MemberBuilder, Plan] | Refusal] = Bounded()
-
-    def __call__(self, values: Values, options: Values = ()) -> list[Any]:
+    def __call__(self, values: Values, options: Values = ()) -> Any:
         if is_dynamo_compiling():
-            return self._one_by_one(values, options)
+            return self.reference(values, options)
         before = self.plan_count
-        results: list[Any] = super().__call__(values, options)
+        results = super().__call__(values, options)
         if self.plan_count > max(before, LISTS_PLANNED):
-            self.teach_members(values, options)
+            self._teach_members(values, options)
         return results
 
-    def route(self, values: Values, options: Values) -> Route | None:
-        return (
-            super().route(values, options)
-            if isinstance(self.find(values, options), Replay)
-            else None
-        )
-
-    def teach_members(self, values: Values, options: Values) -> None:
+    def _teach_members(self, values: Values, options: Values) -> None:
         """As lists of one, which the router joins for a list whose members keep changing."""
         if not (native := router.native()) or not router.has_native_launch():
             return
@@ -115,6 +92,37 @@ class Foreach(ListOp):
     def _member_route(self, values: Values, options: Values) -> Route | None:
         verdict = self.find(values, options)
         return router.route_of(verdict.plan) if isinstance(verdict, Replay) else None
+
+    def guards(self, values: Values) -> Iterable[object]:
+        # In-place calls give a list twice.
+        known = {id(column): column for column in values if _is_list(column)}
+        guards = {identity: tuple(map(guard_of, column)) for identity, column in known.items()}
+        lengths = tuple(len(column) if id(column) in known else None for column in values)
+        every = (guards[id(c)] if id(c) in guards else [guard_of(c)] for c in values)
+        return lengths, *itertools.chain.from_iterable(every)
+
+    def plan(self, values: Values, options: Values, is_direct: bool) -> tuple[Verdict, bool]:
+        self.plan_count += 1
+        builder = PlanBuilder(self.name, flattened(values), is_direct)
+        return _ListReplay(self.build(builder, options)), builder.is_repeatable
+
+
+class Foreach(ListOp):
+    """A column that is no list stands for all members. It returns a list."""
+
+    __call__: Callable[..., list[Any]]
+
+    def __init__(self, op: Op) -> None:
+        super().__init__(op.name, op.planner, self._one_by_one)
+        self.op = op
+        self.members: Bounded[tuple[MemberBuilder, Plan] | Refusal] = Bounded()
+
+    def route(self, values: Values, options: Values) -> Route | None:
+        return (
+            super().route(values, options)
+            if isinstance(self.find(values, options), Replay)
+            else None
+        )
 
     def _one_by_one(self, columns: Values, options: Values) -> list[Any]:
         return [self.op(member, options) for member in members_of(self.name, columns)]

@@ -1,18 +1,25 @@
-"""What a fused call would launch, worked out without compiling or running anything."""
+"""What a fused call would launch. None of it runs on the device."""
 
 import math
 from collections.abc import Mapping, Sequence
 
+from ..compat.jit import INTERPRETED
 from ..ir.kernel import Kernel, Matmul, Read, Store
 from ..ir.printer import graph_text, kernel_text
-from ..ir.tensors import View
+from ..ir.tensors import TensorSpec, View
 from ..recorder.saving import read_by_backward
 from ..recorder.teacher import Captured
 from ..refusals import Unsupported
 from ..report import Report, Tally
-from ..runtime.plan import Values
+from ..runtime.compiler import compile_variant
+from ..runtime.device import target_of
+from ..runtime.plan import Fixed, ScalarOf, Values
 from ..schedule.builder import KernelCall, PlanBuilder
 from ..schedule.planner import Planner
+from ..simulator import DeviceFault
+from ..simulator.gpus import gpu_of
+from ..simulator.limits import Blank, limits_on_blanks
+from ..strides import span
 
 
 def explain(name: str, captured: Captured | None, values: Values) -> Report:
@@ -61,10 +68,33 @@ def _describe(
         tally.notes += [
             "",
             f"# {direction} {n}",
+            _limits(planner.builder, call),
             kernel_text(step),
             "",
             call.variant.function().text,
         ]
+
+
+def _limits(builder: PlanBuilder, call: KernelCall) -> str:
+    """From its first programs, which the simulator runs on memory of their own."""
+    if INTERPRETED:
+        return "# No limits are known under Triton's interpreter"
+    values, target = (*builder.specs, *builder.extras), target_of(builder.device)
+
+    def argument(index: int) -> object:
+        match value := values[index]:
+            case TensorSpec():  # with room for its alignment
+                return Blank((span(value.shape, value.strides) + 16) * value.dtype.itemsize)
+            case ScalarOf():
+                return 1
+        return value.number if isinstance(value, Fixed) else value
+
+    arguments = *(argument(index) for index, _ in call.operands), *call.grid.geometry
+    compiled, gpu = compile_variant(call.variant, target), gpu_of(builder.device, target)
+    try:
+        return f"# {limits_on_blanks(compiled, gpu, call.grid.programs, arguments)}"
+    except (NotImplementedError, DeviceFault) as error:
+        return f"# No limits are known: {error}"
 
 
 def _bytes(kernel: Kernel, accesses: Sequence[Read | Store], memories: Mapping[int, View]) -> int:

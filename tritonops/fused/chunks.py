@@ -1,8 +1,7 @@
 """A loss over a linear layer, forward and backward, with one chunk of logits alive at a time."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +13,35 @@ from ..ir.tensors import TensorSpec
 from ..passes.tape import Cut
 from ..passes.tracing import RESULT, gradients
 from ..recorder.planning import OVERWRITE
-from ..recorder.stages import Derivative, Stage
+from ..recorder.stages import Check, Derivative, Stage
 from ..recorder.tape_op import Connect, TapeOp
 from ..runtime.native.module import extension
 from ..runtime.plan import Values
+from .sums import WeightSum, scaled
 
-# The places of the layer's tensors among all that a loss reads. The bias may be None.
-INPUT, WEIGHT, BIAS = range(3)
 Tensors = Sequence[Tensor | None]
 Gradients = Sequence[Tensor | None]
-Cuts = Mapping[int, Callable[[Tensor], Tensor]]  # for some results: what gives a tensor its history
+Sums = dict[int, Tensor | WeightSum]
+
+
+class Layer(NamedTuple):
+    """A linear layer, of which the input is a matrix and the logits have this dtype."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+    def cast(self) -> "Layer":
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return Layer(self.input.to(self.dtype), self.weight.to(self.dtype), bias, self.dtype)
+
+    def logits(self, rows: slice = slice(None)) -> Tensor:
+        return functional.linear(self.input[rows], self.weight, self.bias)
+
+
+# The tensors that a loss reads begin with these of each layer.
+INPUT, WEIGHT, BIAS = range(PER_LAYER := 3)
 
 
 class Slot(NamedTuple):
@@ -38,8 +56,12 @@ class Chunk(NamedTuple):
     arguments: Values  # the op's after the logits, with a `Slot` for each tensor
     results: Sequence[TensorSpec]
 
-    def values(self, logits: Tensor, tensors: Tensors) -> Values:
-        return logits, *(tensors[x.place] if type(x) is Slot else x for x in self.arguments)
+    def values(self, logits: Iterable[Tensor], tensors: Tensors) -> Values:
+        return *logits, *(tensors[x.place] if type(x) is Slot else x for x in self.arguments)
+
+
+def _layers(tensors: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Layer]:
+    return [Layer(*tensors[PER_LAYER * n :][:PER_LAYER], x) for n, x in enumerate(dtypes)]  # type: ignore[call-arg]
 
 
 def empty_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Tensor:
@@ -47,73 +69,89 @@ def empty_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> T
     return like.new_empty((rows, -(-classes // 8) * 8), dtype=dtype)[:, :classes]
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """`total = beta * total + a @ b`, where `total` may be the wider."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b, beta=beta)
-        return
-    if total.is_cuda:
-        # Refused, before any write, for bfloat16 before sm_80, with float16 accumulation on, and
-        # by ROCm's CK back end.
-        with contextlib.suppress(RuntimeError):
-            torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
-            return
-    wide = b.to(total.dtype)
-    for part, rows in zip(total.split(2048), a.split(2048), strict=True):
-        part.addmm_(rows.to(total.dtype), wide, beta=beta)
-
-
 _column_sums = fuse(lambda x, dtype: x.sum(0, dtype=dtype))
 
 
-@fuse
-def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Zero stays zero, even by the infinite factor of a mean over nothing."""
-    scaled = torch.where(x == 0, x, x * factor)
-    return x.copy_(scaled) if x.dtype == dtype else scaled.to(dtype)
+def _add(grads: dict[int, Tensor], place: int, grad: Tensor) -> None:
+    if (total := grads.get(place)) is None:
+        grads[place] = grad.clone()
+    else:
+        grads[place] = total.to(torch.promote_types(total.dtype, torch.float32)) + grad
+
+
+class _LayerWalk:
+    """One layer's logits, which share one buffer, and the gradients that `needs` asks for."""
+
+    def __init__(self, layer: Layer, rows: int, needs: Sequence[bool]) -> None:
+        input, weight, bias, dtype = layer
+        self.input, self.weight, self.needs = input, weight.to(dtype), needs
+        self.bias = None if bias is None else bias.to(dtype)
+        self.buffer = empty_logits(input, rows, len(weight), dtype)
+        self.sum_dtype = torch.promote_types(dtype, torch.float32)
+        self.grads = {INPUT: input.new_empty(input.shape, dtype=dtype)} if needs[INPUT] else {}
+        is_large = rows < len(input)
+        self.sum = WeightSum(weight, self.sum_dtype, is_large) if needs[WEIGHT] else None
+
+    def logits(self, rows: slice) -> Tensor:
+        self.rows = self.input[rows].to(self.weight.dtype)
+        logits = self.buffer[: len(self.rows)]
+        if self.bias is None:
+            return torch.mm(self.rows, self.weight.T, out=logits)
+        return torch.addmm(self.bias, self.rows, self.weight.T, out=logits)
+
+    def pull_back(self, rows: slice, grad: Tensor) -> None:
+        if self.needs[INPUT]:
+            torch.mm(grad, self.weight, out=self.grads[INPUT][rows])
+        if self.sum:
+            self.sum.add(grad.T, self.rows)
+        if self.needs[BIAS]:
+            _add(self.grads, BIAS, _column_sums(grad, self.sum_dtype))
 
 
 class _Walk:
     """One walk over the chunks, which builds up the gradients that `needs` asks for."""
 
     def __init__(
-        self, chunks: Sequence[Chunk], dtype: torch.dtype, tensors: Tensors, needs: Sequence[bool]
+        self,
+        chunks: Sequence[Chunk],
+        dtypes: Sequence[torch.dtype],
+        tensors: Tensors,
+        needs: Sequence[bool],
     ) -> None:
-        input, weight, bias = tensors[: BIAS + 1]
-        assert input is not None and weight is not None
-        self.chunks, self.dtype, self.tensors, self.needs = chunks, dtype, tensors, needs
-        self.input, self.weight = input, weight.to(dtype)
-        self.bias = None if bias is None else bias.to(dtype)
-        self.sum_dtype = torch.promote_types(dtype, torch.float32)
-        self.grads: dict[int, Tensor] = {}
-        if needs[INPUT]:
-            self.grads[INPUT] = input.new_empty(input.shape, dtype=dtype)
+        self.chunks, self.tensors, self.needs = chunks, tensors, needs
+        self.layers = [
+            _LayerWalk(layer, chunks[0].rows.stop, needs[PER_LAYER * n :][:PER_LAYER])
+            for n, layer in enumerate(_layers(tensors, dtypes))
+        ]
+        self._others: dict[int, Tensor] = {}
+
+    def sums(self) -> Sums:
+        """By place."""
+        sums: Sums = dict(self._others)
+        for n, layer in enumerate(self.layers):
+            sums |= {PER_LAYER * n + place: x for place, x in layer.grads.items()}
+            sums |= {PER_LAYER * n + WEIGHT: layer.sum} if layer.sum else {}
+        return sums
 
     def __iter__(self) -> Iterator[tuple[Chunk, Values]]:
-        """Each chunk with its op's values. The logits share one buffer."""
-        buffer = empty_logits(self.input, self.chunks[0].rows.stop, len(self.weight), self.dtype)
+        """Each chunk with its op's values."""
         for chunk in self.chunks:
-            self.rows = self.input[chunk.rows].to(self.dtype)
-            logits = buffer[: len(self.rows)]
-            if self.bias is None:
-                torch.mm(self.rows, self.weight.T, out=logits)
-            else:
-                torch.addmm(self.bias, self.rows, self.weight.T, out=logits)
-            yield chunk, chunk.values(logits, self.tensors)
+            yield chunk, chunk.values((x.logits(chunk.rows) for x in self.layers), self.tensors)
 
     def evaluate(self, chunk: Chunk, values: Values, scale: Tensor | None) -> tuple[Values, Values]:
         """The chunk's results, and what is kept for backward.
 
-        Given a `scale`, that is pulled back as each row's gradient too.
+        Given a `scale`, that is pulled back as the gradient of each row of the first too.
         """
-        first, op = chunk.results[0], chunk.op
+        first, op, count = chunk.results[0], chunk.op, len(chunk.results)
         if scale is not None:
-            grads = (scale.to(first.dtype).expand(first.shape),)
-            if both := _by_kernels(op, (*values, *grads, None), (*self._wanted(chunk), RESULT)):
-                self._pass_on(chunk, values[0], both[:-1])
-                return both[-1:], ()
+            grads = scale.to(first.dtype).expand(first.shape), *[None] * (count - 1)
+            wanted = *self._wanted(chunk), *[RESULT] * count
+            if both := _by_kernels(op, (*values, *grads, *[None] * count), wanted):
+                self._pass_on(chunk, values, both[:-count])
+                return both[-count:], ()
         made = op.forward_kernels((*values, *chunk.results), ()) or tuple(op.tape.play(values)[0])
-        results, kept = made[: len(chunk.results)], made[len(chunk.results) :]
+        results, kept = made[:count], made[count:]
         if scale is not None:
             self.pull_back(chunk, values, grads, kept, ())
         return results, kept
@@ -127,38 +165,22 @@ class _Walk:
         given = *values, *grads, *[None] * len(grads), *kept
         if (pulled := _by_kernels(op, given, every)) is None:
             pulled = op.pull_back(given, every, lambda n, x: x.detach().requires_grad_(n in every))
-        self._pass_on(chunk, values[0], pulled[: len(wanted)])
+        self._pass_on(chunk, values, pulled[: len(wanted)])
         return pulled[len(wanted) :]
 
     def _wanted(self, chunk: Chunk) -> tuple[int, ...]:
         """Which of its op's values need gradients."""
-        needs = [any(self.needs[: BIAS + 1])]
+        needs = [any(layer.needs) for layer in self.layers]
         needs += [type(x) is Slot and self.needs[x.place] for x in chunk.arguments]
         return tuple(n for n, is_needed in enumerate(needs) if is_needed)
 
-    def _pass_on(self, chunk: Chunk, logits: Tensor, grads: Gradients) -> None:
+    def _pass_on(self, chunk: Chunk, values: Values, grads: Gradients) -> None:
         for n, grad in zip(self._wanted(chunk), grads, strict=True):
-            if n == 0:
-                self._through_layer(chunk.rows, torch.zeros_like(logits) if grad is None else grad)
+            if n < len(self.layers):
+                own = torch.zeros_like(values[n]) if grad is None else grad
+                self.layers[n].pull_back(chunk.rows, own)
             elif grad is not None:
-                self._add(chunk.arguments[n - 1].place, grad)
-
-    def _add(self, place: int, grad: Tensor) -> None:
-        if (total := self.grads.get(place)) is None:
-            self.grads[place] = grad.clone()
-        else:
-            self.grads[place] = total.to(torch.promote_types(total.dtype, self.sum_dtype)) + grad
-
-    def _through_layer(self, rows: slice, grad: Tensor) -> None:
-        if self.needs[INPUT]:
-            torch.mm(grad, self.weight, out=self.grads[INPUT][rows])
-        if self.needs[WEIGHT]:
-            has_begun = WEIGHT in self.grads
-            if not has_begun:
-                self.grads[WEIGHT] = self.weight.new_empty(self.weight.shape, dtype=self.sum_dtype)
-            add_matmul(self.grads[WEIGHT], grad.T, self.rows, beta=int(has_begun))
-        if self.needs[BIAS]:
-            self._add(BIAS, _column_sums(grad, self.sum_dtype))
+                _add(self._others, chunk.arguments[n - len(self.layers)].place, grad)
 
 
 def _by_kernels(op: TapeOp, values: Values, wanted: Sequence[int]) -> Values | None:
@@ -172,7 +194,8 @@ def _by_kernels(op: TapeOp, values: Values, wanted: Sequence[int]) -> Values | N
 
 
 class ChunkedLoss:
-    """One call. With a `divisor` it gives the total over that, and otherwise values for each row.
+    """One call, which gives values for each row. With a `divisor`, its first result is the total of
+    those over that, and no other may need a gradient.
 
     A total's gradients are made in forward, while the logits exist, and backward only scales them.
     Not so in float16, where no scale is safe from overflow and underflow until the loss's is known.
@@ -181,43 +204,52 @@ class ChunkedLoss:
     def __init__(
         self,
         chunks: Sequence[Chunk],
-        dtype: torch.dtype,
+        dtypes: Sequence[torch.dtype],
         leading: torch.Size,
         divisor: Tensor | None,
         stages: Sequence[Stage],
     ) -> None:
-        self.chunks, self.dtype, self.leading, self.divisor = chunks, dtype, leading, divisor
+        self.chunks, self.dtypes, self.leading, self.divisor = chunks, dtypes, leading, divisor
         self.stages, self.device_type = stages, chunks[0].results[0].device.type
         self.kept: list[Values] = []
-        self.early_grads: dict[int, Tensor] = {}
+        self.early_grads: Sums = {}
 
     def forward(self, tensors: Tensors) -> list[Tensor]:
         is_tracked, scale = torch.is_grad_enabled(), None
         needs = [is_tracked and x is not None and x.requires_grad for x in tensors]
         with torch.no_grad(), torch.autocast(self.device_type, enabled=False):
-            if self.divisor is not None and any(needs) and self.dtype != torch.float16:
+            if self.divisor is not None and any(needs) and torch.float16 not in self.dtypes:
                 scale = 1 / self.divisor
             early = needs if scale is not None else [False] * len(needs)
-            walk, parts = _Walk(self.chunks, self.dtype, tensors, early), []
+            walk, parts = _Walk(self.chunks, self.dtypes, tensors, early), []
             for chunk, values in walk:
                 own, kept = walk.evaluate(chunk, values, scale)
                 parts.append(own)
                 self.kept.append(kept)
-            self.early_grads = walk.grads
+            self.early_grads = walk.sums()
             joined = [torch.cat(column) for column in zip(*parts, strict=True)]
-            if self.divisor is None:
-                results = [x.reshape((*self.leading, *x.shape[1:])).detach() for x in joined]
-            else:
-                results = [joined[0].sum() / self.divisor]
+            results = [x.reshape((*self.leading, *x.shape[1:])).detach() for x in joined]
+            if self.divisor is not None:
+                results[0] = joined[0].sum() / self.divisor.to(joined[0].dtype)
         self.count = len(tensors)
         if not any(needs):
             return results
         assert extension.module
         present = [n for n, x in enumerate(tensors) if x is not None]
         self.present, tracked = present, [place for place, n in enumerate(present) if needs[n]]
-        stages = [self._stage(stage, tracked) for stage in self.stages]
-        derivative = Derivative(stages, range(len(present)), (), None, self._pull_back)
+        saved = [place for place, n in enumerate(present) if self._is_saved_by_eager(tensors, n)]
+        borrowed = sorted(set(range(len(present))).difference(saved))
+        checks = [Check(place, tracked) for place in saved]
+        stages = [self._stage(stage, tracked)._replace(checks=checks) for stage in self.stages]
+        derivative = Derivative(stages, (), borrowed, saved, None, self._pull_back)
         return extension.module.attach(derivative, [tensors[n] for n in present], results)  # type: ignore[no-any-return]
+
+    def _is_saved_by_eager(self, tensors: Sequence[Any], place: int) -> bool:
+        """A layer's input is, for its weight's gradient, and the other way round."""
+        layer, own = divmod(place, PER_LAYER)
+        if layer >= len(self.dtypes) or own == BIAS or tensors[place].dtype != self.dtypes[layer]:
+            return False
+        return bool(tensors[PER_LAYER * layer + (INPUT if own == WEIGHT else WEIGHT)].requires_grad)
 
     def _stage(self, stage: Stage, inputs: list[int]) -> Stage:
         """One of a chunk's, for the whole call."""
@@ -231,37 +263,46 @@ class ChunkedLoss:
     def _pull_back(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
         count, results = len(self.present), len(self.chunks[0].results)
         saved = dict(zip(self.present, given, strict=False))
+        if torch.is_grad_enabled():  # they were saved without their history
+            saved = {n: connect(place, x) for place, (n, x) in enumerate(saved.items())}
         tensors, grads = [saved.get(n) for n in range(self.count)], given[count:][:results]
         places = [self.present[n] for n in wanted if n < count]
-        cuts = {n - count: functools.partial(connect, n) for n in wanted if n >= count}
-        found = self._backward(tensors, [n in places for n in range(self.count)], grads, cuts)
+        cuts, needs = (
+            [n - count for n in wanted if n >= count],
+            [n in places for n in range(self.count)],
+        )
+        found = self._backward(tensors, needs, grads, cuts, lambda n, x: connect(count + n, x))
         return *(found[n] for n in places), *found[self.count :]
 
     def _backward(
-        self, tensors: Tensors, needs: Sequence[bool], given: Gradients, cuts: Cuts
+        self,
+        tensors: Tensors,
+        needs: Sequence[bool],
+        given: Gradients,
+        cuts: Sequence[int],
+        connect: Connect,
     ) -> Gradients:
         early, self.early_grads = self.early_grads, {}
         total_grad = given[0]
         if early and total_grad is not None and not torch.is_grad_enabled():
-            return [
-                _scaled(early[n], total_grad, x.dtype) if x is not None and n in early else None
-                for n, x in enumerate(tensors)
-            ]
+            return _finished(early, tensors, total_grad)
         del early
         count = self.chunks[-1].rows.stop
         if self.divisor is None:
             grads = [x if x is None else self._by_row(x) for x in given]
         else:
             assert total_grad is not None
-            grads = [(total_grad / self.divisor).expand(count)]
+            grads = [(total_grad / self.divisor.to(total_grad.dtype)).expand(count), *given[1:]]
         with torch.autocast(self.device_type, enabled=False):
             if torch.is_grad_enabled():
-                return self._differentiably(tensors, needs, grads, cuts)
-            walk, at_cuts = _Walk(self.chunks, self.dtype, tensors, needs), []
+                return self._differentiably(tensors, needs, grads, cuts, connect)
+            walk, at_cuts = _Walk(self.chunks, self.dtypes, tensors, needs), []
             for (chunk, values), kept in zip(walk, self.kept, strict=True):
-                pulled = walk.pull_back(chunk, values, _rows_of(grads, chunk), kept, list(cuts))
+                pulled = walk.pull_back(chunk, values, _rows_of(grads, chunk), kept, cuts)
                 at_cuts.append([x if x is None else x.clone() for x in pulled])
-        return [*map(walk.grads.get, range(len(needs))), *self._joined(at_cuts)]
+            sums = walk.sums()
+            del walk, values  # and so the logits
+            return [*_finished(sums, tensors, None), *self._joined(at_cuts)]
 
     def _by_row(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self.chunks[-1].rows.stop, *tensor.shape[len(self.leading) :])
@@ -277,36 +318,48 @@ class ChunkedLoss:
         tensors: Sequence[Any],
         needs: Sequence[bool],
         grads: Gradients,
-        cuts: Cuts,
+        cuts: Sequence[int],
+        connect: Connect,
     ) -> Gradients:
         """For a second derivative, which does keep the logits."""
-        pairs = zip(tensors, needs, strict=True)
+        assert extension.module
+        twins, pairs = extension.module.Twins(), zip(tensors, needs, strict=True)
         tensors = [x.view_as(x) if is_needed else x for x, is_needed in pairs]
-        input, weight = (x.to(self.dtype) for x in tensors[:BIAS])
-        bias = None if tensors[BIAS] is None else tensors[BIAS].to(self.dtype)
+        layers = [layer.cast() for layer in _layers(tensors, self.dtypes)]
         results, given, at_cuts = list[Tensor](), list[Tensor | None](), list[Tensor]()
         for chunk in self.chunks:
-            values = chunk.values(functional.linear(input[chunk.rows], weight, bias), tensors)
+            values = chunk.values((layer.logits(chunk.rows) for layer in layers), tensors)
             tape = chunk.op.tape
-            stand_ins = [Cut(tape.results[n], self._stand_in(cuts[n], chunk)) for n in cuts]
+            real = functools.partial(self._rows_of_result, connect, chunk)
+            stand_ins = [Cut(tape.results[n], functools.partial(real, n)) for n in cuts]
             own, own_cuts = tape.play(values, stand_ins)
+            for n, x in enumerate(own):
+                if x.requires_grad and n not in cuts and (n or self.divisor is None):
+                    twins.add(x, real(n, x))
             results += own
             at_cuts += own_cuts
             given += _rows_of(grads, chunk)
         wanted = [x for x, is_needed in zip(tensors, needs, strict=True) if is_needed]
-        pulled = iter(gradients(results, given, wanted + at_cuts, True))
+        twins.redirect(found := gradients(results, given, wanted + at_cuts, True))
+        pulled = iter(found)
         for_inputs = [next(pulled) if is_needed else None for is_needed in needs]
         return [*for_inputs, *self._joined([[next(pulled) for _ in cuts] for _ in self.chunks])]
 
-    def _stand_in(
-        self, connect: Callable[[Tensor], Tensor], chunk: Chunk
-    ) -> Callable[[Tensor], Tensor]:
-        def rows_of_result(rows: Tensor) -> Tensor:
-            whole = rows.new_zeros((*self.leading, *rows.shape[1:]))
-            self._by_row(whole)[chunk.rows] = rows.detach()
-            return self._by_row(connect(whole))[chunk.rows]
+    def _rows_of_result(self, connect: Connect, chunk: Chunk, result: int, rows: Tensor) -> Tensor:
+        """They have these values, and the history of the result that the user holds."""
+        whole = rows.new_zeros((*self.leading, *rows.shape[1:]))
+        self._by_row(whole)[chunk.rows] = rows.detach()
+        return self._by_row(connect(result, whole))[chunk.rows]
 
-        return rows_of_result
+
+def _finished(sums: Sums, tensors: Tensors, factor: Tensor | None) -> Gradients:
+    grads: list[Tensor | None] = [None] * len(tensors)
+    for n, total in sums.items():
+        if isinstance(total, WeightSum):
+            grads[n] = total.finish(factor)
+        elif (x := tensors[n]) is not None:
+            grads[n] = total if factor is None else scaled(total, factor, x.dtype)
+    return grads
 
 
 def _rows_of(grads: Gradients, chunk: Chunk) -> Values:

@@ -2,24 +2,31 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..compat.dispatcher import excluding_key, pytree
 from ..frontend.fuse import FusedOp, Made, fuse
+from ..runtime.native.module import extension
 from ..runtime.plan import Values
-from ..runtime.torch_state import RECORDER, autocast_dtype, eager_state, requires_grad
+from ..runtime.torch_state import RECORDER, eager_state, requires_grad
 from ..schedule.builder import PLAIN_TENSORS
-from .chunks import Chunk, ChunkedLoss, Slot, empty_logits
+from .chunks import Chunk, ChunkedLoss, Layer, Slot, empty_logits
 
 # Each chunk reads and writes all of the weight's float32 gradient. With fewer rows, that would take
 # longer than the matmul that is added to it.
 CHUNK_ROWS = 1024
 CHUNK_BYTES = 2**25  # or more rows, if their logits take less than this
+
+
+class Ignoring(NamedTuple):
+    """A loss is zero in the rows where its target is this index."""
+
+    target: Tensor
+    index: int  # type: ignore[assignment]
 
 
 def linear_loss(
@@ -37,21 +44,15 @@ def linear_loss(
     logits that exist at a time.
     """
     check_layer("linear_loss", input, linear_weight, linear_bias, chunk_bytes)
-    return _run(loss, None, input, linear_weight, linear_bias, args, chunk_bytes)
+    layers = [layer_of(input, linear_weight, linear_bias)]
+    return linear_losses(loss, layers, args, leading=input.shape[:-1], chunk_bytes=chunk_bytes)
 
 
-def total_linear_loss(
-    loss: Callable[..., Any],
-    divisor: Tensor | None,
-    input: Tensor,
-    linear_weight: Tensor,
-    *args: Any,
-    linear_bias: Tensor | None = None,
-    chunk_bytes: int | None = None,
-) -> Tensor:
-    """The sum of `linear_loss` over a constant. Its gradients are made while the logits exist."""
-    divisor = input.new_ones((), dtype=torch.float32) if divisor is None else divisor.detach()
-    return _run(loss, divisor, input, linear_weight, linear_bias, args, chunk_bytes)  # type: ignore[no-any-return]
+def layer_of(input: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
+    is_cast = input.dtype != torch.float64 and not input.is_meta
+    is_cast = is_cast and torch.is_autocast_enabled(input.device.type)
+    dtype = torch.get_autocast_dtype(input.device.type) if is_cast else input.dtype
+    return Layer(input.reshape(math.prod(input.shape[:-1]), input.shape[-1]), weight, bias, dtype)
 
 
 def check_layer(
@@ -83,37 +84,70 @@ def _fused(loss: Callable[..., Any]) -> FusedOp:
     return loss if isinstance(loss, FusedOp) else fuse(loss)
 
 
-def _run(
+def linear_losses(
     loss: Callable[..., Any],
-    divisor: Tensor | None,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    layers: Sequence[Layer],
     args: Values,
-    chunk_bytes: int | None,
+    divisor: Tensor | None = None,
+    ignoring: Ignoring | None = None,
+    leading: torch.Size | None = None,
+    chunk_bytes: int | None = None,
 ) -> Any:
-    leading, count = input.shape[:-1], math.prod(input.shape[:-1])
+    """`linear_loss` of several layers' logits, whose rows have the shape `leading`.
+
+    With a `divisor`, the first result is summed and divided by it, and its gradients are made while
+    the logits exist. `ignoring` is for a loss with one result.
+    """
+    leading = layers[0].input.shape[:1] if leading is None else leading
+    count = math.prod(leading)
     by_row = {
         n: x.reshape(count, *x.shape[len(leading) :])
         for n, x in enumerate(args)
         if isinstance(x, Tensor) and x.shape[: len(leading)] == leading
     }
-    layer = input.reshape(count, input.shape[-1]), weight, bias
+    tensors = [x for layer in layers for x in layer[:-1] if x is not None]
     is_eager = not torch.compiler.is_compiling() and eager_state() is not None
-    if is_eager and count and all(x is None or type(x) in PLAIN_TENSORS for x in layer):
-        dtype = input.dtype if input.dtype == torch.float64 else autocast_dtype() or input.dtype
-        rows = _chunk_rows(count, max(len(weight), 1) * dtype.itemsize, chunk_bytes)
+    if is_eager and count and all(type(x) in PLAIN_TENSORS for x in tensors):
+        row_bytes = sum(max(len(layer.weight), 1) * layer.dtype.itemsize for layer in layers)
+        rows = _chunk_rows(count, row_bytes, chunk_bytes)
         with excluding_key(RECORDER, True):  # a fused model is not to defer the walk's own calls
-            if recorded := _record(_fused(loss), layer, args, by_row, rows, dtype):
-                chunks, tensors, (stages, structure) = recorded
-                results = ChunkedLoss(chunks, dtype, leading, divisor, stages).forward(tensors)
-                is_single = structure is None or divisor is not None
-                return results[0] if is_single else structure.unflatten(results)
+            if ignoring and rows < count and (counted := _counted_rows(ignoring)) is not None:
+                layers = [x._replace(input=x.input.index_select(0, counted)) for x in layers]
+                args = tuple(
+                    by_row[n].index_select(0, counted) if n in by_row else x
+                    for n, x in enumerate(args)
+                )
+                some = linear_losses(loss, layers, args, divisor, chunk_bytes=chunk_bytes)
+                return (
+                    some
+                    if divisor is not None
+                    else pytree.tree_map(
+                        lambda x: x.new_zeros(count).index_copy(0, counted, x).view(leading), some
+                    )
+                )
+            if recorded := _record(_fused(loss), layers, args, by_row, rows):
+                chunks, read, (stages, structure) = recorded
+                dtypes = [layer.dtype for layer in layers]
+                results = ChunkedLoss(chunks, dtypes, leading, divisor, stages).forward(read)
+                return results[0] if structure is None else structure.unflatten(results)
     plain = loss._fuses if isinstance(loss, FusedOp) else loss
-    results = plain(functional.linear(*layer), *(by_row.get(n, x) for n, x in enumerate(args)))
+    logits = [layer.cast().logits() for layer in layers]
+    columns, structure = pytree.tree_flatten(
+        plain(*logits, *(by_row.get(n, x) for n, x in enumerate(args)))
+    )
+    results = [x.reshape((*leading, *x.shape[1:])) for x in columns]
     if divisor is not None:
-        return results.sum() / divisor
-    return pytree.tree_map(lambda x: x.reshape((*leading, *x.shape[1:])), results)
+        results[0] = columns[0].sum() / divisor.to(columns[0].dtype)
+    return pytree.tree_unflatten(results, structure)
+
+
+def _counted_rows(ignoring: Ignoring) -> Tensor | None:
+    """None if too few are ignored to pay for gathering the rest. It waits for the device."""
+    target, index = ignoring
+    if target.is_meta or not extension.module or extension.module.is_capturing(target):
+        return None
+    counted = (target.reshape(-1).long() != index).nonzero().view(-1)
+    return counted if 0 < 16 * len(counted) <= 15 * target.numel() else None
 
 
 def _chunk_rows(count: int, row_bytes: int, chunk_bytes: int | None) -> int:
@@ -126,21 +160,16 @@ def _chunk_rows(count: int, row_bytes: int, chunk_bytes: int | None) -> int:
 
 
 def _record(
-    loss: FusedOp,
-    layer: Values,
-    args: Values,
-    by_row: dict[int, Tensor],
-    size: int,
-    dtype: torch.dtype,
+    loss: FusedOp, layers: Sequence[Layer], args: Values, by_row: dict[int, Tensor], size: int
 ) -> tuple[list[Chunk], list[Tensor | None], Values] | None:
     """The chunks, all the tensors that they read, and its results' stages and structure.
 
     None if the loss cannot be run by chunks. A whole one has `size` rows.
     """
-    logits = empty_logits(layer[0], size, len(layer[1]), dtype)
-    is_tracked = requires_grad(layer)
-    chunks, tensors, slots = list[Chunk](), list(layer), dict[int, Slot]()
-    pieces = {n: x.split(len(logits)) for n, x in by_row.items()}
+    buffers = [empty_logits(x.input, size, len(x.weight), x.dtype) for x in layers]
+    tensors: list[Tensor | None] = [x for own in layers for x in (own.input, own.weight, own.bias)]
+    chunks, slots, count = list[Chunk](), dict[int, Slot](), len(layers[0].input)
+    pieces = {n: x.split(size) if size < count else [x] for n, x in by_row.items()}
 
     def slot(tensor: Tensor) -> Slot:
         if id(tensor) not in slots:
@@ -148,20 +177,24 @@ def _record(
             tensors.append(tensor)
         return slots[id(tensor)]
 
-    count = len(layer[0])
-    for number, first in enumerate(range(0, count, len(logits))):
-        rows = slice(first, min(first + len(logits), count))
-        own_logits = logits[: rows.stop - first].detach().requires_grad_(is_tracked)
+    for number, first in enumerate(range(0, count, size)):
+        length = min(size, count - first)
+        logits = [
+            buffer[:length].detach().requires_grad_(requires_grad(layer[:-1]))
+            for buffer, layer in zip(buffers, layers, strict=True)
+        ]
         own_args = [pieces[n][number] if n in pieces else x for n, x in enumerate(args)]
-        call = loss._capture((own_logits, *own_args))
+        call = loss._capture((*logits, *own_args))
         if isinstance(call, Made) or call.keeps:
             return None
         results, shared = call.results, (call.captured.stages, call.structure)
-        if any(result.shape[:1] != own_logits.shape[:1] for result in results):
+        if any(result.shape[:1] != (length,) for result in results):
             got = ", ".join(str(list(result.shape)) for result in results)
             raise RuntimeError(
-                f"linear_loss: loss must give one value a row, got {got} for {len(own_logits)} rows"
+                f"linear_loss: loss must give one value a row, got {got} for {length} rows"
             )
-        arguments = tuple(slot(x) if isinstance(x, Tensor) else x for x in call.values[1:])
-        chunks.append(Chunk(rows, call.op, arguments, results))
+        arguments = tuple(
+            slot(x) if isinstance(x, Tensor) else x for x in call.values[len(layers) :]
+        )
+        chunks.append(Chunk(slice(first, first + length), call.op, arguments, results))
     return chunks, tensors, shared

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..frontend.fuse import fuse
-from .linear import check_layer, linear_loss, total_linear_loss
+from .linear import Ignoring, check_layer, layer_of, linear_loss, linear_losses
 
 
 def cross_entropy(
@@ -59,11 +59,12 @@ def linear_cross_entropy(
     _check_positive(name, softcap=softcap)
     # In a tuple, class weights cannot be taken for something to cut up.
     args = target, (weight,), ignored, label_smoothing, softcap
-    options: Any = {"linear_bias": linear_bias, "chunk_bytes": chunk_bytes}
-    if reduction == "none":
-        return linear_loss(_linear_cross_entropy, input, linear_weight, *args, **options)  # type: ignore[no-any-return]
-    count = fused_count(target, weight, ignored) if reduction == "mean" else None
-    return total_linear_loss(_linear_cross_entropy, count, input, linear_weight, *args, **options)
+    divisor = fused_count(target, weight, ignored) if reduction == "mean" else None
+    divisor = input.new_ones((), dtype=torch.float32) if reduction == "sum" else divisor
+    ignoring = None if target.is_floating_point() else Ignoring(target, ignored)
+    layers = [layer_of(input, linear_weight, linear_bias)]
+    options = divisor, ignoring, input.shape[:-1], chunk_bytes
+    return linear_losses(_linear_cross_entropy, layers, args, *options)  # type: ignore[no-any-return]
 
 
 def linear_logprobs(

@@ -5,7 +5,7 @@ and whose shape has only its rank.
 """
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import NamedTuple
@@ -119,8 +119,9 @@ class ScatterAdded:
     message: str
 
 
-# Each reduction, and how many accumulators it has. A second is the position of the first's value.
-ACCUMULATORS = {"sum": 1, "max": 1, "min": 1, "argmax": 2, "argmin": 2}
+# Each reduction, and how many accumulators it has. An extreme's second is its position, and the
+# moments are a mean, a variance and a count.
+ACCUMULATORS = {"sum": 1, "prod": 1, "max": 1, "min": 1, "argmax": 2, "argmin": 2, "moments": 3}
 
 
 @dataclass(frozen=True)
@@ -134,23 +135,48 @@ class Reduced:
 
     @property
     def dtypes(self) -> tuple[torch.dtype, ...]:
-        return (self.source.dtype, torch.int64)[: ACCUMULATORS[self.op]]
+        if self.op.startswith("arg"):
+            return self.source.dtype, torch.int64
+        return (self.source.dtype,) * ACCUMULATORS[self.op]
 
 
 @dataclass(frozen=True)
 class Scanned:
-    """As `torch.cumsum`."""
+    """The `op` of the elements so far: their "sum", "prod" or "logaddexp"."""
 
     source: View
     dim: int
+    op: str
+
+
+class Window(NamedTuple):
+    """A convolution's settings, as `torch.convolution` takes them."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    is_transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+    def result_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+        shape = [input[0], weight[1] * self.groups if self.is_transposed else weight[0]]
+        for n, (size, taps) in enumerate(zip(input[2:], weight[2:], strict=True)):
+            stride, reach = self.stride[n], self.dilation[n] * (taps - 1) + 1 - 2 * self.padding[n]
+            grown = (size - 1) * stride + reach + self.output_padding[n]
+            shape.append(grown if self.is_transposed else (size - reach) // stride + 1)
+        return tuple(shape)
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """A matmul, which PyTorch runs: `torch.mm`, `bmm` or `addmm`."""
+    """What PyTorch runs: `torch.mm`, `bmm`, `addmm`, or a convolution or one of its gradients."""
 
     op: str
     sources: tuple[View, ...]
+    window: Window | None = None
+    like: View | None = None  # gives a gradient its shape, but is not read
+    is_channels_last: bool = False
 
 
 Node = (
@@ -169,7 +195,7 @@ Node = (
     | Scanned
     | Opaque
 )
-# Where PyTorch has a kernel for just this, there is no gain in taking it from a model.
+# These add floats up in an order that is not ours to repeat. Inductor has kernels for them too.
 Standalone = Opaque | Scanned | ScatterAdded
 
 

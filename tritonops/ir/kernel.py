@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from .graph import Window
 from .index import Index
 from .operations import Operation
 from .tensors import View
@@ -81,10 +82,11 @@ class Fold:
 
 @dataclass(frozen=True)
 class Scan:
-    """The sums of each row so far."""
+    """The `op` of each row so far."""
 
     operands: tuple[int, ...]  # one
     dtype: torch.dtype
+    op: str
 
 
 Instruction = Read | Count | Given | Immediate | Call | Check | Fold | Scan
@@ -99,6 +101,13 @@ def operands_of(instruction: Instruction) -> tuple[int, ...]:
         case Given():
             return ()
     return instruction.operands
+
+
+def name_of(instruction: Instruction) -> str:
+    """Of the function that it calls, if that is ours."""
+    if isinstance(instruction, Call) and instruction.operation.function.is_ours:
+        return instruction.operation.name
+    return ""
 
 
 class Store(NamedTuple):
@@ -157,6 +166,19 @@ class Kernel:
             by_col.append(isinstance(x, Scan) or (cols and not isinstance(x, Fold)))
         return by_row, by_col
 
+    def held_count(self) -> int:
+        """Of the values along a row that one reduction needs, and that are used after it."""
+        by_col, levels, reduced = self.variation()[1], list[int](), set[int]()
+        for x in self.instructions:
+            levels.append(max((levels[n] for n in operands_of(x)), default=0) + isinstance(x, Fold))
+        held = set[int]()
+        for x, n in reversed(self.instructions.items()):
+            if isinstance(x, Fold) or n in reduced:
+                reduced.update(operands_of(x))
+            if not isinstance(x, Fold):
+                held.update(m for m in operands_of(x) if levels[m] < levels[n] or n not in reduced)
+        return sum(by_col[n] for n in held & reduced)
+
     def early_reads(self) -> dict[Read, int]:
         """Gathered elements, one a row, that a program can read before it walks its whole rows."""
         if self.share or not self.has(Fold):
@@ -180,19 +202,28 @@ class Kernel:
             return self
         kernel = Kernel(self.sizes, self.cols, self.share)
         kernel.take(
-            self, lambda index: index, lambda x: None if self.instructions[x] in needed else -1
+            self, lambda index: index, lambda x, _: None if self.instructions[x] in needed else -1
         )
         return kernel
+
+    def rewritten(
+        self, instead: Callable[[Instruction, "Kernel", tuple[int, ...]], int | None]
+    ) -> "Kernel":
+        """`instead` is as for `take`, and is also given the new kernel."""
+        new = Kernel(self.sizes, self.cols, self.share)
+        new.take(self, lambda index: index, lambda x, operands: instead(x, new, operands))
+        return new.pruned()
 
     def take(
         self,
         other: "Kernel",
         moved: Callable[[Index], Index],
-        instead: Callable[[Instruction], int | None] = lambda _: None,
+        instead: Callable[[Instruction, tuple[int, ...]], int | None] = lambda *_: None,
     ) -> None:
         """Also do all that another does. `moved` gives its indices over these axes.
 
-        `instead` may give an instruction of this kernel in place of one of the other's.
+        `instead` may give an instruction of this kernel in place of one of the other's. It is also
+        told where that one's operands are in this.
         """
         places: list[int] = []
 
@@ -203,7 +234,7 @@ class Kernel:
             return tuple([places[n] for n in old])
 
         for x in other.instructions:
-            if (place := instead(x)) is None:
+            if (place := instead(x, operands(operands_of(x)))) is None:
                 if isinstance(x, Read):
                     x = Read(x.memory, index(x.offset), None if x.mask is None else places[x.mask])
                 elif isinstance(x, Count):
@@ -226,6 +257,7 @@ class Matmul(NamedTuple):
     op: str
     operands: tuple[View, ...]
     out: View
+    window: Window | None = None  # if it is a convolution
 
 
 def memories_read(step: Kernel | Matmul) -> list[int]:

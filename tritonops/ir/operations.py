@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 from ..refusals import Unsupported
+from ..sizes import pinned
 from .formats import FORMATS, Format
 from .promotion import ROUNDED, is_narrow
 from .scalar_function import ScalarFunction
@@ -93,6 +94,8 @@ def operation(
     result: int = 0,
     is_rounded: bool = False,
 ) -> Operation:
+    # It is kept for later plans, so no constant may belong to this one's sizes.
+    parameters = [pinned(x) if isinstance(x, Constant) else x for x in parameters]
     # By their text, since 1 is not True and a list has no hash.
     known = tuple(repr(x.value) if isinstance(x, Constant) else x for x in parameters)
     new = Operation(function, tuple(parameters), dtype, result, is_rounded)

@@ -49,8 +49,10 @@ def _node(node: g.Node) -> str:
             return f"{node.op}({sources}, {_setting(node.dims)}){chosen}"
         case g.Opaque():
             return f"torch.{node.op}({sources})"
+        case g.Scanned():
+            return f"cum{node.op}({sources}, {node.dim})"
     names = {g.Joined: "cat", g.Gathered: "gather", g.ScatterAdded: "scatter_add"}
-    return f"{names.get(type(node), 'cumsum')}({sources}, {node.dim})"
+    return f"{names[type(node)]}({sources}, {node.dim})"
 
 
 def _setting(value: object) -> str:

@@ -78,3 +78,6 @@ def have_one_name(functions: Iterable[ScalarFunction]) -> bool:
     """Whether any two of users' functions do, or of those that they call."""
     called = {each.fn for x in functions if not x.is_ours for each in x.with_callees()}
     return len({(python.__module__, python.__qualname__) for python in called}) < len(called)
+
+
+QUICK: dict[ScalarFunction, ScalarFunction] = {}  # what may stand in for each. See ops/quick.py

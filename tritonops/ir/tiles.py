@@ -12,6 +12,11 @@ SECTOR_BYTES = 32  # the least that memory delivers
 INT32_MAX = 2**31 - 1
 
 
+class GpuSizes(NamedTuple):
+    warp: int
+    multiprocessors: int
+
+
 class Stream(NamedTuple):
     """An operand's way through the iteration space, in elements."""
 
@@ -93,3 +98,7 @@ class RowTiling:
     sums_rows: bool
     leader: int
     walks: tuple[RowWalk, ...]
+
+    @property
+    def width_along(self) -> int:
+        return 1 if self.transposed else self.width

@@ -87,6 +87,14 @@ def flip(shape: Ints, dims: Ints) -> Mapping:
     return Mapping([Dim(s, {n: -1 if n in starts else 1}) for n, s in enumerate(shape)], starts)
 
 
+def unfold(shape: Ints, dim: int, size: int, step: int) -> Mapping:
+    if not (dims := _same(shape)):
+        return Mapping([Dim(size, {})])
+    dim %= len(shape)
+    dims[dim] = Dim((shape[dim] - size) // step + 1, {dim: step})
+    return Mapping([*dims, Dim(size, {dim: 1})])
+
+
 def diagonal(shape: Ints, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Mapping:
     starts = {dim1 % len(shape): max(-offset, 0), dim2 % len(shape): max(offset, 0)}
     length = max(0, min(shape[dim] - start for dim, start in starts.items()))
@@ -106,5 +114,6 @@ RULES: dict[object, Rule] = {
     aten.squeeze.dims: squeeze,
     aten.unsqueeze.default: unsqueeze,
     aten.flip.default: flip,
+    aten.unfold.default: unfold,
     aten.diagonal.default: diagonal,
 }

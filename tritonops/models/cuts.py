@@ -9,14 +9,24 @@ from ..recorder.programs import ProgramBuilder
 MOST_REDUCTIONS = 4
 
 
-def cuts_of(builder: ProgramBuilder) -> Iterator[list[int]]:
+def make_in_regions(builder: ProgramBuilder, operands: Sequence[int]) -> None:
+    for earlier in _cuts(builder, operands):
+        builder.make(earlier)
+    builder.make(operands)
+
+
+def _cuts(builder: ProgramBuilder, operands: Sequence[int]) -> Iterator[Sequence[int]]:
     """The operands to make first, in turn. Each is to be made before the next is asked for."""
     graph = builder.graph
-    if any(call.outcome.writes for call in graph.calls):  # whose reads must not be put after it
-        return
-    for n in builder.pending(builder.wanted):
+    if any(graph[n].outcome.writes for n in builder.pending(operands)):
+        yield _around_writes(builder)
+    for n in builder.pending(operands):
         outcome, inputs, results, _ = graph[n]
-        if outcome.is_view and _cuts_up_reduced_rows(builder, n):
+        if builder.done.issuperset(results):
+            continue
+        if outcome.is_matmul:
+            yield _with_siblings(builder, n)
+        if outcome.is_lookup or (outcome.is_view and _cuts_up_reduced_rows(builder, n)):
             yield [inputs[0]]
         for x in inputs if outcome.is_pointwise and not outcome.is_view else ():
             if x not in builder.done and (small := _about_to_be_broadcast(builder, x, n)):
@@ -25,6 +35,42 @@ def cuts_of(builder: ProgramBuilder) -> Iterator[list[int]]:
             yield list(inputs)
         if _ends_a_step(graph, n):
             yield list(results)
+
+
+def _follows_a_matmul(builder: ProgramBuilder, operands: Sequence[int]) -> bool:
+    outcomes = (builder.graph[n].outcome for n in builder.pending(operands))
+    return any(outcome.is_matmul or outcome.is_head for outcome in outcomes)
+
+
+def _around_writes(builder: ProgramBuilder) -> list[int]:
+    """No read may be put after a write. Both were recorded before any matmul joined them."""
+    graph, operands = builder.graph, list[int]()
+    for n in builder.pending(builder.wanted + builder.lingering):
+        outcome, inputs, results, _ = graph[n]
+        if outcome.is_head or _follows_a_matmul(builder, inputs):
+            continue
+        read = [x for x in map(graph.behind_views, inputs) if x in graph.makers]
+        reads_a_write = any(graph.first_in_its_memory(x) not in graph.makers for x in read)
+        operands += results if not (outcome.is_matmul and reads_a_write) else ()
+    return operands
+
+
+def _with_siblings(builder: ProgramBuilder, matmul: int) -> list[int]:
+    """A region ends in the matmuls that read it, so that their input need not be saved.
+
+    It also splits their results, as into queries, keys and values, to join those gradients itself.
+    """
+    graph = builder.graph
+    before, results = set(builder.pending(graph[matmul].inputs)), [*graph[matmul].results]
+    for n in builder.pending(builder.wanted):
+        if n != matmul and graph[n].outcome.is_matmul:
+            own = set(builder.pending(graph[n].inputs))
+            others = (graph[m].outcome for m in own - before)
+            if own & before and all(x.is_pointwise or x.is_view or x.draws for x in others):
+                results += graph[n].results
+    parts = (call.results for call in graph.calls if call.outcome.is_view and len(call.results) > 1)
+    held = [x for own in parts for x in own if graph.held[x] and x not in builder.done]
+    return results + [x for x in held if graph.behind_views(x) in results]
 
 
 def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
@@ -44,6 +90,8 @@ def _about_to_be_broadcast(builder: ProgramBuilder, operand: int, reader: int) -
     graph, done = builder.graph, builder.done
     related = {operand}
     for n in [*reversed(range(reader)), *range(reader)]:
+        if graph[n].outcome.is_matmul or graph[n].outcome.is_head:
+            continue
         own = {*graph[n].inputs, *graph[n].results} - done
         related |= own if not own.isdisjoint(related) else set()
     touched = related.union(graph[graph.makers[x]].inputs[0] for x in related)
@@ -54,7 +102,11 @@ def _about_to_be_broadcast(builder: ProgramBuilder, operand: int, reader: int) -
     if not result.shape or not result.shape[-1] < size <= result.numel // 2:
         return []
     needed = builder.pending(builder.wanted)
-    return [x for x in sorted(related) if graph.makers[x] in needed]
+    return [
+        x
+        for x in sorted(related)
+        if graph.makers[x] in needed and not _follows_a_matmul(builder, [x])
+    ]
 
 
 def _ends_a_step(graph: Calls, call: int) -> bool:
@@ -67,4 +119,5 @@ def _ends_a_step(graph: Calls, call: int) -> bool:
         for n, each in enumerate(graph.calls)
         if each.outcome is outcome and graph.held[each.results[0]]
     ]
-    return any(n > call and call in graph.ancestors(graph[n].inputs) for n in alike)
+    products = {x for each in graph.calls if each.outcome.is_matmul for x in each.results}
+    return any(n > call and call in graph.ancestors(graph[n].inputs, products) for n in alike)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..report import Report, Tally, all_layers
 from .policy import model_policy
-from .wrapper import Forward, forward_of
+from .wrapper import STEPS, Forward, forward_of
 
 Selector = str | type[nn.Module]
 _ONE_CALL = {
@@ -58,7 +58,8 @@ def _has_nothing_to_fuse(module: nn.Module, vocabularies: Collection[int]) -> bo
     """Such modules are half of a model's, and standing in for a `forward` costs host time."""
     forward = type(module).forward
     is_plain_linear = forward is nn.Linear.forward and module.out_features not in vocabularies
-    return "forward" not in vars(module) and (forward in _ONE_CALL or is_plain_linear)
+    has_own = "forward" in vars(module) or any(hasattr(type(module), name) for name in STEPS)
+    return not has_own and (forward in _ONE_CALL or is_plain_linear)
 
 
 def _vocabularies(modules: Iterable[nn.Module]) -> set[int]:

@@ -4,12 +4,16 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from ..ir.graph import Gathered, Graph, Load, Standalone
+from torch import Tensor
+
+from ..compat.autograd import function_nodes, route_backward
+from ..compat.dispatcher import pytree
+from ..ir.graph import Gathered, Graph, Load, Opaque, Scanned
 from ..passes.tracing import NoKernel
 from ..recorder.graphs import Calls
-from ..recorder.lessons import Action, Lesson, TracedCall
+from ..recorder.lessons import Action, Joins, Lesson, TracedCall
 from ..recorder.outcomes import Call, Outcome, graph_of, outcome_of
-from ..recorder.places import Policy, new_policy
+from ..recorder.places import Place, Policy, new_policy
 from ..recorder.programs import Program, ProgramBuilder
 from ..recorder.tapes import Tapes
 from ..recorder.teacher import Teacher, is_near
@@ -18,12 +22,20 @@ from ..report import label_of
 from ..runtime.device import device_type
 from ..sizes import SizeProgram
 from . import logits
-from .cuts import cuts_of
+from .cuts import make_in_regions
 
 ALONE = "it is alone, and one pass in PyTorch too"
+ALIASED = "it writes to a view, or to memory that has another alias"
+APART = "a checkpoint or another stream began inside its module"
+NARROW_SUMS = "its gradient would cost more in float32 than fusing saves"
+MOST_GATHERS = 4  # of a window. Each repeats all the work before it, an element at a time
 MOST_PARTS = 4  # of a join or a split. A count that can grow would compile a kernel each time
-_MATMULS = "matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d convolution _grouped_mm"
-_NEVER = {*_MATMULS.split(), "scaled_dot_product_attention", "stack", "unbind", "embedding"}
+LONGEST_SCAN = 2**16
+LEAST_READS = 4  # of each row of a 16-bit table that needs a gradient
+_MATMULS = "linear", "matmul", "mm", "addmm"
+_CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
+_OTHER_PRODUCTS = "bmm baddbmm einsum convolution _grouped_mm _scaled_mm"
+_NEVER = {*_OTHER_PRODUCTS.split(), "scaled_dot_product_attention", "embedding"}
 # Their gradients cost nothing either, so a graph gains nothing from them.
 _FREE_VIEWS = (
     "view view_as reshape reshape_as transpose permute t squeeze unsqueeze flatten unflatten"
@@ -41,28 +53,35 @@ class ModelPolicy(Teacher):
     def at_a_glance(self, call: Call, traced: TracedCall) -> Lesson | None:
         if call.name in _NEVER or not call.specs:
             return Lesson(Action.NEVER if call.name in _NEVER else Action.RUN, SizeProgram())
-        if call.name == "linear":
-            return self._head(call, traced)
-        if call.name == "cat" and len(call.specs) > MOST_PARTS:
-            return Lesson(Action.RUN, SizeProgram(), label_of("cat", "it has many parts"))
+        if call.name in _MATMULS or call.name in _CONVOLUTIONS:
+            return self._matmul(call, traced)
+        if call.name in ("cat", "stack") and len(call.specs) > MOST_PARTS:
+            return Lesson(Action.RUN, SizeProgram(), label_of(call.name, "it has many parts"))
+        if call.name == "unbind" and _has_many_parts(call, traced):
+            return Lesson(Action.RUN, traced.sizes)
         return None
 
-    def _head(self, call: Call, traced: TracedCall) -> Lesson:
-        """A linear layer is deferred if it makes logits, in training."""
-        weight = traced.specs[1]
-        if (
-            not call.state.is_grad_enabled
-            or len(weight.shape) != 2
-            or not all(map(is_near, call.specs))
-        ):
+    def _matmul(self, call: Call, traced: TracedCall) -> Lesson:
+        """One by a weight is deferred if it makes logits, or if backward can gain by it."""
+        x, weight = traced.specs[-2:] if call.name == "addmm" else traced.specs[:2]
+        is_plain = call.name in _CONVOLUTIONS or len(weight.shape) == 2 <= len(x.shape)
+        if not (is_plain and x.dtype.is_floating_point and all(map(is_near, call.specs))):
             return Lesson(Action.RUN, SizeProgram())
-        if weight.shape[0] not in traced.more or any(0 in spec.shape for spec in call.specs):
+        is_head = call.name == "linear" and _is_head(traced)
+        is_tracked = call.state.is_grad_enabled and any(x.requires_grad for x in call.specs)
+        if not (is_head or is_tracked) or any(0 in spec.shape for spec in call.specs):
             return Lesson(Action.RUN, traced.sizes)
         try:
             outcome, layouts = outcome_of(call)
         except Exception:
             return traced.exactly(Action.RUN)
-        return traced.taking(dataclasses.replace(outcome, is_head=True), layouts)
+        outcome = dataclasses.replace(outcome, is_head=is_head, is_matmul=not is_head)
+        if is_head:
+            return traced.taking(outcome, layouts)
+        if len({spec.dtype for spec in call.specs}) > 1 and not call.state.autocast:
+            return Lesson(Action.RUN, SizeProgram())  # which PyTorch refuses, but not for fakes
+        lesson = traced.taking(outcome, layouts, Joins.A_GRAPH)
+        return lesson._replace(casts_weights=call.state.autocast is not None)
 
     def consider(
         self, call: Call, traced: TracedCall, outcome: Outcome, layouts: list[int]
@@ -71,7 +90,7 @@ class ModelPolicy(Teacher):
             return traced.exactly(Action.RUN)
         try:
             graph = graph_of(outcome, call)
-            reason = _reason_to_leave(call, graph)
+            reason = _reason_to_leave(call, traced, graph)
         except Unsupported as refusal:
             reason = NO_KERNEL if isinstance(refusal, NoKernel) else str(refusal)
         if reason is not None:
@@ -80,35 +99,87 @@ class ModelPolicy(Teacher):
         outcome = dataclasses.replace(
             outcome, reduces=bool(graph.costly), is_pointwise=graph.is_pointwise
         )
+        is_lookup = graph.has(Gathered) and not all(x.dtype.is_floating_point for x in call.specs)
+        if is_lookup and call.name not in _LOSSES and not _gains_as_lookup(traced, outcome):
+            lesson = traced.taking(outcome, layouts, Joins.LOGITS)
+            return lesson._replace(label=label_of(call.name, NARROW_SUMS))
+        outcome = dataclasses.replace(outcome, is_lookup=is_lookup and call.name not in _LOSSES)
         has_floats = any(spec.dtype.is_floating_point and spec.shape for spec in call.specs)
         is_free = call.name in _FOLLOWERS or (
             outcome.is_view and not outcome.results[0].requires_grad
         )
-        lesson = traced.taking(outcome, layouts, only_follows=is_free or not has_floats)
-        return lesson._replace(always_follows=call.name in _FOLLOWERS)
+        joins = Joins.A_GRAPH if is_free or not has_floats else Joins.ANYTHING
+        lesson = traced.taking(outcome, layouts, joins)
+        if joins == Joins.A_GRAPH or outcome.is_view:
+            return lesson._replace(always_follows=call.name in _FOLLOWERS)
+        return lesson._replace(
+            label=label_of(call.name, ALIASED) if outcome.writes or outcome.updates else 0,
+            label_if_apart=label_of(call.name, APART),
+        )
+
+    def follow_functions(self, result: object, first_node: int, place: Place) -> None:
+        """A module's `autograd.Function`s have fused in forward, and so may in backward."""
+        tensors = (x for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
+        for node in function_nodes(tensors, first_node):
+            route_backward(node, place.backward_caller())
 
     def program_of(self, graph: Calls) -> Program:
         builder = ProgramBuilder(graph, self.tapes, _refusal)
         logits.make_heads(builder)
-        for operands in cuts_of(builder):
-            builder.make(operands)
+        make_in_regions(builder, builder.wanted)
         return builder.finish()
 
 
-def _reason_to_leave(call: Call, graph: Graph) -> str | None:
+def _is_head(traced: TracedCall) -> bool:
+    """Logits are worth leaving out if they are wider than their input, and more than a row."""
+    x, weight, *bias = traced.specs
+    classes, width = weight.shape
+    is_plain = all(each.shape == (classes,) for each in bias)
+    return classes in traced.more and is_plain and 1 < width < classes and x.numel > width
+
+
+def _has_many_parts(call: Call, traced: TracedCall) -> bool:
+    shape, dim = traced.specs[0].shape, call.arguments[1]
+    dim = dim[1] if isinstance(dim, tuple) else traced.values[-1]
+    return (
+        not isinstance(dim, int) or not -len(shape) <= dim < len(shape) or shape[dim] > MOST_PARTS
+    )
+
+
+def _gains_as_lookup(traced: TracedCall, outcome: Outcome) -> bool:
+    """A 16-bit table's gradient is summed in float32, which only many reads of each row repay."""
+    table, *others = traced.specs
+    if not outcome.flows[0] or table.dtype.itemsize > 2:
+        return True
+    return outcome.entry.name != "gather" and others[0].numel >= LEAST_READS * table.shape[0]
+
+
+def _reason_to_leave(call: Call, traced: TracedCall, graph: Graph) -> str | None:
     """It is empty if it is of no interest."""
-    # A lookup's gradient is a scatter, which only a loss's is simple enough to fuse.
-    if graph.has(Standalone) or (graph.has(Gathered) and call.name not in _LOSSES):
+    if graph.has(Opaque):
         return NO_KERNEL
+    if graph.has(Scanned) and any(size > LONGEST_SCAN for size in traced.specs[0].shape):
+        return "one program would scan each long row"
     if call.draws and "dropout" not in call.name:
         return "it draws PyTorch's own random numbers"
-    reads = any(isinstance(graph.nodes[n], Load) for n in graph.needed(graph.result_nodes))
+    nodes = [graph.nodes[n] for n in graph.needed(graph.result_nodes)]
+    if sum(isinstance(node, Gathered) for node in nodes) > MOST_GATHERS:
+        return "its windows are large"
+    reads = any(isinstance(node, Load) for node in nodes)
     return None if reads else ""  # a fill, which `backward` makes just before it walks the nodes
 
 
 def _refusal(graph: Calls, calls: Sequence[int]) -> str | None:
-    name = graph[calls[0]].outcome.entry.name
-    return None if len(calls) > 1 or any(word in name for word in _WORTH_ALONE) else ALONE
+    names = [graph[n].outcome.entry.name for n in calls if not graph[n].outcome.is_matmul]
+    is_worth_it = len(names) > 1 or any(word in name for name in names for word in _WORTH_ALONE)
+    return None if is_worth_it or (len(names) == 1 and _gains_by_matmuls(graph, calls)) else ALONE
+
+
+def _gains_by_matmuls(graph: Calls, calls: Sequence[int]) -> bool:
+    """A lone op does if it sums their gradients, or if it leaves backward less than its result."""
+    outcome, *matmuls = (graph[n].outcome for n in calls)
+    is_widened = outcome.results[0].dtype.itemsize > outcome.kinds[0].dtype.itemsize
+    return len(matmuls) > 1 or (bool(matmuls) and (is_widened or any(outcome.saves_input)))
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from .policy import model_policy
 UNAVAILABLE = "there is no GPU, or no C++ compiler"
 _STORED = "name", "reason", "vocabularies", "tally", "inner"
 _UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
+STEPS = "training_step", "validation_step", "test_step", "predict_step"  # as Lightning has them
 
 
 class Forward:
@@ -61,13 +62,15 @@ class Forward:
 
     def _install_protocols(self) -> None:
         vars(self.module).update(zip(_UNSTORED, (self.module_state, self.for_script), strict=True))
+        for name in (name for name in STEPS if hasattr(type(self.module), name)):
+            vars(self.module).setdefault(name, _Step(self, name))
 
     def remove(self) -> None:
         self.reason, self._call = "undone", None  # in case another has wrapped this
         self._take_out_of(vars(self.module))
 
     def _take_out_of(self, attributes: dict[str, Any]) -> None:
-        for name in (REPLICATE, *_UNSTORED):
+        for name in (REPLICATE, *_unstored(attributes)):
             attributes.pop(name, None)
         if attributes.get("forward") is self:
             del attributes["forward"]
@@ -79,7 +82,8 @@ class Forward:
         if not isinstance(state, dict):
             return state
         shallow = _ShallowState(state)
-        shallow.whole = {name: value for name, value in state.items() if name not in _UNSTORED}
+        unstored = _unstored(state)
+        shallow.whole = {name: value for name, value in state.items() if name not in unstored}
         self._take_out_of(shallow)
         return shallow
 
@@ -138,8 +142,30 @@ class Forward:
             return None
         place = new_place(policy, self.reason is not None, self.vocabularies)
         self.tally.counters.append((self.name, place.counts))
+        self.tally.kinds[self.name] = type(self.module).__name__
         self._call = place.module_caller()
         return self._call
+
+
+class _Step:
+    """Another way into a module, which a trainer takes in place of `forward`."""
+
+    def __init__(self, forward: Forward, name: str) -> None:
+        self._forward, self._name = forward, name
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self._forward.module
+        return getattr(type(module), self._name).__get__(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not (call := self._forward._call or self._forward._start()):
+            return self.__wrapped__(*args, **kwargs)
+        return call(self.__wrapped__, args, kwargs)
+
+
+def _unstored(attributes: dict[str, Any]) -> list[str]:
+    return [*_UNSTORED, *(name for name in STEPS if isinstance(attributes.get(name), _Step))]
 
 
 class _ShallowState(dict[str, Any]):

@@ -106,7 +106,13 @@ def _publish_forms(
     _publish(name, PointwiseOp(formula, reference, signature, False), accepts)
     name += "_"
     if in_place := getattr(torch.Tensor, name, None) or getattr(torch.ops.aten, name, None):
+        in_order = Signature(sorted(in_order.parameters.values(), key=_follows_input))
         _publish(name, PointwiseOp(formula, in_place, in_order, True), accepts)
+
+
+def _follows_input(parameter: Parameter) -> bool:
+    """In place, what is written comes first, though `polygamma` has its order before that."""
+    return parameter.name != "input"
 
 
 def _publish(name: str, op: PointwiseOp, accepts: Function | None) -> None:
@@ -142,7 +148,9 @@ def op_of(overload: OpOverload) -> PointwiseOp | None:
     if schema_of(overload).name not in _by_aten_name:
         return None
     formula, in_place = _by_aten_name[schema_of(overload).name]
-    names, parameters = iter(formula.parameters), []
+    own = formula.parameters.values()
+    names = (x.name for x in (sorted(own, key=_follows_input) if in_place else own))
+    parameters = []
     for argument in schema_of(overload).arguments:
         name = (
             "out" if argument.is_out else argument.name if argument.kwarg_only else next(names, "")

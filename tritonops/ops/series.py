@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import is_any, like
+from ..codegen.scalars import is_any, is_infinite, like
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
 
@@ -63,6 +63,16 @@ def _tail(x, end):
         rest += term * BERNOULLI[j - 1]
         term = term * ((x + 2 * j - 1) / end) * ((x + 2 * j) / end) / ((2 * j + 1) * (2 * j + 2))
     return tl.where(last == 0, 0, rest)
+
+
+@pointwise(torch.polygamma, promotion=INT_TO_FLOAT)
+def polygamma(n, input):
+    order, x = tl.broadcast(n.to(tl.float64), input.to(tl.float64))
+    total = digamma(x)
+    if is_any(order > 0):
+        factor = tl.where(order % 2 == 0, -1, 1) * libdevice.tgamma(order + 1)
+        total = factor * special_zeta(order + 1, x)
+    return total.to(input.dtype)
 
 
 @pointwise(special.ndtri, promotion=INT_TO_FLOAT)
@@ -141,3 +151,28 @@ def special_scaled_modified_bessel_k0(input):
 @pointwise(special.scaled_modified_bessel_k1, promotion=INT_TO_FLOAT)
 def special_scaled_modified_bessel_k1(input):
     return _bessel_k(input, 1, True)
+
+
+@pointwise(special.airy_ai, promotion=INT_TO_FLOAT)
+def special_airy_ai(input):
+    """Its power series from -7 to 2, an integral above that, and its asymptotic waves below."""
+    x = input.to(tl.float64)
+    even, odd = tl.zeros_like(x) + 0.3550280538878172, x * -0.2588194037928068  # Ai(0), x Ai'(0)
+    near = even + odd
+    for k in range(3, 100, 3):
+        even, odd = even * x * x * x / (k * (k - 1)), odd * x * x * x / (k * (k + 1))
+        near += even + odd
+    root = tl.sqrt(tl.abs(x))
+    phase, fourth = tl.abs(x) * root * 2 / 3, tl.sqrt(root)
+    area = tl.zeros_like(x) + 0.5
+    for k in range(1, 32):
+        u = k * like(x, 0.2)
+        area += libdevice.exp(-u * u) * libdevice.cos(u * u * u / (3 * root * fourth))
+    term, real, imaginary = tl.zeros_like(x) + 1, tl.zeros_like(x), tl.zeros_like(x)
+    for k in range(1, 25):  # times i each turn, which 24 turns undo
+        real, imaginary = -imaginary, real + term
+        term = term * ((6 * k - 5) * (6 * k - 1)) / (72 * k * phase)
+    waves = real * libdevice.cos(phase - PI / 4) - imaginary * libdevice.sin(phase - PI / 4)
+    far = tl.where(x > 0, area * 0.2 * libdevice.exp(-phase) / PI, waves / tl.sqrt(like(x, PI)))
+    value = tl.where((x < -7) | (x > 2), far / fourth, near)
+    return tl.where(is_infinite(x), float("nan"), value).to(input.dtype)

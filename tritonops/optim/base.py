@@ -57,7 +57,7 @@ class Optimizer(torch.optim.Optimizer):
         return ()
 
     def update(self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
-        """The new parameter, by elementwise PyTorch code. It replaces what changes in `state`.
+        """The new parameter, by plain PyTorch code. It replaces what changes in `state`.
 
         It is given float32 for narrower types, and runs once for many parameters.
         """

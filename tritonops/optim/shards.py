@@ -36,6 +36,12 @@ def require_whole(name: str, params: Sequence[Tensor]) -> None:
         )
 
 
+def is_part(param: Any) -> bool:
+    """Whether other processes have the rest of it, or it is several parameters in one."""
+    is_cut = hasattr(param, "device_mesh") and not all(x.is_replicate() for x in param.placements)
+    return is_cut or getattr(param, "_fsdp_flattened", False)
+
+
 def local(tensor: Any) -> Tensor:
     """This process's part of a DTensor, and a complex tensor's two parts."""
     own: Tensor = tensor.to_local() if hasattr(tensor, "device_mesh") else tensor

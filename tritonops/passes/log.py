@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from ..compat.dispatcher import OpOverload, TorchDispatchMode, pytree
+from ..compat.tracers import count_quotients
+from ..refusals import require
 from ..runtime.plan import Values
 from ..runtime.torch_state import is_composite, unobserved
 from .decompositions import decompositions
@@ -57,7 +59,8 @@ class Log(Decomposing):
             self.nodes[id(value)] = node
         elif isinstance(value, list | tuple):
             for n, item in enumerate(value):
-                self._bind(self.graph.call_function(operator.getitem, (node, n)), item)
+                if item is not None:
+                    self._bind(self.graph.call_function(operator.getitem, (node, n)), item)
         return node
 
     def _node(self, value: object) -> object:
@@ -80,6 +83,9 @@ class Log(Decomposing):
 
     def call(self, func: OpOverload, args: Values, kwargs: Keywords) -> object:
         result = func(*args, **kwargs)
+        # As in a partition into windows. SymPy would go on to take minutes over them.
+        sizes = result.shape if self.sizes and isinstance(result, Tensor) else ()
+        require(all(count_quotients(size) < 2 for size in sizes), "a product of quotients")
         if func is aten.lift_fresh.default:  # what `torch.tensor` makes
             with unobserved():
                 numbers = args[0].flatten().tolist()

@@ -90,6 +90,19 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: object
     return aten.copy(x, _uniform(x, x.dtype) * (high - low) + low)
 
 
+def _above_zero(like: Tensor) -> Tensor:
+    """Uniform in (0, 1], for a logarithm."""
+    return 1 - _uniform(like, torch.promote_types(like.dtype, torch.float32))
+
+
+def normal(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: object = None) -> Tensor:
+    """By Box and Muller's method."""
+    if generator is not None or not x.is_floating_point() or std < 0:
+        return NotImplemented
+    radius, turn = (-2 * _above_zero(x).log()).sqrt(), 2 * math.pi * (_above_zero(x) - 0.5)
+    return aten.copy(x, radius * turn.cos() * std + mean)
+
+
 def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: object = None) -> Tensor:
     chance = x if p is None else p
     if generator is not None or not (isinstance(chance, Tensor) or 0 <= chance <= 1):
@@ -119,6 +132,10 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., object]] = {
     aten.uniform_.default: in_place(uniform),
     aten.rand_like.default: lambda x, **options: uniform(torch.empty_like(x, **options)),
     aten.rand.default: lambda size, **options: uniform(torch.empty(size, **options)),
+    aten.normal_functional.default: normal,
+    aten.normal_.default: in_place(normal),
+    aten.randn_like.default: lambda x, **options: normal(torch.empty_like(x, **options)),
+    aten.randn.default: lambda size, **options: normal(torch.empty(size, **options)),
     **dict.fromkeys([aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor], bernoulli),
     **dict.fromkeys([aten.bernoulli_.float, aten.bernoulli_.Tensor], in_place(bernoulli, 0.5)),
     aten.native_dropout.default: native_dropout,

@@ -28,7 +28,7 @@ from .lowering import Lowering, NotFusable
 from .symbols import Sizes, Symbols, example_size
 from .tape import Cut, Tape
 
-RESULT = -1  # as the last of `wanted`, it asks for the first result too
+RESULT = -1  # at the end of `wanted`, each asks for one of the results too
 
 
 class NoKernel(Unsupported):
@@ -210,7 +210,7 @@ def _play(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
     with log:
         log.is_backward, log.function = True, "backward"
         outputs = list(gradients(results, grads, wanted, create_graph=False))
-    outputs += results[:1] if RESULT in request.wanted else []
+    outputs += results[: request.wanted.count(RESULT)]
     return [None if x is None else log.nodes[id(x)] for x in outputs + results]
 
 

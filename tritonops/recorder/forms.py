@@ -1,7 +1,7 @@
 """What stands for an ATen op on a tape, where the op itself will not do."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,19 +9,28 @@ from torch import Tensor
 
 from ..compat.dispatcher import OpOverload
 from ..passes import randomness
-from ..passes.checks import checked_index
+from ..passes.decompositions import RESTATED
 from ..passes.log import Decomposing
+from ..passes.tape import Argument
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
 
 
 @functools.cache
-def form_of(op: OpOverload, writes: bool, draws: bool) -> Function:
+def form_of(op: OpOverload, writes: bool, draws: bool, is_traced: bool) -> Function:
+    """If it is not to be traced, only its results' layouts and its errors matter."""
     function: Function = randomness.dropout if draws and op is aten.dropout.default else op
-    function = _one_hot if op is aten.one_hot.default else function
+    function = RESTATED.get(op, function) if is_traced else function
     function = _on_a_copy(function) if writes else function
     return _keyed(function) if draws else function
+
+
+def updated_by(op: OpOverload, arguments: Mapping[str, Argument]) -> tuple[str, ...]:
+    """The names of those that a call writes, though its schema does not say so."""
+    is_training = (None, True) in (arguments.get("training"), arguments.get("use_input_stats"))
+    has_statistics = op in (aten.batch_norm.default, aten.instance_norm.default)
+    return ("running_mean", "running_var") if is_training and has_statistics else ()
 
 
 def _on_a_copy(function: Function) -> Function:
@@ -36,11 +45,6 @@ def _keyed(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return keyed
-
-
-def _one_hot(index: Tensor, classes: int) -> Tensor:
-    """With the assertion that PyTorch leaves out when it runs on fake tensors."""
-    return torch.nn.functional.one_hot(checked_index(index, classes), classes)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:

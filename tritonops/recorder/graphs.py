@@ -18,6 +18,13 @@ class Held(enum.IntEnum):
     BY_NODE = 2  # its tensor is gone, but something may look at its gradient
 
 
+class Demand(NamedTuple):
+    """Why a graph with a head runs."""
+
+    operands: Sequence[int] = ()  # whose memory is wanted
+    reader: str = ""  # the op that wants it, if it is one
+
+
 class Recorded(NamedTuple):
     outcome: Outcome
     inputs: tuple[int, ...]
@@ -34,13 +41,14 @@ class Calls:
         specs: Sequence[TensorSpec],
         scalars: Sequence[float],
         held: Sequence[int] = (),
+        demand: Demand = Demand(),  # noqa: B008
     ) -> None:
         counts = (len(outcome.entry.literals) for outcome, _, _ in calls)
         ranges = itertools.starmap(
             range, itertools.pairwise(itertools.accumulate(counts, initial=0))
         )
         self.calls = [Recorded(*call, own) for call, own in zip(calls, ranges, strict=True)]
-        self.specs, self.scalars, self.held = specs, scalars, held
+        self.specs, self.scalars, self.held, self.demand = specs, scalars, held, demand
         self.makers = {x: n for n, call in enumerate(self.calls) for x in call.results}
         self.traced = Traced((*specs, *scalars))
         self.guarded: Sequence[TensorSpec] = self.traced.values[: len(specs)]
@@ -81,8 +89,14 @@ class Calls:
 
     def overwritten(self, operand: int) -> int | None:
         """The input whose memory the caller's tensor for this operand has, if any."""
-        first = operand
-        while first in self.makers and self[self.makers[first]].outcome.writes:
-            first = self[self.makers[first]].inputs[0]
+        first = self.first_in_its_memory(operand)
         is_in_place = first not in self.makers and self.held[operand] == Held.BY_TENSOR
         return first if is_in_place else None
+
+    def first_in_its_memory(self, operand: int) -> int:
+        while operand in self.makers:
+            outcome, inputs, results, _ = self[self.makers[operand]]
+            if (place := outcome.overwritten_by(results.index(operand))) is None:
+                break
+            operand = inputs[place]
+        return operand

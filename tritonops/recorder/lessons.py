@@ -14,7 +14,7 @@ from ..dispatch.sized import Traced
 from ..ir.tensors import TensorSpec
 from ..passes.fakes import faking
 from ..passes.symbols import Sizes, Symbols, expression_of
-from ..passes.tape import Argument, State, tensors_of
+from ..passes.tape import Argument, State
 from ..runtime.device import device_type
 from ..runtime.plan import Values
 from ..sizes import SizeProgram
@@ -33,6 +33,14 @@ class Action(enum.IntEnum):
     DEFER = 5
 
 
+class Joins(enum.IntEnum):
+    """What a call must read, to be worth deferring."""
+
+    ANYTHING = 0
+    A_GRAPH = 1
+    LOGITS = 2  # a graph with a head in it
+
+
 class Lesson(NamedTuple):
     """It holds for the calls that pass its program's guards. That gives the results' layouts."""
 
@@ -40,8 +48,10 @@ class Lesson(NamedTuple):
     sizes: SizeProgram
     label: int = 0  # for the report, if PyTorch makes the call
     outcome: Outcome | None = None
-    only_follows: bool = False  # it is not worth a graph, and only joins one
-    always_follows: bool = False  # that holds of every call of this op, in its first argument
+    joins: Joins = Joins.ANYTHING
+    always_follows: bool = False  # every call of this op needs a graph, in its first argument
+    casts_weights: bool = False  # by autocast's cache, before it is recorded
+    label_if_apart: int = 0  # if it is made in other surroundings than its scope's
 
 
 def call_of(name: str, overload: str, given: Sequence[object], state: Values) -> Call:
@@ -50,6 +60,8 @@ def call_of(name: str, overload: str, given: Sequence[object], state: Values) ->
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     has_gradients, on_cpu, on_gpu, default_dtype = state
     autocast = on_cpu if device_type() == "cpu" else on_gpu
+    if op.is_view and not has_gradients:  # it would require a gradient, and have no node
+        given = [x.detached() if isinstance(x, TensorSpec) else x for x in given]
     return Call.of(op, given, State(has_gradients, autocast, default_dtype))
 
 
@@ -81,19 +93,19 @@ class TracedCall:
         self.sizes.pin_inputs()
         return Lesson(action, self.sizes, label)
 
-    def taking(self, outcome: Outcome, layouts: list[int], only_follows: bool = False) -> Lesson:
+    def taking(self, outcome: Outcome, layouts: list[int], joins: Joins = Joins.ANYTHING) -> Lesson:
         """Symbols cost more than sizes do, so they are for a call that is seen at two sizes."""
         own = self.call.specs, [x for x in self.call.scalars if type(x) is int]
         first = _first_sizes.get(outcome) or _first_sizes.keep(outcome, own)
         general = self._general(outcome, layouts) if own != first else None
         if general is None:
             self._traced.pin_integers()
-        if "range" in self.call.name:  # whose floats give its size
+        if "range" in self.call.name or "upsample" in self.call.name:  # whose floats give its size
             self.sizes.pin_inputs()
         for number in layouts if general is None else general:
             self.sizes.give(number)
         action = Action.DEFER if outcome.same < 0 else Action.RETURN_INPUT
-        return Lesson(action, self.sizes, 0, outcome.interned(), only_follows)
+        return Lesson(action, self.sizes, 0, outcome.interned(), joins)
 
     def _general(self, outcome: Outcome, layouts: list[int]) -> Values | None:
         values, known = self.call.specs + self.call.scalars, _formulas.get(outcome, [])
@@ -110,8 +122,7 @@ class TracedCall:
         symbols, count = Symbols(self.call.specs + self.call.scalars), len(self.call.specs)
         with contextlib.suppress(Exception), faking(symbols.environment):
             fakes = [spec.empty() for spec in symbols.values[:count]]
-            returned = self.call.entry()(fakes, iter(symbols.values[count:]))
-            results = tensors_of(returned)
+            returned, results = self.call.played(fakes, symbols.values[count:])
             same = next((n for n, fake in enumerate(fakes) if fake is returned), -1)
             is_view = bool(fakes) and storage_of(results[0]) == storage_of(fakes[0])
             if (same, is_view, len(results)) == (

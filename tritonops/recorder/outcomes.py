@@ -22,7 +22,7 @@ from ..passes.tape import Argument, Entry, Kind, State, Tape, tensors_of
 from ..passes.tracing import Request, trace_once
 from ..refusals import Unsupported
 from ..runtime.plan import Values
-from .forms import form_of
+from .forms import form_of, updated_by
 
 _serials = itertools.count()
 _known: Bounded["Outcome"] = Bounded(16_384)
@@ -68,9 +68,21 @@ class Call(NamedTuple):
     def draws(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
 
-    def entry(self, has_key: bool = False) -> Entry:
-        """With no key, a random op is PyTorch's own, which is all that fake tensors need."""
-        function = form_of(self.op, self.writes, has_key)
+    @property
+    def updates(self) -> tuple[int, ...]:
+        """The inputs that it writes with no word in its schema, and no change of version."""
+        names = (argument.name for argument in schema_of(self.op).arguments)
+        given = dict(zip(names, self.arguments, strict=True))
+        return tuple(x for name in updated_by(self.op, given) if isinstance(x := given[name], int))
+
+    def played(self, fakes: Sequence[Tensor], scalars: Values) -> tuple[object, list[Tensor]]:
+        """What PyTorch's own op returns, and its results, which end in the inputs' updates."""
+        returned = self.entry(is_traced=False)(fakes, iter(scalars))
+        return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]
+
+    def entry(self, is_traced: bool) -> Entry:
+        has_key = is_traced and self.draws
+        function = form_of(self.op, self.writes, has_key, is_traced)
         keys = (len(self.specs), len(self.specs) + 1) if has_key else ()
         keywords = tuple(x.name for x in schema_of(self.op).arguments if x.kwarg_only)
         literals = (None,) * len(self.scalars)
@@ -98,16 +110,23 @@ class Outcome:
     is_view: bool  # of its first input
     creation: int
     writes: bool  # its first input
+    updates: tuple[int, ...]  # the inputs that its last results overwrite
     draws: bool
     flows: tuple[bool, ...]  # for each input, whether a gradient does
     saves_input: tuple[bool, ...]  # for backward, when PyTorch runs it
     saves_result: tuple[bool, ...]
     saves: bool  # anything at all
     is_head: bool = False  # a matmul that makes logits
-    is_cast: bool = False
+    is_matmul: bool = False  # any other
+    is_lookup: bool = False  # in its first input
     reduces: bool = False
     is_pointwise: bool = False
     serial: int = field(default=-1, compare=False)
+
+    def overwritten_by(self, result: int) -> int | None:
+        """The place of the input whose memory a result takes."""
+        place = result - len(self.results) + len(self.updates)
+        return self.updates[place] if place >= 0 else 0 if self.writes else None
 
     def interned(self) -> "Outcome":
         return _known.get(self) or _known.keep(
@@ -129,9 +148,9 @@ def outcome_of(call: Call) -> tuple[Outcome, list[int]]:
         fakes = [spec.empty(spec.requires_grad) for spec in call.specs]
         kept: list[Tensor] = []  # so that no two storages have one address
         with saved_tensors_hooks(kept.append, lambda _: kept[0]):
-            returned = call.entry()(fakes, iter(call.scalars))
+            returned, results = call.played(fakes, call.scalars)
         saved = {*map(storage_of, kept)}
-        results, storages = tensors_of(returned), list(map(storage_of, fakes))
+        storages = list(map(storage_of, fakes))
         same = next((n for n, fake in enumerate(fakes) if fake is returned), -1)
         shared = [storage_of(x) in storages for x in results]
         is_view = bool(results) and {*map(storage_of, results)} == {*storages[:1]}
@@ -148,21 +167,21 @@ def outcome_of(call: Call) -> tuple[Outcome, list[int]]:
     specs, is_single = call.specs + keys, len(schema_of(call.op).returns) == 1
     outcome = Outcome(
         call.op,
-        call.entry(has_key=bool(keys)),
+        call.entry(is_traced=bool(results)),
         tuple(map(Kind.of, specs)),
         tuple(len(spec.shape) for spec in specs),
         tuple(ResultKind(x.dtype, x.device, x.ndim, x.requires_grad) for x in results),
-        tuple(map(_length, [returned] if is_single else returned or ())),
+        tuple(map(_length, [returned] if is_single else cast(Values, returned or ()))),
         same,
         is_view,
         creation,
         call.writes,
+        call.updates,
         bool(keys),
         (*flows, *[False] * len(keys)),
         (*(storage in saved for storage in storages), *[True] * len(keys)),
         saves_result,
         bool(saved),
-        is_cast=call.name in ("to", "_to_copy"),
     )
     return outcome, layouts_of(results, is_view)
 

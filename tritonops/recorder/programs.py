@@ -1,6 +1,7 @@
 """How to run a graph: which calls share kernels, which PyTorch makes, and which go unmade."""
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ..refusals import Unsupported
 from ..report import label_of
 from ..sizes import SizeProgram
 from .graphs import Calls
-from .saving import read_by_backward
+from .saving import read_by_backward, worth_storing
 from .stages import Derivative, saved_by, stages_of
 from .tapes import Piece, Tapes
 
@@ -23,7 +24,7 @@ class StepKind(enum.IntEnum):
     REPLAY = 0  # PyTorch makes the calls
     FILL_VIEW = 1  # for its memory alone, since the region before it gives its gradient
     REGION = 2
-    PYTHON = 3  # a function gives its one result
+    PYTHON = 3  # a function gives their results
 
 
 class Step(NamedTuple):
@@ -34,21 +35,29 @@ class Step(NamedTuple):
     inputs: Sequence[int] = ()
     scalars: Sequence[int] = ()
     results: Sequence[int] = ()
-    stored: Sequence[int] = ()  # the first results. The others are views
+    stored: Sequence[
+        int
+    ] = ()  # the first results: the others are views. A function gets their specs
     targets: Sequence[int] = ()  # for each of those, the place of the input that it overwrites
     kernels: Kernels | None = None
     derivative: Derivative | None = None
-    function: Callable[..., Tensor] | None = None
+    function: Callable[..., Sequence[Tensor]] | None = None
+    dead: Sequence[int] = ()  # what nothing reads or holds after it
 
 
 class Program(NamedTuple):
-    sizes: SizeProgram  # which gives the bytes that are saved
+    sizes: (
+        SizeProgram  # which gives the bytes that are saved, and those that lingering logits spare
+    )
     steps: Sequence[Step]
     labels: Sequence[tuple[int, int, int]]  # a call, its label, and that if it finds no plan
 
 
 class ProgramBuilder:
-    """`refusal` says why some calls that could be fused should not be, if there is a reason."""
+    """`refusal` says why some calls that could be fused should not be, if there is a reason.
+
+    With one, as in a model, a region may also store what eager saves, to save less itself.
+    """
 
     def __init__(
         self,
@@ -58,15 +67,29 @@ class ProgramBuilder:
     ) -> None:
         self.graph, self.tapes, self.refusal = graph, tapes, refusal
         self.done, self.wanted = graph.inputs, graph.held_operands
+        self.lingering: list[int] = []  # held, and left for a later run
         self.steps: list[Step] = []
         self.labels: dict[int, tuple[int, int]] = {}
-        self.bytes_saved = 0
+        self.bytes_saved = self.bytes_spared = 0
 
     def finish(self) -> Program:
         self.make(self.wanted)
         sizes = self.graph.traced.sizes
-        sizes.give(self.bytes_saved)
-        return Program(sizes, self.steps, [(n, *pair) for n, pair in self.labels.items()])
+        sizes.give(self.bytes_saved), sizes.give(self.bytes_spared)
+        labels = [(n, *pair) for n, pair in self.labels.items()]
+        return Program(sizes, self._freeing(self.steps), labels)
+
+    def _freeing(self, steps: list[Step]) -> list[Step]:
+        """A graph may span a layer, whose intermediates would otherwise all be alive at once."""
+        graph, freeing = self.graph, list[Step]()
+        alive = {*graph.held_operands, *graph.inputs}
+        alive.update(x for n in self.pending(self.lingering) for x in graph[n].inputs)
+        for step in reversed(steps):
+            touched = {*step.inputs, *(x for n in step.calls for x in graph[n].inputs)}
+            is_last = step.kind != StepKind.FILL_VIEW  # which its region may yet have to replay
+            freeing.append(step._replace(dead=sorted(touched - alive)) if is_last else step)
+            alive |= touched if is_last else set()
+        return freeing[::-1]
 
     def pending(self, operands: Iterable[int]) -> list[int]:
         return self.graph.ancestors(operands, self.done)
@@ -74,7 +97,8 @@ class ProgramBuilder:
     def make(self, operands: Iterable[int]) -> None:
         """In one region, which stores whatever else of its calls is held, or read later."""
         graph, calls = self.graph, self.pending(operands)
-        later = {x for n in self.pending(self.wanted) if n not in calls for x in graph[n].inputs}
+        others = (n for n in self.pending(self.wanted + self.lingering) if n not in calls)
+        later = {x for n in others for x in graph[n].inputs}
         made = [x for n in calls for x in graph[n].results if x not in self.done]
         needed = [x for x in made if graph.held[x] or x in later]
         sources = dict.fromkeys(graph.behind_views(x, self.done) for x in needed)
@@ -93,9 +117,10 @@ class ProgramBuilder:
         self.label(calls, reason)
 
     def label(self, calls: Iterable[int], reason: str = "") -> None:
-        for n in (n for n in calls if not self.graph[n].outcome.is_view):
-            name = self.graph[n].outcome.entry.name
-            self.labels[n] = label_of(name, reason), label_of(name, NO_PLAN)
+        for n in calls:
+            if not (outcome := self.graph[n].outcome).is_view and not outcome.is_matmul:
+                name = outcome.entry.name
+                self.labels[n] = label_of(name, reason), label_of(name, NO_PLAN)
 
     def _fuse(self, computed: list[int], stored: list[int], views: list[int]) -> None:
         graph = self.graph
@@ -105,28 +130,37 @@ class ProgramBuilder:
         # The gradient of what reads a held view must not pass it by.
         viewed = [x for n in views for x in graph[n].results]
         read = {x for n in computed for x in graph[n].inputs if graph.specs[x].requires_grad}
-        own_views = views if any(graph.held[x] and x in read for x in viewed) else []
+        is_read = any(graph.held[x] and x in read for x in viewed)
+        # The gradients of parts are then joined in the layout that the region wants.
+        is_split = any(
+            sum(graph.specs[x].requires_grad for x in graph[n].results) > 1 for n in views
+        )
+        own_views = views if is_read or (is_split and self.refusal) else []
+        spares = worth_storing(graph, computed, stored) if self.refusal else []
+        stored = stored + spares
         calls, results = sorted({*computed, *own_views}), stored + viewed * bool(own_views)
-        piece = self.tapes.piece(graph, calls, results)
+        piece = self.tapes.piece(graph, calls, results, spares=spares)
         self._guard(piece, piece.op.plans.trace(piece.specs(graph)))
         inputs = [graph.overwritten(x) for x in stored]
         targets = [-1 if x is None else piece.inputs.index(x) for x in inputs]
-        derivative = self._derivative(piece, len(stored), targets)
-        parts = (
-            piece.inputs,
-            piece.scalars,
-            results,
-            stored,
-            targets,
-            piece.op.forward_kernels,
-            derivative,
-        )
-        self.steps += [Step(StepKind.REGION, calls, *parts)]
+        derivative = self._derivative(piece, len(stored), spares, targets)
+        parts = piece.inputs, piece.scalars, results, stored, targets
+        self.steps += [Step(StepKind.REGION, calls, *parts, piece.op.forward_kernels, derivative)]
         self.steps += [Step(StepKind.FILL_VIEW, [n]) for n in own_views]
-        self.done.update(results)
+        self.done.update(x for x in results if x not in spares)
         self.label(working)
-        apart = [x for n in working for x in (*graph[n].inputs, *graph[n].results)]
-        self.bytes_saved += self.bytes_of(apart) - self.bytes_of([*piece.inputs, *stored])
+        self.bytes_saved += self._bytes_saved_by(working, stored)
+
+    def _bytes_saved_by(self, calls: Sequence[int], stored: Sequence[int]) -> int:
+        """Matmuls move the same either way, so what they read counts as stored."""
+        graph = self.graph
+        matmuls = [graph[n] for n in calls if graph[n].outcome.is_matmul]
+        fused = [graph[n] for n in calls if not graph[n].outcome.is_matmul]
+        made = {x for call in fused for x in call.results}
+        read = {graph.behind_views(x, self.done) for call in fused for x in call.inputs} - made
+        written = {*stored, *(graph.behind_views(x) for call in matmuls for x in call.inputs)}
+        apart = [x for call in fused for x in (*call.inputs, *call.results)]
+        return self.bytes_of(apart) - self.bytes_of([*read, *written & made])
 
     def bytes_of(self, operands: Iterable[int]) -> int:
         return sum(self.graph.guarded[x].distinct_bytes for x in operands)
@@ -137,9 +171,11 @@ class ProgramBuilder:
         for n in trace.pinned:
             self.graph.pin_scalar(piece.scalars[n - len(piece.inputs)])
 
-    def _derivative(self, piece: Piece, stored: int, targets: Sequence[int]) -> Derivative | None:
+    def _derivative(
+        self, piece: Piece, stored: int, spares: Sequence[int], targets: Sequence[int]
+    ) -> Derivative | None:
         graph, op, count = self.graph, piece.op, len(piece.inputs)
-        if not (stages := stages_of(graph, piece)):
+        if not (stages := stages_of(graph, piece, spares)):
             return None
         operands = [*piece.inputs, *piece.results]
         try:
@@ -153,9 +189,13 @@ class ProgramBuilder:
             costs |= {n: 3 * costs[n] for n in targets if n >= 0}  # it would have to be copied
             read, kernels = read_by_backward(trace.graph, count, costs), op.backward_kernels
         values = {x: n for n, x in enumerate(operands)}
-        # What eager saves for one stage may change freely while only another goes backward.
-        calls = piece.calls if len(stages) == 1 else ()
-        by_eager = {values[x] for n in calls for x in saved_by(graph, n, values)}
-        return Derivative(
-            stages, sorted(read & by_eager), sorted(read - by_eager), kernels, op.pull_back
-        )
+        by_eager = {values[x] for n in piece.calls for x in saved_by(graph, n, values)}
+        if len(stages) == 1:
+            saved, weights = read & by_eager, set[int]()
+        else:  # what eager saves for one stage may change freely while only another goes backward
+            readers = Counter(x for n in piece.calls for x in graph[n].inputs)
+            matmuls = (graph[n] for n in piece.calls if graph[n].outcome.is_matmul)
+            own = {x for call in matmuls for x in call.inputs if x in piece.inputs}
+            saved, weights = set(), read & by_eager & {values[x] for x in own if readers[x] == 1}
+        borrowed = sorted(read - saved - weights)
+        return Derivative(stages, sorted(saved), borrowed, sorted(weights), kernels, op.pull_back)

@@ -1,9 +1,41 @@
 """Which of a region's inputs and results its backward pass reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..ir.graph import Graph, Load, Opaque
-from ..schedule.ties import compared_extremes
+from ..ir.ties import compared_extremes
+from .graphs import Calls
+
+
+def worth_storing(graph: Calls, calls: Sequence[int], stored: Sequence[int]) -> list[int]:
+    """Those of a region's intermediates that eager saves, and that are less than their sources.
+
+    So an activation after an adapter's sum saves the sum. This only chooses, and so guards nothing.
+    """
+    made = {x for n in calls for x in graph[n].results}
+    outside = set(range(len(graph.specs))) - made
+    saved = [
+        graph.behind_views(x, outside)
+        for outcome, inputs, results, _ in map(graph.__getitem__, calls)
+        for x, is_saved in zip(
+            (*inputs, *results), (*outcome.saves_input, *outcome.saves_result), strict=True
+        )
+        if is_saved
+    ]
+
+    def cost(starts: Sequence[int]) -> int:
+        ends = {*outside, *starts}
+        read = {*saved, *(x for n in graph.ancestors(saved, ends) for x in graph[n].inputs)}
+        return sum(graph.specs[x].distinct_bytes for x in read & ends)
+
+    chosen, spares = list[int](), list[int]()
+    for x in [*stored, *sorted(made.intersection(saved).difference(stored))]:
+        # A new one costs a write, and must repay half of that.
+        extra = 0 if x in stored else graph.specs[x].distinct_bytes // 2
+        if cost([*chosen, x]) + extra < cost(chosen):
+            chosen.append(x)
+            spares += [x] if extra else []
+    return spares
 
 
 def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set[int]:
@@ -13,9 +45,7 @@ def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set
     numbered on from those, of each result that is stored.
     """
     # Forward keeps its matmuls' results. Ties must be found among values that are computed alike.
-    kept = {
-        n for n in graph.costly if isinstance(graph.nodes[n], Opaque) and n <= max(graph.recomputed)
-    }
+    kept = {n for n in graph.needed(graph.recomputed) if isinstance(graph.nodes[n], Opaque)}
     compared = compared_extremes(graph)
 
     def read(results: set[int]) -> set[int]:
@@ -27,6 +57,9 @@ def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set
     best = read(chosen := set[int]())
     for n in (n for n in costs if n >= inputs and graph.recomputed[n - inputs] not in compared):
         other = read(chosen | {n})
-        if sum(map(costs.__getitem__, other)) < sum(map(costs.__getitem__, best)):
+        gain = sum(map(costs.__getitem__, best)) - sum(map(costs.__getitem__, other))
+        if gain > 0 or (
+            gain == 0 and n in other and graph.has(Opaque)
+        ):  # which need not be rewritten
             chosen, best = chosen | {n}, other
     return best

@@ -3,7 +3,7 @@
 A region's *values* are its inputs and then its results. The results of one call are a *stage*.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from ..dispatch.sized import Kernels, Results
@@ -13,12 +13,19 @@ from .tape_op import Connect
 from .tapes import Piece
 
 
+class Check(NamedTuple):
+    """A value that eager would have saved, and that must not change if one of `ends` is wanted."""
+
+    value: int
+    ends: Sequence[int]
+
+
 class Stage(NamedTuple):
     own: list[int]
     inputs: list[int]  # that its gradient flows to without passing another stage
     earlier: list[int]  # the same, of other stages' results
     below: list[int]  # all that it flows to
-    checked: Sequence[int] = ()  # what eager would have saved for it, and so must not change
+    checks: Sequence[Check] = ()
     saves: bool = True  # anything, in eager, so that a second backward pass is an error
 
 
@@ -26,12 +33,15 @@ class Derivative(NamedTuple):
     stages: Sequence[Stage]
     saved: Sequence[int]  # the values that backward reads, and that eager saves too
     borrowed: Sequence[int]  # those that it does not, so that the user is free to change them
+    weights: Sequence[int]  # those that eager saves, and that only their stages check
     kernels: Kernels | None
     pull_back: Callable[[Values, Sequence[int], Connect], Results]
 
 
-def stages_of(graph: Calls, piece: Piece) -> list[Stage]:
-    values = {x: n for n, x in reversed(list(enumerate([*piece.inputs, *piece.results])))}
+def stages_of(graph: Calls, piece: Piece, spares: Container[int] = ()) -> list[Stage]:
+    """`spares` are results that are stored only for backward, and that nothing points at."""
+    numbered = reversed(list(enumerate([*piece.inputs, *piece.results])))
+    values = {x: n for n, x in numbered if x not in spares}
     stages, below = list[Stage](), dict[int, set[int]]()
     for n in piece.calls:
         own = [values[x] for x in graph[n].results if x in values and graph.specs[x].requires_grad]
@@ -41,14 +51,18 @@ def stages_of(graph: Calls, piece: Piece) -> list[Stage]:
         direct = sorted(values[x] for x in ends)
         reach = {*direct}.union(*(below.get(value, ()) for value in direct))
         below |= dict.fromkeys(own, reach)
-        checked = {values[x] for call in calls for x in saved_by(graph, call, values)}
+        checks = [
+            Check(values[x], [values[end] for end in _until(graph, call, values)[1]])
+            for call in sorted(calls)
+            for x in saved_by(graph, call, values)
+        ]
         stages.append(
             Stage(
                 own,
                 [value for value in direct if value < len(piece.inputs)],
                 [value for value in direct if value >= len(piece.inputs)],
                 sorted(reach),
-                sorted(checked),
+                checks,
                 any(graph[call].outcome.saves for call in calls),
             )
         )

@@ -59,6 +59,9 @@ class TapeOp(Op):
         count, grads = len(tape.kinds), given[tape.count :][: len(tape.results)]
         saved = given[tape.count + len(grads) :][: len(grads)]
 
+        assert extension.module
+        twins = extension.module.Twins()
+
         def joined(n: int, x: Tensor) -> Tensor:
             # A view, so that gradients stop there, and the tensor's own hooks do not run twice.
             return connect(n, x).view_as(x) if n in wanted else connect(n, x)
@@ -66,7 +69,10 @@ class TapeOp(Op):
         def stand_in(n: int, x: Tensor) -> Tensor:
             if saved[n] is not None:  # then it was recomputed from inputs that were not saved
                 x.data.copy_(saved[n].data)
-            return joined(count + n, x.detach()) if count + n in wanted else x
+            if count + n in wanted:
+                return joined(count + n, x.detach())
+            twins.add(x, connect(count + n, x.detach()))
+            return x
 
         with torch.enable_grad():
             inputs = [joined(n, _or_zeros(x)) for n, x in enumerate(given[:count])]
@@ -75,7 +81,9 @@ class TapeOp(Op):
             ]
             results, _ = tape.play((*inputs, *given[count : tape.count]), cuts)
         every = [*inputs, *results]
-        return tuple(gradients(results, grads, [every[n] for n in wanted], is_differentiated))
+        found = gradients(results, grads, [every[n] for n in wanted], is_differentiated)
+        twins.redirect(found)
+        return tuple(found)
 
 
 def _or_zeros(value: Tensor | TensorSpec) -> Tensor:

@@ -46,9 +46,14 @@ class Tapes:
         self._ops: Bounded[tuple[Values, TapeOp]] = Bounded()  # with the literals of each
 
     def piece(
-        self, graph: Calls, calls: Sequence[int], results: Sequence[int], first: Sequence[int] = ()
+        self,
+        graph: Calls,
+        calls: Sequence[int],
+        results: Sequence[int],
+        first: Sequence[int] = (),
+        spares: Sequence[int] = (),
     ) -> Piece:
-        """Its inputs begin with the `first`."""
+        """Its inputs begin with the `first`. No gradient comes to the results that are `spares`."""
         made = [x for n in calls for x in graph[n].results]
         read = (*first, *(x for n in calls for x in graph[n].inputs), *results)
         inputs = [x for x in dict.fromkeys(read) if x not in made]
@@ -61,8 +66,8 @@ class Tapes:
             tuple(places[x] for x in results),
             [k for n in calls for k in graph[n].scalars],
         )
-        differentiable = tuple(graph.specs[x].requires_grad for x in results)
-        key = *entries, kinds, ends, tuple(len(graph[n].results) for n in calls)
+        differentiable = tuple(graph.specs[x].requires_grad and x not in spares for x in results)
+        key = *entries, kinds, ends, differentiable, tuple(len(graph[n].results) for n in calls)
         known, op = self._ops.get(key) or (tuple(self._guesses(graph, calls)), None)
         given = (graph.scalars[n] for n in scalars)
         literals = tuple(

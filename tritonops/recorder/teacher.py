@@ -9,7 +9,7 @@ from ..runtime.device import device_type
 from ..runtime.plan import Values
 from ..runtime.torch_state import is_composite
 from ..sizes import SizeProgram
-from .graphs import Calls, Described
+from .graphs import Calls, Demand, Described
 from .lessons import Action, Lesson, TracedCall, call_of, is_question, is_recordable
 from .outcomes import Aliases, Call, Outcome, outcome_of
 from .programs import Program
@@ -82,8 +82,11 @@ class Teacher:
         specs: Sequence[TensorSpec],
         scalars: Values,
         held: Sequence[int],
+        asked: Sequence[int],
+        reader: str,
     ) -> Program:
-        return self.program_of(Calls(calls, specs, scalars, held))
+        demand = Demand(asked, reader.rpartition("::")[2])
+        return self.program_of(Calls(calls, specs, scalars, held, demand))
 
     def program_of(self, graph: Calls) -> Program:
         raise NotImplementedError
@@ -98,7 +101,7 @@ class Teacher:
     ) -> Captured:
         graph = Calls(calls, specs, scalars)
         piece = self.tapes.piece(graph, graph.ancestors(results), results, range(arguments))
-        graph.traced.sizes.give(0)
+        graph.traced.sizes.give(0), graph.traced.sizes.give(0)  # as a program gives its bytes
         parts = piece.inputs, piece.scalars, stages_of(graph, piece)
         return Captured(graph.traced.sizes, piece.op, *parts)
 

@@ -33,6 +33,7 @@ def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
     }
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
+        options["maxnreg"] = variant.registers
     source = triton.compiler.ASTSource(kernel, signature, {}, attributes)
     try:
         return triton.compile(source, target=target, options=options)

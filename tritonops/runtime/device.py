@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 
 from ..compat.jit import INTERPRETED, is_default_driver
+from ..ir.tiles import GpuSizes
 
 drivers = triton.runtime.driver
 
@@ -35,8 +36,14 @@ def selected(index: int) -> AbstractContextManager[Any]:
     return drivers.active.get_device_interface().device(index)  # type: ignore[no-any-return]
 
 
-def warp_size(device: torch.device) -> int:
-    return 32 if INTERPRETED else int(target_of(device).warp_size)
+def sizes_of(device: torch.device) -> GpuSizes:
+    return GpuSizes(32, 1) if INTERPRETED else _sizes(drivers.active, index_of(device))
+
+
+@functools.cache
+def _sizes(driver: DriverBase, index: int) -> GpuSizes:
+    count = driver.utils.get_device_properties(index)["multiprocessor_count"]
+    return GpuSizes(_target(driver, index).warp_size, count)
 
 
 def target_of(device: torch.device) -> GPUTarget:
@@ -49,13 +56,13 @@ def _target(driver: DriverBase, index: int) -> GPUTarget:
         return driver.get_current_target()
 
 
+def name_of(device: torch.device) -> str:
+    is_real = device.type == "cuda"
+    return torch.cuda.get_device_name(device) if is_real else type(drivers.active).__name__
+
+
 def description() -> str:
     if device_type() is None:
         return "no GPU. Built-in ops use PyTorch, unless tritonops.simulator.install() is called"
     device, target = drivers.active.get_active_torch_device(), drivers.active.get_current_target()
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else type(drivers.active).__name__
-    )
-    return f"{device}, {name}, compiling for {target.backend} {target.arch}"
+    return f"{device}, {name_of(device)}, compiling for {target.backend} {target.arch}"

@@ -14,6 +14,7 @@ from ..compat.jit import INTERPRETED, load_on_device
 from .compiler import compile_variant
 from .device import drivers, index_of, selected, target_of
 from .forking import at_fork
+from .winners import winner_for
 
 # Never evicted: Triton unloads a kernel that it drops, and a CUDA graph may still launch it.
 loaded: dict[tuple[Variant, object, torch.device], "LoadedKernel"] = {}
@@ -70,7 +71,14 @@ def load(variant: Variant, device: torch.device, programs: int) -> LoadedKernel:
     with _loading:  # what holds this waits for no other thread
         if (kernel := loaded.get(key)) is None:
             with selected(index := index_of(device)):
-                compiled = compile_variant(variant, target_of(device))
-                load_on_device(compiled)
-            kernel = loaded[key] = LoadedKernel(variant, device, index, compiled)
+                tuned = fit_to_grid(
+                    winner_for(variant, device), max(programs, 1), target_of(device)
+                )
+                kernel = loaded[key] = load_as_it_is(tuned, device, index)
     return kernel
+
+
+def load_as_it_is(variant: Variant, device: torch.device, index: int) -> LoadedKernel:
+    compiled = compile_variant(variant, target_of(device))
+    load_on_device(compiled)
+    return LoadedKernel(variant, device, index, compiled)

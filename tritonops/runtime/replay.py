@@ -95,7 +95,27 @@ def _multiply(matmul: Matmul, values: Values | list[object]) -> None:
         assert isinstance(base, torch.Tensor)
         return base.as_strided(view.shape, view.strides, base.storage_offset() + view.start)
 
-    getattr(torch, matmul.op)(*map(tensor, matmul.operands), out=tensor(matmul.out))
+    operands, out = [*map(tensor, matmul.operands)], tensor(matmul.out)
+    if not matmul.window:
+        getattr(torch, matmul.op)(*operands, out=out)
+        return
+    if matmul.op == "convolution":
+        x, weight, *bias = operands
+        made = torch.convolution(x, weight, bias[0] if bias else None, *matmul.window)
+    else:
+        (grad, other), is_input = operands, matmul.op == "convolution_input"
+        pair, needs = (out, other) if is_input else (other, out), (is_input, not is_input, False)
+        made = torch.ops.aten.convolution_backward(grad, *pair, None, *matmul.window, needs)
+        made = made[not is_input]
+    # As in csrc/route.h, the plan's tensor takes the new memory if it can.
+    base, storage = values[matmul.out.value_index], made.untyped_storage()
+    assert isinstance(base, torch.Tensor)
+    is_whole = storage.nbytes() == base.untyped_storage().nbytes() == out.nbytes
+    pairs = zip(out.shape, out.stride(), made.stride(), strict=True)
+    if is_whole and all(size == 1 or a == b for size, a, b in pairs):
+        base.set_(storage, 0, base.shape, base.stride())
+    else:
+        out.copy_(made)
 
 
 def _arranged(result: Result, values: Sequence[Any]) -> Any:

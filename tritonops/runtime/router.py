@@ -130,10 +130,12 @@ def _extra(extra: Extra, slot: Slot) -> tuple[object, ...]:
 
 def _launch(launch: Launch | ListLaunch | Matmul, slot: Slot) -> tuple[object, ...]:
     if isinstance(launch, Matmul):
-        return launch.op, [
+        views = [
             (x.value_index, slot(x.start), [*map(slot, x.shape)], [*map(slot, x.strides)])
             for x in (*launch.operands, launch.out)
         ]
+        window = [x if isinstance(x, tuple) else [int(x)] for x in launch.window or ()]
+        return launch.op, views, window
     if isinstance(launch, Launch):
         types = [operand.type for operand in launch.kernel.variant.operands]
         operands, cells, fixed = list(_parameters(launch.member, types)), [], b""

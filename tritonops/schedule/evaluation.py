@@ -220,7 +220,7 @@ class Evaluation:
             raise NeedsBuffer
         kernel.cols = frozenset(axes)
         self.indexing.whole_axes.update(axes)
-        return kernel.add(Scan((self.at(source, place),), node.source.dtype))
+        return kernel.add(Scan((self.at(source, place),), node.source.dtype, node.op))
 
     def _reduced(self, n: int, node: g.Reduced, place: Coordinates) -> int:
         sized, kernel, zero = self.sized, self.kernel, constant(0, self.rank)
@@ -231,7 +231,8 @@ class Evaluation:
         if length == 1 and not node.result:
             return self.at(source, place)
         if length <= 1:  # the sum of nothing, or the position of a lone element
-            require(length or node.op == "sum" or node.source.dtype == torch.bool)
+            is_zero = node.op == "sum" or (node.op == "max" and node.source.dtype == torch.bool)
+            require(length or is_zero)
             zeros = [self.indexing.number(0)]
             return self.indexing.call(IDENTITY, zeros, [torch.int64], node.dtypes[node.result])
         free = [axis for axis in range(self.rank) if not any(x.strides[axis] for x in place)]
@@ -240,7 +241,7 @@ class Evaluation:
         is_outer = _is_outer(sized.values[source], node.dims)
         is_used_along = free_length == length and not is_only_reduced
         partials = []  # of each accumulator, if programs share the reduction
-        if share := rows.share_of(math.prod(shape), length, is_outer, is_used_along):
+        if share := rows.share_of(math.prod(shape), length, is_outer, is_used_along, sized.gpu):
             accumulators = range(n - node.result, n - node.result + len(node.dtypes))
             partials = [sized.buffer(m, share=Share(is_outer, share)) for m in accumulators]
             lengths = [length := partials[0].shape[0]]
@@ -271,7 +272,10 @@ class Evaluation:
         """Of its source's elements at a place."""
         source = node.source.value_index
         operands, dtypes = [self.at(source, place)], [node.source.dtype]
-        if len(node.dtypes) > 1:
+        if node.op == "moments":  # of one element
+            operands += [self.kernel.add(Immediate(x, str(x))) for x in (0, 1)]
+            dtypes *= 3
+        elif len(node.dtypes) > 1:
             lengths = [self.sized.values[source].shape[dim] for dim in node.dims]
             position = flattened(tuple(place[dim] for dim in node.dims), lengths, self.rank)
             operands.append(self.indexing.count(position))

@@ -27,10 +27,12 @@ from ..ir.kernel import (
 from ..ir.scalar_function import have_one_name
 from ..ir.tensors import Argument, Parameter, Place, Scalar, View
 from ..refusals import require
-from ..runtime.device import warp_size
+from ..runtime.device import sizes_of
 from .builder import KernelCall, PlanBuilder
-from .pairs import in_pairs
 from .pointwise import Output, tiled_calls
+from .rewrites.one_hots import with_plain_one_hots
+from .rewrites.pairs import in_pairs
+from .rewrites.quick_math import takes_extremes, with_quick_math
 from .sizing import GraphArgument
 from .tiles.rows import Needs, Operand, lay_out_rows
 
@@ -54,16 +56,17 @@ class Launches:
 
     def of(self, steps: Sequence[Kernel | Matmul]) -> list[KernelCall | Matmul]:
         calls: list[KernelCall | Matmul] = []
+        extremes = {n for n, x in enumerate(steps) if isinstance(x, Kernel) and takes_extremes(x)}
         for n, step in enumerate(steps):
             if isinstance(step, Matmul):
                 require(not self.builder.is_list, "a matmul")
                 *operands, out = (self._placed(view) for view in (*step.operands, step.out))
-                calls.append(Matmul(step.op, tuple(operands), out))
+                calls.append(step._replace(operands=tuple(operands), out=out))
                 continue
             for store in self._stores_to_the_caller(step):
                 for view in (view for later in steps[n + 1 :] for view in self._touched(later)):
                     self.builder.keep_apart(self._view(step, store), view)
-            calls += self._calls(step)
+            calls += self._calls(with_quick_math(with_plain_one_hots(step), bool(extremes - {n})))
         return calls
 
     def _placed(self, view: View) -> View:
@@ -159,8 +162,8 @@ class Launches:
                 )
             else:
                 steps.append(x)
-        needs, warp = self._needs(kernel, operands), warp_size(self.builder.device)
-        tiling, grid = lay_out_rows(kernel.sizes, sorted(cols), operands.walked, needs, warp)
+        needs, gpu = self._needs(kernel, operands), sizes_of(self.builder.device)
+        tiling, grid = lay_out_rows(kernel.sizes, sorted(cols), operands.walked, needs, gpu)
         body = Body(tuple(steps), puts, self._keep_apart(kernel))
         code = Rows(
             body, tiling, tuple(by_row), tuple(by_col), tuple(kernel.early_reads().values())
@@ -199,20 +202,27 @@ class Launches:
             share.length if share and not share.of_rows else None,
             max(reaches),
             kernel.has(Scan),
+            kernel.held_count() + sum(bool(store.partial) for store in kernel.stores),
         )
 
     def _keep_apart(self, kernel: Kernel) -> bool:
-        """Whether it writes any of the caller's tensors."""
+        """Whether it may write what it reads."""
         stores, keep_apart = self._stores_to_the_caller(kernel), self.builder.keep_apart
+        within_a_program = kernel.cols if kernel.has(Fold) and not kernel.share else None
         for n, store in enumerate(stores):
             written = self._view(kernel, store)
+            repeats = {axis for axis, stride in enumerate(store.offset.strides) if not stride}
             for other in stores[:n]:
                 keep_apart(written, self._view(kernel, other))
             for read in kernel.reads:
                 if not self._is_read_first(kernel, read, store):
-                    may_coincide = read.is_linear and all(store.offset.strides)
+                    may_coincide = read.is_linear and repeats.issubset(within_a_program or ())
                     keep_apart(written, self._view(kernel, read), may_coincide)
-        return bool(stores)
+        homes = (
+            {self.memories[x.memory].value_index for x in own}
+            for own in (kernel.reads, kernel.stores)
+        )
+        return bool(stores or set.intersection(*homes))
 
     def _is_read_first(self, kernel: Kernel, read: Read, store: Store) -> bool:
         """Whether it takes an element of the row that is stored, and does so before the store."""

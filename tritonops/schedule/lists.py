@@ -18,7 +18,7 @@ from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Access, Argument, Parameter, View
 from ..refusals import require
-from ..runtime.device import warp_size
+from ..runtime.device import sizes_of
 from ..runtime.loading import load
 from ..runtime.plan import Extra, ListLaunch, Member, Plan, Result
 from ..strides import TensorMeta
@@ -132,7 +132,7 @@ def plan_partial_sums(
     @functools.cache  # layers are alike
     def call_for(view: View) -> KernelCall:
         space = tiling.arrange(view.shape, [view.stream()])
-        tiles, grid = tiling.lay_out(space, warp_size(builder.device))
+        tiles, grid = tiling.lay_out(space, sizes_of(builder.device).warp)
         term = Call(operation(function, [Cast.to(wide)], wide), (0,))
         code = Pointwise(Body((Fetch(Argument.of(view, 1, 0)), term), ()), tiles, is_one_op=True)
         return KernelCall(code, grid, (pointer, view.operand(tiles.walks[0])), {1: view})

@@ -16,7 +16,7 @@ from ..ir.operations import Arithmetic, Cast, cast_of, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Argument, Constant, Input, Place, Scalar, View
 from ..ir.tiles import Grid, Stream, Tiling
-from ..runtime.device import warp_size
+from ..runtime.device import sizes_of
 from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import unobserved
 from ..strides import broadcast_shapes, result_strides
@@ -119,7 +119,8 @@ def tiled_calls(
         Put(Argument.of(view, n, n, None if dtype == view.dtype else FORMATS[dtype]), result)
         for n, (view, dtype, result) in enumerate(outputs)
     )
-    may_be_read = len(written) > 1 and any(x.value_index < len(builder.values) for x in written)
+    inputs = {*range(len(builder.values)), *(view.value_index for view in read.values())}
+    may_be_read = len(written) > 1 and any(view.value_index in inputs for view in written)
     code = Pointwise(Body(tuple(body), puts, may_be_read), tiling, is_one_op)
     return [KernelCall(code, grid, operands, views, len(written))]
 
@@ -138,7 +139,7 @@ def _tiled(
     limit: Limit | None,
     is_heavy: bool,
 ) -> tuple[Tiling, Grid]:
-    warp = warp_size(builder.device)
+    warp = sizes_of(builder.device).warp
     # A list's program has a table to read, and more kinds of tile would be more launches.
     is_alone = not builder.is_list
     is_heavy = is_alone and (is_heavy or len(streams) > rules.RULES.light_operands)

@@ -13,8 +13,15 @@ from ..ir import views
 from ..ir.kernel import Share
 from ..ir.promotion import is_narrow
 from ..ir.tensors import Scalar, View
+from ..ir.tiles import GpuSizes
 from ..sizes import Size
-from ..strides import channels_last_strides, contiguous_strides, dense_strides, dimension_order
+from ..strides import (
+    channels_last_strides,
+    contiguous_strides,
+    dense_strides,
+    dimension_order,
+    is_contiguous,
+)
 from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
@@ -32,7 +39,10 @@ class Buffer(NamedTuple):
 
 
 class SizedGraph:
-    def __init__(self, name: str, graph: g.Graph, arguments: Sequence[GraphArgument]) -> None:
+    def __init__(
+        self, name: str, graph: g.Graph, arguments: Sequence[GraphArgument], gpu: GpuSizes
+    ) -> None:
+        self.gpu = gpu
         self.name, self.graph, self.nodes, self.arguments = name, graph, graph.nodes, arguments
         self.values: list[View | Scalar] = []  # only those in `stored` have memory
         self.stored: dict[int, View] = {}
@@ -85,6 +95,11 @@ class SizedGraph:
                 return _contiguous(dtype, sizes)
             case g.Gathered():
                 return _contiguous(dtype, others[0].shape)
+            case g.Opaque(window=g.Window() as window):
+                like = node.like and self.values[node.like.value_index]
+                shape = like.shape if like else window.result_shape(first.shape, others[0].shape)
+                strides_of = channels_last_strides if node.is_channels_last else contiguous_strides
+                return View(-1, dtype, shape, strides_of(shape))
             case g.Opaque():
                 a, b = [first, *others][-2:]
                 return _contiguous(dtype, (*a.shape[:-1], b.shape[-1]))
@@ -111,14 +126,14 @@ class SizedGraph:
         steps = (dim.steps.items() for dim in self.mappings[n].dims)
         return tuple(sum(source.strides[dim] * by for dim, by in each) for each in steps)
 
-    def buffer(self, n: int, is_contiguous: bool = False, share: Share | None = None) -> View:
+    def buffer(self, n: int, by_rows: bool = False, share: Share | None = None) -> View:
         """Narrow floats are kept in float32, as they are within a kernel."""
         node, value = self.nodes[n], self.values[n]
         if isinstance(node, g.Opaque):
             return self.rounded_buffer(n)
         shape, order = value.shape, dimension_order(value.shape, value.strides)
-        is_contiguous &= n not in self.computed_once and not isinstance(node, g.ScatterAdded)
-        strides = contiguous_strides(shape) if is_contiguous else dense_strides(shape, order)
+        by_rows &= n not in self.computed_once and not isinstance(node, g.ScatterAdded)
+        strides = contiguous_strides(shape) if by_rows else dense_strides(shape, order)
         if share:
             (source,), count = g.sources_of(node), math.prod(shape)
             length = math.prod(self.values[source].shape) // count
@@ -127,23 +142,26 @@ class SizedGraph:
         return self._buffer(n, View(-1, dtype, shape, strides), share)
 
     def rounded_buffer(self, n: int) -> View:
-        """In the node's own dtype, as PyTorch takes and gives it."""
-        return self._buffer(n, _contiguous(self.values[n].dtype, self.values[n].shape), None)
+        """In the node's own dtype, as PyTorch takes and gives it. An image keeps its format."""
+        value = self.values[n]
+        layout = _contiguous(value.dtype, value.shape)
+        if n in self._images:
+            order = dimension_order(value.shape, value.strides)
+            layout = replace(layout, strides=dense_strides(value.shape, order))
+        return self._buffer(n, layout, None)
+
+    @functools.cached_property
+    def _images(self) -> set[int]:
+        """What convolutions take and give."""
+        nodes = enumerate(self.nodes)
+        own = (n for n, node in nodes if isinstance(node, g.Opaque) and node.window)
+        return {m for n in own for m in (n, *g.sources_of(self.nodes[n]))}
 
     def _buffer(self, n: int, layout: View, share: Share | None) -> View:
         if (key := (n, layout, share)) not in self._buffered:
             view = self._buffered[key] = replace(layout, value_index=-2 - len(self.buffers))
             self.buffers[view.value_index] = Buffer(n, view, share)
         return self._buffered[key]
-
-    def use_as_buffer(self, n: int, view: View) -> bool:
-        """Let a new tensor be the node's buffer, if it is laid out as that would be."""
-        layout = replace(self.buffer(n), value_index=-1)
-        if layout != replace(view, value_index=-1) or self.buffer(n).value_index >= 0:
-            return self.buffer(n) == view
-        self._buffered[n, layout, None] = view
-        self.buffers[view.value_index] = Buffer(n, view)
-        return True
 
     def in_memory(self, n: int) -> View:
         """As a view that PyTorch can be given, with no copy if it is a view of a stored tensor."""
@@ -159,7 +177,7 @@ class SizedGraph:
             source = self.in_memory(node.source.value_index)
             if source.shape == shape:
                 return source
-            if source.strides == contiguous_strides(source.shape):
+            if is_contiguous(source.shape, source.strides):
                 return replace(source, shape=shape, strides=contiguous_strides(shape))
         return self.rounded_buffer(n)
 

@@ -86,6 +86,12 @@ def code_of(ir: str, contracts: bool) -> Code:
     return Code(ctypes.CDLL(library), sites, synchronizes)
 
 
+def steps_in(ir: str) -> int:
+    """What a thread would count that ran each of its blocks once."""
+    counted, _ = _instrumented(_NOISE.sub("", _with_assertions(ir)))
+    return sum(map(int, re.findall(r"@count_steps\(i32 (\d+)", counted)))
+
+
 def _with_assertions(ir: str) -> str:
     """Calls in place of the inline assembly that describes an assertion, and that ends it."""
     texts: list[str] = []

@@ -19,7 +19,9 @@ from triton.runtime.cache import get_cache_manager
 from . import amd, translate
 from .arguments import check_grid, encode, flatten
 from .figures import Launch
+from .gpus import GPUS
 from .machine import (
+    Code,
     Program,
     extents,
     freeze_heap,
@@ -30,14 +32,6 @@ from .machine import (
 )
 
 DEVICE = -1  # what Tensor.get_device() gives for a CPU tensor
-# Each target, its bytes of shared memory for a block, and its multiprocessors.
-TARGETS = {
-    "sm_90": (GPUTarget("cuda", 90, 32), 232448, 132),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536, 304),
-    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 65536, 104),
-    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 65536, 48),
-}
-
 SCRATCH = ("global", "profile")
 recorders: dict[int, list[Launch]] = {}
 state = SimpleNamespace(
@@ -53,6 +47,10 @@ class Launcher:
         files = get_cache_manager(self.metadata.hash).get_group(f"{self.metadata.name[:150]}.json")
         return Path(next(path for path in files.values() if path.endswith(suffix)))
 
+    @property
+    def binary(self) -> Path:
+        return self.file(".hsaco" if self.metadata.target.backend == "hip" else ".cubin")
+
     @functools.cached_property
     def program(self) -> Program:
         meta = self.metadata
@@ -64,7 +62,10 @@ class Launcher:
             code = amd.code_of(self.file(".llir").read_text(), meta.enable_fp_fusion)
         else:
             code = translate.code_of(self.file(".ptx").read_text())
-        warp = meta.target.warp_size
+        return self.program_of(code)
+
+    def program_of(self, code: Code) -> Program:
+        meta, warp = self.metadata, self.metadata.target.warp_size
         return Program(meta.name, code, warp * meta.num_warps, meta.shared, warp)
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
@@ -101,8 +102,7 @@ class Launcher:
         done = self.program.run(grid, arguments, memory, find_more, bool(listening))
         for recorder in listening:
             figures = (done.loads, done.stores, done.instructions, done.divisions)
-            binary = self.file(".hsaco" if self.metadata.target.backend == "hip" else ".cubin")
-            recorder.append(Launch(self.metadata.name, grid, done.threads, *figures, binary))
+            recorder.append(Launch(self.metadata.name, grid, done.threads, *figures, self.binary))
 
     @property
     def native_handle(self) -> int:
@@ -137,9 +137,9 @@ class SimulatorDriver(DriverBase):  # type: ignore[misc]
     launcher_cls = Launcher
 
     def __init__(self, name: str = "sm_90") -> None:
-        self.name, (self.target, shared, multiprocessors) = name, TARGETS[name]
-        properties = {"max_shared_mem": shared, "multiprocessor_count": multiprocessors}
-        properties |= {"max_num_regs": 65536, "warpSize": self.target.warp_size}
+        self.name, self.target, gpu = name, GPUS[name].target, GPUS[name]
+        properties = {"max_shared_mem": gpu.shared, "multiprocessor_count": gpu.multiprocessors}
+        properties |= {"max_num_regs": gpu.registers, "warpSize": self.target.warp_size}
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (1, 1, 0, 0, 1024),
             unload_module=lambda _: None,
@@ -192,14 +192,14 @@ class SimulatorDriver(DriverBase):  # type: ignore[misc]
 def install(*, target: str | None = None) -> None:
     """Make the simulator Triton's active driver, unless it is.
 
-    `target` is "sm_90", "gfx942", "gfx90a" or "gfx1100". By default it is that of the environment's
+    `target` is one of `gpus.GPUS`, such as "gfx942". By default it is that of the environment's
     `TRITONOPS_SIMULATOR_TARGET`, or else "sm_90".
     """
     if triton.knobs.runtime.interpret:
         raise RuntimeError("the simulator runs compiled kernels: unset TRITON_INTERPRET")
     name = target or os.environ.get("TRITONOPS_SIMULATOR_TARGET") or "sm_90"
-    if name not in TARGETS:
-        raise ValueError(f"the simulator's target must be one of {list(TARGETS)}, got {name!r}")
+    if name not in GPUS:
+        raise ValueError(f"the simulator's target must be one of {list(GPUS)}, got {name!r}")
     require_compilers()
     if not isinstance(active := getattr(triton.runtime.driver, "_active", None), SimulatorDriver):
         triton.runtime.driver.set_active(SimulatorDriver(name))

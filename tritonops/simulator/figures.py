@@ -1,12 +1,9 @@
 """The figures that the simulator reports for a launch."""
 
-import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import triton
-
+from .assembly import resources_of
 from .machine import Traffic
 
 
@@ -48,15 +45,4 @@ class Launch:
     @property
     def resources(self) -> dict[str, int]:
         """Registers (`REG`) and stack bytes (`STACK`, where spills go) of a thread."""
-        if self.cubin.suffix == ".hsaco":
-            keys = {"REG": b".vgpr_count", "STACK": b".private_segment_fixed_size"}
-            return {name: _note(self.cubin.read_bytes(), key) for name, key in keys.items()}
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(self.cubin)]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
-
-
-def _note(code_object: bytes, key: bytes) -> int:
-    """An unsigned integer of the metadata, which is in MessagePack."""
-    tag, *rest = code_object.partition(key)[2][:5]
-    return tag if tag < 0x80 else int.from_bytes(bytes(rest[: 1 << (tag - 0xCC)]))
+        return resources_of(self.cubin)

@@ -11,7 +11,7 @@ from ...codegen.diagonal import ClearOutsideBand, KeepBand, SetDiagonal, SumDiag
 from ...codegen.variant import Code
 from ...ir.tensors import Argument, Parameter, Scalar, View
 from ...ir.tiles import SECTOR_BYTES, Grid, Stream, Tiling
-from ...runtime.device import warp_size
+from ...runtime.device import sizes_of
 from ...schedule.builder import KernelCall, PlanBuilder
 from ...schedule.pointwise import copy_calls, warn_if_lossy
 from ...schedule.tiles.tiling import Slots, Space, arrange, index_bits, lay_out
@@ -57,7 +57,7 @@ def _tile(
     """The streams of `space` are the views', then the distance, then any others."""
     row = space.sizes[0]
     widest = 1 if is_scalar else min(16, 1 << (row.bit_length() - 1))  # no vector spans three rows
-    tiling, grid = lay_out(space, warp_size(builder.device), widest)
+    tiling, grid = lay_out(space, sizes_of(builder.device).warp, widest)
     walks = tiling.walks
     arguments = [Argument.of(view, n, n) for n, view in enumerate(views)]
     is_ragged = len(space.sizes) > 1 and any(walk.flat and row % walk.width for walk in walks)

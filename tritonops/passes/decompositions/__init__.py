@@ -4,7 +4,7 @@ To add one, write its function in the file of its family. Sizes may be symbols t
 gives `NotImplemented` for a call that it leaves as it is.
 """
 
-from . import indexing, positions, reductions, views  # noqa: F401 - which fills the table
-from .table import decompositions
+from . import indexing, norms, positions, reductions, views, windows  # noqa: F401 - for the tables
+from .table import RESTATED, decompositions
 
-__all__ = ["decompositions"]
+__all__ = ["RESTATED", "decompositions"]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..checks import checked_index
 from .positions import positions_along
-from .table import decomposes
+from .table import decomposes, restates
 
 aten = torch.ops.aten
 SCATTER_LIMIT = 16  # indices a row, up to which each is compared with every position
@@ -37,9 +37,25 @@ def embedding(table: Tensor, index: Tensor, *_: object) -> Tensor:
     return table.index_select(0, index.reshape(-1)).view(*index.shape, *table.shape[1:])
 
 
-@decomposes(aten.index.Tensor)
-def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """With integer tensors for dimensions that lie side by side."""
+@decomposes(aten.embedding_dense_backward.default)
+def embedding_backward(
+    grad: Tensor, index: Tensor, rows: int, padding: int, scales_by_count: bool
+) -> Tensor:
+    if scales_by_count:
+        return NotImplemented
+    index, grad = index.reshape(-1), grad.reshape(index.numel(), grad.shape[-1])
+    terms = grad.where(index[:, None] != padding, 0)
+    return grad.new_zeros(rows, grad.shape[-1]).index_add(0, index, terms)
+
+
+@restates(aten.one_hot.default)
+def one_hot(index: Tensor, classes: int) -> Tensor:
+    """With the assertion that PyTorch leaves out when it runs on fake tensors."""
+    return aten.one_hot(checked_index(index, classes), classes)
+
+
+def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, int] | None:
+    """Of integer tensors for dimensions that lie side by side, with the first and the last."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     first, last = min(given), max(given)
     is_plain = all(i.dtype in (torch.int32, torch.int64) for i in given.values())
@@ -48,7 +64,7 @@ def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         or len(given) <= last - first
         or {i.device for i in given.values()} != {x.device}
     ):
-        return NotImplemented
+        return None
     flat: Tensor | None = None
     for dim, index in given.items():
         index, size = index.long(), x.shape[dim]
@@ -56,6 +72,34 @@ def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         index = checked_index(index, size) if len(given) > 1 else index  # or the gather checks it
         flat = index if flat is None else flat * size + index
     assert flat is not None
+    return flat, first, last
+
+
+@decomposes(aten.index_put.default)
+@decomposes(aten.index_put_.default, aten._index_put_impl_.default, in_place=True)
+def added_at(
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulates: bool = False,
+    *_: bool,
+    in_place: bool = False,
+) -> Tensor:
+    """The gradient of `x[index]`."""
+    if not accumulates or values.device != x.device or not (found := _flat_index(x, indices)):
+        return NotImplemented
+    flat, first, last = found
+    before, after = x.shape[:first], x.shape[last + 1 :]
+    terms = values.expand(*before, *flat.shape, *after).reshape(*before, flat.numel(), *after)
+    total = x.flatten(first, last).index_add(first, flat.reshape(-1), terms).reshape(x.shape)
+    return x.copy_(total) if in_place else aten.copy(x, total)
+
+
+@decomposes(aten.index.Tensor)
+def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if not (found := _flat_index(x, indices)):
+        return NotImplemented
+    flat, first, last = found
     picked = x.flatten(first, last).index_select(first, flat.reshape(-1))
     return picked.view((*x.shape[:first], *flat.shape, *x.shape[last + 1 :]))
 

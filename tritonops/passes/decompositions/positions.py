@@ -37,6 +37,37 @@ def arange_to(end: float, *, dtype: torch.dtype | None = None, **options: object
     return arange(0, end, 1, dtype=dtype, **options) if isinstance(end, float) else NotImplemented
 
 
+@decomposes(aten.linspace.default)
+def linspace(
+    start: float, end: float, steps: int, *, dtype: torch.dtype | None = None, **options: object
+) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    if not (dtype := dtype or torch.get_default_dtype()).is_floating_point:
+        return NotImplemented
+    places = aten.arange.default(steps, **options)
+    first, last = (places.new_full((), x, dtype=torch.float64) for x in (start, end))
+    step = (last - first) / (steps - 1 if steps > 1 else 1)
+    is_early = places * 2 < steps
+    return torch.where(is_early, first + step * places, last - step * (steps - 1 - places)).to(
+        dtype
+    )
+
+
+@decomposes(aten.logspace.default)
+def logspace(
+    start: float,
+    end: float,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor:
+    if not (dtype := dtype or torch.get_default_dtype()).is_floating_point:
+        return NotImplemented
+    return (base ** linspace(start, end, steps, dtype=torch.float64, **options)).to(dtype)
+
+
 @decomposes(aten.diagonal_scatter.default)
 def diagonal_scatter(
     x: Tensor, part: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1

@@ -1,7 +1,8 @@
-"""Means, variances, norms and losses."""
+"""Means, variances, distances, products and losses."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +10,13 @@ from torch import Tensor
 from ...compat.tracers import decomposition_table
 from ..checks import required
 from .positions import positions_along
-from .table import decomposes
+from .table import decomposes, restates
 
 aten = torch.ops.aten
 Dims = int | list[int] | None
 
 
-def _wide(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
@@ -51,20 +52,19 @@ def variance(
     is_root: bool = False,
     with_mean: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
-    """In two passes, which is stable however large the mean is.
-
-    The second also finds the error of the first's mean, so that equal values have no variance.
-    """
     if not x.is_floating_point():
         return NotImplemented
-    count, rough = _count(x, dim), _wide(x).mean(dim, True)
-    deviation = _wide(x) - rough
-    error = deviation.mean(dim, True)
-    excess = (error * error * count).clamp(max=torch.finfo(error.dtype).max)
-    squares = ((deviation * deviation).sum(dim, True) - excess).clamp(min=0)
-    freedom = count - (1 if correction is None else correction)
-    spread = squares / (freedom if freedom > 0 else 0)
-    centre = torch.where(rough.isfinite(), rough + error, rough)
+    count, excluded = _count(x, dim), 1 if correction is None else correction
+    if with_mean and keepdim and not (is_root or excluded or count == 1 or x.itemsize < 4):
+        return NotImplemented  # the one form that has a rule
+    centre = widened(x)
+    spread, centre = (
+        (centre - centre, centre.clone())
+        if count == 1
+        else torch.var_mean(centre, _dims(x, dim), correction=0, keepdim=True)
+    )
+    if excluded:
+        spread = spread * count / (count - excluded if count > excluded else 0)
     results = [spread.sqrt() if is_root else spread, *[centre] * with_mean]
     results = [(t if keepdim else t.squeeze(_dims(x, dim))).to(x.dtype) for t in results]
     return tuple(results) if with_mean else results[0]
@@ -89,48 +89,67 @@ def truth(x: Tensor, dim: Dims = None, keepdim: bool = False, *, is_all: bool) -
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented
-    wide = _wide(x)
+    wide = widened(x)
     powers = (wide - wide.amax(dim, True) if x.numel() else wide).exp()
     shares = powers * powers.sum(dim, True).reciprocal()  # one division a row
     return shares.to(wide.dtype if half_to_float else x.dtype).contiguous()
 
 
-def _normalised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    spread, centre = torch.var_mean(wide := _wide(x), dims, correction=0, keepdim=True)
-    scale = (spread + eps).rsqrt()
-    return (wide - centre) * scale, centre, scale
+@decomposes(aten.convolution_backward.default)
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[object, ...]:
+    """A bias's gradient is a sum of its own in PyTorch too."""
+    _, *window, (needs_input, needs_weight, needs_bias) = rest
+    if not needs_bias:
+        return NotImplemented
+    needs = needs_input, needs_weight, False
+    others = aten.convolution_backward(grad, x, weight, None, *window, needs)
+    return *others[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
-
-
-@decomposes(aten.native_layer_norm.default)
-def layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    normalised, centre, scale = _normalised(x, list(range(x.ndim - len(shape), x.ndim)), eps)
-    return _affine(normalised, weight, bias).to(x.dtype).contiguous(), centre, scale
-
-
-@decomposes(aten.native_group_norm.default)
-def group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    normalised, centre, scale = _normalised(
-        x.reshape(batch, groups, channels // groups, area), [2, 3], eps
+@restates(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    is_tracked = x.requires_grad and x.ndim and (dtype or x.dtype).is_floating_point
+    return (
+        _Cumprod.apply(x.to(dtype or x.dtype), dim) if is_tracked else x.cumprod(dim, dtype=dtype)
     )
-    weight, bias = (t if t is None else t.view(groups, -1, 1) for t in (weight, bias))
-    normalised = _affine(normalised, weight, bias).to(x.dtype).reshape(x.shape)
-    return aten.copy(x, normalised), centre.view(batch, groups), scale.view(batch, groups)
+
+
+class _Cumprod(torch.autograd.Function):
+    """PyTorch's derivative looks at the data for zeros, and without data takes quadratic time."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, dim: int) -> Tensor:
+        context.x, context.dim = x, dim
+        return x.cumprod(dim)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, dim = context.x, context.dim
+        if torch.is_grad_enabled():
+            return aten.cumprod_backward(grad, x, dim, x.cumprod(dim)), None
+
+        def sums_from_here(factors: Tensor) -> Tensor:
+            return (grad * factors.cumprod(dim)).flip(dim).cumsum(dim).flip(dim)
+
+        zeros = (x == 0).cumsum(dim)
+        is_first_zero = (x == 0) & (zeros == 1)
+        at_zero = torch.where(is_first_zero, sums_from_here(x.masked_fill(is_first_zero, 1)), 0)
+        return torch.where(zeros == 0, sums_from_here(x) / x, at_zero), None
+
+
+@decomposes(aten._cdist_forward.default)
+def distances(a: Tensor, b: Tensor, p: float, _: int | None) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1).contiguous()
+
+
+@decomposes(aten._cdist_backward.default)
+def distances_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, lengths: Tensor) -> Tensor:
+    gaps, lengths = a.unsqueeze(-2) - b.unsqueeze(-3), lengths.unsqueeze(-1)
+    if p == math.inf:  # the gaps are computed again, and so may round otherwise than `lengths`
+        slopes = gaps.abs() == gaps.abs().amax(-1, True)
+    else:
+        slopes = torch.where(gaps == 0, 0, (gaps.abs() / lengths) ** (p - 1)) * (p != 0)
+    return (gaps.sign() * slopes * grad.unsqueeze(-1)).sum(-2).contiguous()
 
 
 @decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -297,13 +297,23 @@ def _scatter_add(site: Site, x: fx.Node, dim: int, index: fx.Node, source: fx.No
 
 
 @_lowers(aten.sum.default, aten.sum.dim_IntList, op="sum")
+@_lowers(aten.prod.default, aten.prod.dim_int, op="prod")
 @_lowers(aten.amax.default, op="max")
 @_lowers(aten.amin.default, op="min")
 def _reduce(
     site: Site, x: fx.Node, dims: Dims = None, keepdim: bool = False, *, op: str, **_: object
 ) -> View:
-    op = "max" if op == "sum" and site.example.dtype == torch.bool else op
+    op = {"sum": "max", "prod": "min"}.get(op, op) if site.example.dtype == torch.bool else op
     return _reduced(site, _in_result_dtype(site, x), op, dims, keepdim, site.examples)[0]
+
+
+@_lowers(aten.var_mean.correction)
+def _moments(site: Site, x: fx.Node, dims: Dims = None, **_: object) -> list[View]:
+    """With no correction, and `keepdim`."""
+    source, examples = site.tensor(x), [site.example] * 3
+    require(source.dtype.is_floating_point)
+    mean, variance, _count = _reduced(site, source, "moments", dims, True, examples)
+    return [variance, mean]
 
 
 @_lowers(aten.max.dim, op="argmax")
@@ -348,14 +358,17 @@ def _in_result_dtype(site: Site, x: fx.Node) -> View:
     return replace(source, value_index=cast.value_index, dtype=dtype)
 
 
-@_lowers(aten.cumsum.default)
-def _cumsum(site: Site, x: fx.Node, dim: int, **_: object) -> View:
+@_lowers(aten.cumsum.default, op="sum")
+@_lowers(aten.cumprod.default, op="prod")
+@_lowers(aten.logcumsumexp.default, aten._logcumsumexp.default, op="logaddexp")
+def _scan(site: Site, x: fx.Node, dim: int, *, op: str, **_: object) -> View:
     source = _in_result_dtype(site, x)
+    require(op != "logaddexp" or source.dtype.is_floating_point)
     if source.dtype == torch.bool:
         raise NotFusable(f"{site.node.target} into bools")
     if not source.shape:
         return site.graph.cast(source, site.example)
-    return site.add(g.Scanned(source, dim % len(source.shape)))
+    return site.add(g.Scanned(source, dim % len(source.shape), op))
 
 
 @_lowers(aten.mm.default, op="mm")
@@ -364,8 +377,53 @@ def _cumsum(site: Site, x: fx.Node, dim: int, **_: object) -> View:
 def _matmul(site: Site, *tensors: fx.Node, op: str, **factors: object) -> View:
     if factors:
         raise NotFusable(f"{site.node.target} with {' and '.join(factors)}")
-    sources = tuple(map(site.tensor, tensors))
-    require(len({source.dtype for source in sources}) == 1)
-    result = site.add(g.Opaque(op, sources))
+    return _opaque(site, g.Opaque(op, tuple(map(site.tensor, tensors))), site.example)
+
+
+def _opaque(site: Site, node: g.Opaque, example: Tensor) -> View:
+    require(len({source.dtype for source in node.sources}) == 1)
+    result = site.graph.add_tensor(node, example)
     site.graph.costly.append(result.value_index)
     return result
+
+
+def _convolved(
+    site: Site,
+    op: str,
+    tensors: Sequence[fx.Node | None],
+    settings: Sequence[object],
+    example: Tensor,
+    like: fx.Node | None = None,
+) -> View:
+    def along_each(sizes: list[int]) -> tuple[int, ...]:
+        if not all(type(size) is int for size in sizes):
+            raise NotFusable(f"{site.node.target} with a variable window")
+        return tuple(sizes * (example.ndim - 2) if len(sizes) == 1 else sizes)
+
+    window = g.Window(*(along_each(x) if isinstance(x, list) else x for x in settings))  # type: ignore[arg-type]
+    sources, is_last = tuple(site.tensor(x) for x in tensors if x), not example.is_contiguous()
+    return _opaque(
+        site, g.Opaque(op, sources, window, site.tensor(like) if like else None, is_last), example
+    )
+
+
+@_lowers(aten.convolution.default)
+def _convolution(
+    site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *settings: object
+) -> View:
+    return _convolved(site, "convolution", [x, weight, bias], settings, site.example)
+
+
+@_lowers(aten.convolution_backward.default)
+def _convolution_backward(
+    site: Site, grad: fx.Node, x: fx.Node, weight: fx.Node, _: object, *rest: Sequence[bool]
+) -> list[View]:
+    """In two steps, so that a kernel between them can write the input again."""
+    (*settings, needs), examples = rest, site.node.meta["val"]
+    steps = enumerate([("convolution_input", weight, x), ("convolution_weight", x, weight)])
+    return [
+        _convolved(site, op, [grad, other], settings, examples[n], like)
+        if needs[n]
+        else site.tensor(like)
+        for n, (op, other, like) in steps
+    ]

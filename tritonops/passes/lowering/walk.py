@@ -51,9 +51,13 @@ class Lowering(GraphBuilder):
         self._memories[node] = _Memory(self.add(Load(argument), node.meta.get("val")), True)
 
     def lower(self, nodes: Iterable[fx.Node]) -> None:
-        for node in nodes:
-            if node.target in _ASSERTIONS:  # which nothing reads
+        # Nothing reads an assertion. A view in place has changed the examples of nodes before it.
+        for node in (nodes := list(nodes)):
+            if node.target in _ASSERTIONS or torch.Tag.inplace_view in getattr(
+                node.target, "tags", ()
+            ):
                 raise NotFusable(str(node.target))
+        for node in nodes:
             if node.target in ALIASES:
                 self._memories[node] = self._memories[node.all_input_nodes[0]]
             elif isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:

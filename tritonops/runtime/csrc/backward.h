@@ -33,26 +33,29 @@ bool is_needed(autograd::Node* node) {
 
 // Its *values* are a region's inputs, and then its results.
 struct Derivative {
+  using Checks = std::vector<std::pair<int, std::vector<int>>>;
   struct Stage {
     std::vector<int> own, inputs, earlier;  // results, and the inputs and results that they read directly
     std::vector<int> below;                 // all the values that its gradient reaches
-    std::vector<int> checked;               // the values that eager would have saved for it
+    Checks checks;                          // each value that eager would save, and for whose gradients
     bool saves;
     bool is_root = false;  // all other stages lead to it, so it collects for itself
   };
   std::vector<Stage> stages;
   std::vector<int> saved, borrowed;  // the values that backward reads: as eager would, and not
+  std::vector<int> weights;          // as eager would, and checked only by their stages
   std::shared_ptr<Kernels> kernels;
   Held python;
 
   explicit Derivative(py::handle given) : python(hold(given.attr("pull_back"))) {
     using Numbers = std::vector<int>;
     saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "borrowed");
+    weights = field<Numbers>(given, "weights");
     if (py::object own = given.attr("kernels"); !own.is_none())
       kernels = own.cast<std::shared_ptr<Kernels>>();
     for (auto x : given.attr("stages"))
       stages.push_back({field<Numbers>(x, "own"), field<Numbers>(x, "inputs"), field<Numbers>(x, "earlier"),
-                        field<Numbers>(x, "below"), field<Numbers>(x, "checked"), field<bool>(x, "saves")});
+                        field<Numbers>(x, "below"), field<Checks>(x, "checks"), field<bool>(x, "saves")});
     auto is_first = [](auto& stage) { return stage.earlier.empty(); };
     if (std::count_if(stages.begin(), stages.end(), is_first) == 1)
       std::find_if(stages.begin(), stages.end(), is_first)->is_root = true;
@@ -90,6 +93,13 @@ class Backward : public std::enable_shared_from_this<Backward> {
     for (int n : derivative->saved)
       if (first <= n && n < last)
         saving->tensors[n] = {n < count() ? values[n]->tensor : alias_of(values[n]->tensor), false};
+    for (int n : derivative->weights)
+      if (first <= n && n < last) {
+        Tensor alias = alias_of(values[n]->tensor, false);
+        if (can_be_claimed(alias))
+          saving->claims.emplace_back(std::make_unique<Claim>(alias))->is_passive = true;
+        saving->tensors[n] = {alias, false};
+      }
     for (int n : derivative->borrowed)
       if (first <= n && n < last) {
         auto [alias, claim] = borrowed(values[n]->tensor);
@@ -134,9 +144,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
     if (!found)
       found = in_python(at::ThreadLocalState(), [&] {
         py::cpp_function connect([&](int n, const Tensor& x) {
-          bool is_below =
-              std::count(reach.begin(), reach.end(), n) || std::count(wanted.begin(), wanted.end(), n);
-          return with_edge(x, is_below ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
+          bool is_alive =
+              std::ranges::count(reach, n) || std::ranges::count(wanted, n) || edges[n].first == &node;
+          return with_edge(x, is_alive ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
         });
         return unwrapped_each(object_of(derivative->python)(to_python(values), to_python(wanted), connect));
       });
@@ -146,9 +156,12 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
   void require_unchanged(FusedNode& node, const Derivative::Stage& stage) {
     TORCH_CHECK(!stage.saves || std::atomic_load(&node.saved), autograd::ERR_BACKWARD_TWICE);
-    for (int n : stage.checked)
+    // A lone stage has saved these values themselves, and may compute any gradient from them.
+    auto is_wanted = [&](int n) { return derivative->stages.size() == 1 || is_needed(edges[n].first); };
+    for (auto& [n, ends] : stage.checks)
       TORCH_CHECK(
-          !versions[n].counter.enabled() || versions[n].counter.current_version() == versions[n].at,
+          !versions[n].counter.enabled() || versions[n].counter.current_version() == versions[n].at ||
+              std::ranges::none_of(ends, is_wanted),
           "one of the variables needed for gradient computation has been modified by an inplace operation: "
           "a tensor of fused calls is at version ",
           versions[n].counter.current_version(), "; expected version ", versions[n].at, " instead.");
@@ -256,7 +269,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
       node.backward = [self = shared_from_this(), &stage](auto& node, auto&& grads) {
         return self->run_stage(node, stage, std::move(grads));
       };
-      for (int n : stage.checked)
+      for (auto& [n, ends] : stage.checks)
         if (auto& counter = values[n]->tensor.unsafeGetTensorImpl()->version_counter();
             counter.enabled() && !has_hook)
           versions[n] = {counter, counter.current_version()};

@@ -40,7 +40,8 @@ py::tuple capture(const std::shared_ptr<Place>& place, py::handle function, py::
       last.push_back(promise ? promise->operand : as_input(x));
     }
     for (auto& each : graph->calls)
-      is_capturable &= !each->lesson().writes || each->inputs[0]->memory().maker;
+      for (size_t n = 0; n < each->inputs.size(); n++)
+        is_capturable &= !each->overwrites(n) || each->inputs[n]->memory().maker;
     Numbering numbering(*graph, first, last);
     // The caller may put other tensors in the arguments' places, which an alias such as `.data` would miss.
     for (Operand* other : c10::ArrayRef<Operand*>(numbering.operands).slice(first.size()))

@@ -7,7 +7,7 @@ namespace {
 
 struct FastPath {
   Table<Route> routes;
-  bool knows_members = false;  // it is a foreach op's, and has been taught lists of one
+  bool knows_members = false;  // it is a list op's, and has been taught lists of one
   size_t last_joined = 0;      // a hash, so that a list is kept once it has stopped changing
 
   static bool describe(Guards& guards, PyObject* values, PyObject* options) {

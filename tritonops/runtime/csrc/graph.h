@@ -12,7 +12,15 @@ struct Policy;
 class Claim;
 using GraphPointer = std::shared_ptr<Graph>;
 
-void run(GraphPointer graph);
+// Why a graph runs. Logits are left out of a run that does not ask for them.
+struct Demand {
+  const c10::TensorImpl* tensor = nullptr;
+  const c10::OperatorHandle* reader = nullptr;  // of that tensor, if it is an op
+  bool is_for_all = false;
+};
+constexpr Demand EVERYTHING{.is_for_all = true};
+
+void run(GraphPointer graph, Demand demand = {});
 
 // One lock for all graphs, since any thread may ask for any tensor. Its holder may need the GIL.
 class Locked {
@@ -45,6 +53,11 @@ struct FusedNode : autograd::Node {
     topological_nr_ = parent->topological_nr_ - 1;
   }
   void leave_room() { topological_nr_ += ROOM; }
+  static void put_above_its_edges(Node& node) {
+    uint64_t& own = node.*&FusedNode::topological_nr_;
+    for (auto& edge : node.next_edges())
+      if (edge.function) own = std::max(own, edge.function->topological_nr() + 1);
+  }
   std::string name() const override { return "FusedBackward"; }
   void release_variables() override { std::atomic_store(&saved, {}); }
 
@@ -52,7 +65,7 @@ struct FusedNode : autograd::Node {
     if (!backward) {
       if (std::none_of(grads.begin(), grads.end(), [](auto& grad) { return grad.defined(); }))
         return variable_list(num_outputs());
-      if (auto pending = graph.lock()) run(pending);
+      if (auto pending = graph.lock()) run(pending, EVERYTHING);
       TORCH_CHECK(backward, "tritonops: a gradient reached a tensor that was dropped before it was computed");
     }
     return backward(*this, std::move(grads));
@@ -82,13 +95,14 @@ struct Place {
   std::shared_ptr<Policy> policy;
   bool is_excluded;
   std::vector<int64_t> vocabularies;
-  std::vector<int64_t> counts;
+  std::vector<std::pair<int64_t, int64_t>> counts;  // calls, and the bytes that PyTorch moved for them
   int64_t bytes_saved = 0;
+  bool has_function = false;  // an `autograd.Function`, in whose forward it has deferred calls
 
-  void count(int label) {
+  void count(int label, int times = 1, int64_t bytes = 0) {
     if (label <= 0) return;
     if (counts.size() <= label) counts.resize(label + 1);
-    counts[label]++;
+    counts[label].first += times, counts[label].second += bytes;
   }
 };
 
@@ -105,11 +119,16 @@ struct Call : Pooled<Call> {
   c10::SmallVector<Number, 4> scalars;
   NodePointer node;          // if any result needs a gradient
   bool is_observed = false;  // through more than its tensors
+  int label = 0;             // that it has been counted by
+  int64_t bytes = 0;         // that PyTorch moved for it
 
   Call(c10::OperatorHandle op, std::shared_ptr<const SizedLesson> sized, std::shared_ptr<Place> place,
        const CallState& state)
       : op(op), sized(std::move(sized)), place(std::move(place)), state(state) {}
   const Lesson& lesson() const { return *sized->lesson; }
+  bool overwrites(size_t input) const {
+    return (lesson().writes && !input) || std::ranges::count(lesson().updates, input);
+  }
   FusedNode& fused_node() const { return static_cast<FusedNode&>(*node); }
 };
 
@@ -120,6 +139,12 @@ struct Graph {
   bool is_inference = c10::InferenceMode::is_enabled();
   bool is_running = false;
   bool lingers = false;  // it runs only if someone asks for its memory, as logits do
+  bool has_head = false, has_matmul = false;
+  bool has_news = false;           // calls that have joined it while it lingers
+  bool is_cheaper_to_run = false;  // than to copy its head's weight
+  size_t since_matmul = 0;         // calls
+  int64_t bytes_spared = 0;        // by its logits, for as long as they are not stored
+  Tensors hooked;                  // logits that its newest calls read
   c10::SmallVector<std::unique_ptr<Call>, 16> calls;
   GraphPointer joined;  // the graph that has taken its calls
 
@@ -186,9 +211,14 @@ struct Scope : std::enable_shared_from_this<Scope> {
   std::vector<GraphPointer> graphs;
   c10::SmallVector<Tensor, 6> arguments;  // of a fused function
   bool is_open = true, is_traced = false, hides_from_profiler = false;
-  bool is_whole = true;  // all its calls so far are in one graph, which has not run
+  bool is_backward = false;  // of an `autograd.Function`
+  bool is_whole = true;      // all its calls so far are in one graph, which has not run
 };
 
 thread_local Scope* current_scope;
+
+bool is_in_its_function(const Scope& scope) {
+  return scope.is_backward || (is_in_function() && !scope.began_in_function);
+}
 
 }  // namespace

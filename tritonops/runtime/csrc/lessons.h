@@ -7,14 +7,14 @@ namespace {
 // What a schema says of its op's arguments. Only ATen's ops and ours are ever deferred.
 struct Operator {
   std::vector<bool> is_variable;  // a scalar or a size, as opposed to a dimension or a dtype
+  std::vector<bool> is_dtype;     // which the dispatcher holds as an integer
   bool writes, is_trusted;        // to write only what its schema says
+  bool is_index;
   bool is_never_deferred = false, only_follows = false;  // by a model, as its lessons have said
 
-  static bool is_variable_type(const c10::TypePtr& type) {
-    using Kind = c10::TypeKind;
-    for (auto kind : {Kind::TensorType, Kind::NumberType, Kind::FloatType, Kind::SymIntType})
-      if (type->kind() == kind) return true;
-    return !type->containedTypes().empty() && is_variable_type(type->containedType(0));
+  // Of an argument, or of what it holds if it is a list or is optional.
+  static c10::TypeKind element_kind(const c10::TypePtr& type) {
+    return type->containedTypes().empty() ? type->kind() : element_kind(type->containedType(0));
   }
 
   static Operator* of(const c10::OperatorHandle& op) {
@@ -23,9 +23,16 @@ struct Operator {
     auto& name = op.operator_name().name;
     if (name.rfind("aten::", 0) && name.rfind("tritonops::", 0)) return nullptr;
     Operator& own = known[op];
-    for (auto& argument : op.schema().arguments())
-      own.is_variable.push_back(is_variable_type(argument.real_type()));
+    bool has_window = name.find("::conv") != name.npos;  // whose sizes are a layer's own, and never vary
+    for (auto& argument : op.schema().arguments()) {
+      using Kind = c10::TypeKind;
+      auto kind = element_kind(argument.real_type());
+      bool varies = kind == Kind::TensorType || kind == Kind::NumberType || kind == Kind::FloatType ||
+                    kind == Kind::SymIntType;
+      own.is_variable.push_back(varies && !has_window), own.is_dtype.push_back(kind == Kind::ScalarTypeType);
+    }
     own.writes = op.schema().is_mutable(), own.is_trusted = true;
+    own.is_index = name == "aten::index" && op.operator_name().overload_name == "Tensor";
     for (auto word : {"batch_norm", "instance_norm", "_lazy_clone", "shallow_copy", "record_stream"})
       own.is_trusted &= name.find(word) == name.npos;
     return &own;
@@ -39,6 +46,18 @@ template <class Visit> void for_each_tensor(const IValue& value, Visit visit) {
     for (auto& item : value.toListRef()) for_each_tensor(item, visit);
   else if (value.isTensor() && value.toTensor().defined() && !is_wrapped_number(value.toTensor()))
     visit(value.toTensor());
+}
+
+int64_t bytes_in(c10::ArrayRef<IValue> values) {
+  int64_t bytes = 0;
+  for (auto& value : values)
+    for_each_tensor(value, [&](const Tensor& x) {
+      if (!is_plain(x)) return;
+      int64_t own = x.itemsize();
+      for (int dim = 0; dim < x.dim(); dim++) own *= x.stride(dim) ? x.size(dim) : 1;
+      bytes += own;
+    });
+  return bytes;
 }
 
 // All outside its arguments that a call's meaning depends on.
@@ -56,7 +75,10 @@ struct CallState {
   }
 
   void apply() const {
-    c10::impl::_force_tls_local_dispatch_key_set(keys);
+    auto own = keys;  // but for those of dispatch modes, which may have ended
+    auto present = c10::impl::tls_local_dispatch_key_set().included_;
+    own.included_ = (keys.included_ - c10::python_ks) | (present & c10::python_ks);
+    c10::impl::_force_tls_local_dispatch_key_set(own);
     c10::GradMode::set_enabled(has_gradients);
     at::autocast::set_autocast_dtype(at::kCPU, on_cpu), at::autocast::set_autocast_dtype(at::kCUDA, on_gpu);
     if (default_dtype != c10::get_default_dtype_as_scalartype())
@@ -72,11 +94,12 @@ struct CallState {
   }
 };
 
-// A view that was made under `no_grad` requires a gradient and has no node. One whose base has been
-// written may raise when asked for its node.
+// A view that was made under `no_grad` requires a gradient and has no node, which only matters with
+// gradients on. One whose base has been written may raise when asked for its node.
 bool has_usual_history(const Tensor& x) {
   try {
-    return !x.requires_grad() || !x.is_view() || autograd::impl::gradient_edge(x).is_valid();
+    return !x.requires_grad() || !x.is_view() || autograd::impl::gradient_edge(x).is_valid() ||
+           !c10::GradMode::is_enabled();
   } catch (const c10::Error&) {
     return false;
   }
@@ -142,12 +165,13 @@ py::object described(const IValue& value, bool is_variable) {
 // The fields are those of `Lesson` and `Outcome` in Python.
 struct Lesson {
   enum Action { NEVER, RUN, ASK, RETURN_INPUT, DECOMPOSE, DEFER } action;
-  int label, same;
+  enum Joins { ANYTHING, A_GRAPH, LOGITS } joins;
+  int label, label_if_apart, same;
   int64_t serial;
   Held outcome;
-  bool only_follows, always_follows, is_head, is_cast, is_view, is_tracked_view, writes, draws;
+  bool always_follows, casts_weights, is_head, is_matmul, is_view, is_tracked_view, writes, draws;
   autograd::CreationMeta creation;
-  std::vector<int> returns;
+  std::vector<int> returns, updates;
   std::vector<bool> flows, saves_input, saves_result;
   std::vector<Layout> results;  // with no sizes yet
 
@@ -156,10 +180,11 @@ struct Lesson {
     py::object own = answer.attr("outcome");
     if (own.is_none()) return;
     outcome = hold(own), serial = field<int64_t>(own, "serial"), same = field<int>(own, "same");
-    only_follows = field<bool>(answer, "only_follows"),
-    always_follows = field<bool>(answer, "always_follows");
-    is_head = field<bool>(own, "is_head");
-    is_cast = field<bool>(own, "is_cast"), is_view = field<bool>(own, "is_view");
+    joins = Joins(field<int>(answer, "joins")), always_follows = field<bool>(answer, "always_follows");
+    casts_weights = field<bool>(answer, "casts_weights");
+    label_if_apart = field<int>(answer, "label_if_apart"), updates = field<std::vector<int>>(own, "updates");
+    is_head = field<bool>(own, "is_head"), is_matmul = field<bool>(own, "is_matmul");
+    is_view = field<bool>(own, "is_view");
     writes = field<bool>(own, "writes"), draws = field<bool>(own, "draws");
     is_tracked_view = field<int>(own, "creation") >= 0,
     creation = autograd::CreationMeta(field<int>(own, "creation"));

@@ -13,6 +13,7 @@ class JoinedRoute {
   std::shared_ptr<Route> route = std::make_shared<Route>();
   std::vector<Rows> rows;  // for each launch
   size_t count;            // of the whole call's values
+  int members = 0;
 
   static Result renumbered(Result result, const std::vector<int>& places) {
     if (result.kind == 'v') result.value = places[result.value];
@@ -20,7 +21,8 @@ class JoinedRoute {
     return result;
   }
 
-  void add(const Launch& own, const std::vector<int>& places) {
+  // `shift` is in bytes, for the first tensor that the member allocates.
+  void add(const Launch& own, const std::vector<int>& places, int64_t shift) {
     auto& launches = route->launches;
     size_t n = 0;
     while (n < launches.size() && launches[n].function != own.function) n++;
@@ -29,7 +31,10 @@ class JoinedRoute {
       launches[n].constants[0] = 0, rows.emplace_back();
     }
     Launch& launch = launches[n];
-    for (auto cell : own.cells) cell.value = places[cell.value], launch.cells.push_back(cell);
+    for (auto cell : own.cells) {
+      cell.value = places[cell.value], cell.bits += cell.value == count ? shift : 0;
+      launch.cells.push_back(cell);
+    }
     auto* geometries = (const int64_t*)own.fixed.data();
     size_t length = own.fixed.size() / 8 - (own.programs + 1) / 2, width = length / own.constants[0];
     for (size_t cell = 0; cell < length; cell++)
@@ -40,27 +45,42 @@ class JoinedRoute {
     launch.programs += own.programs, launch.constants[0] += own.constants[0];
   }
 
+  void add_extras(const Route& member, std::vector<int>& places) {
+    for (auto extra : member.extras) {
+      if (extra.kind == 'n') extra.value = places[extra.value];
+      places.push_back(count + route->extras.size());
+      route->extras.push_back(std::move(extra));
+    }
+  }
+
  public:
   explicit JoinedRoute(size_t count) : count(count) { route->result = {'l'}; }
 
   // `places` has the member's values among the call's. False if it cannot go with the others.
   bool add(const Route& member, std::vector<int> places) {
-    int number = route->result.items.size();
+    int number = members++;
     if (member.is_refusal || (number && member.device != route->device)) return false;
     route->device = member.device, route->backend = member.backend, route->shows_memory = member.shows_memory;
     route->launch_kernel = member.launch_kernel, route->is_capturing = member.is_capturing;
-    for (auto extra : member.extras) {
-      if (extra.kind == 'n') extra.value = places[extra.value];
-      places.push_back(count + route->extras.size());
-      route->extras.push_back(std::move(extra));
+    // An op that gives no list gives one vector, in which its members' parts lie end to end.
+    bool is_part = member.result.kind == 'v';
+    int64_t shift = 0;
+    if (is_part && number) {
+      Extra& whole = route->extras[0];
+      if (whole.dtype != member.extras[0].dtype) return false;
+      shift = whole.shape[0] * c10::elementSize(whole.dtype), whole.shape[0] += member.extras[0].shape[0];
+      places.push_back(count);
+    } else {
+      add_extras(member, places);
     }
     for (int n : member.written) route->written.push_back(places[n]);
     for (auto access : member.accesses) {
       access.value = places[access.value], access.member = number;
       route->accesses.push_back(access);
     }
-    for (auto& launch : member.launches) add(launch, places);
-    route->result.items.push_back(renumbered(member.result.items[0], places));
+    for (auto& launch : member.launches) add(launch, places, shift);
+    if (is_part) route->result = renumbered(member.result, places);
+    else route->result.items.push_back(renumbered(member.result.items[0], places));
     return true;
   }
 

@@ -4,6 +4,8 @@
 
 namespace {
 
+constexpr size_t SMALL_BYTES = 1 << 16;  // which cost less to copy than a kernel does to cut
+
 struct Promise {
   GraphPointer graph;
   Operand* operand;
@@ -74,7 +76,12 @@ struct Watched final : c10::TensorImpl {
 
   void settle() const;
   bool has_storage() const override { return settle(), bool(storage_); }
-  const c10::Storage& storage() const override { return settle(), storage_; }
+  const c10::Storage& storage() const override {
+    settle();
+    TORCH_CHECK(storage_ || !key_set_.has(RECORDER),
+                "tritonops: a tensor's memory was asked for during the launch that computes it");
+    return storage_;
+  }
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override {
     settle(), TensorImpl::shallow_copy_from(impl);
   }
@@ -111,17 +118,12 @@ Promise* promise_of(const Tensor& tensor) {
   return found == promises.end() ? nullptr : &found->second;
 }
 
-// Runs what it takes to give the tensor its memory. A loss's run may leave its logits for a second.
-void fulfil(const c10::TensorImpl* impl) {
-  for (auto found = promises.find(impl); found != promises.end(); found = promises.find(impl)) {
-    GraphPointer graph = whole(found->second.graph);
-    if (graph->is_running) return;
-    run(graph);
-  }
+void fulfil(const c10::TensorImpl* impl, const c10::OperatorHandle* reader = nullptr) {
+  if (auto found = promises.find(impl); found != promises.end()) run(found->second.graph, {impl, reader});
 }
 
 // Another tensor on the same memory, with no history. Versions are counted together.
-Tensor alias_of(const Tensor& x, bool shares_version = true) {
+Tensor alias_of(const Tensor& x, bool shares_version) {
   c10::InferenceMode normal(false);
   auto keys = c10::DispatchKeySet(c10::computeDispatchKey({}, {}, x.device()));
   auto alias = at::detail::make_tensor<c10::TensorImpl>(
@@ -157,10 +159,11 @@ class Claim : public Pooled<Claim> {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
 
  public:
-  std::weak_ptr<Graph> reader;
+  std::weak_ptr<Graph> reader, lingerer;
   Operand* operand = nullptr;
   WeakTensor borrower;
   int64_t version = 0;
+  bool is_passive = false;  // it only says that the alias is ours
 
   explicit Claim(const Tensor& x)
       : storage(x.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()),
@@ -182,10 +185,14 @@ class Claim : public Pooled<Claim> {
     claimed_count.store(claims.size(), std::memory_order_relaxed);
   }
 
-  // The borrower moves to a copy, where no write reaches it.
-  void repay() {
+  // The borrower moves to a copy, where no write reaches it. Those of the same elements share the `last`.
+  void repay(std::pair<Tensor, Tensor>& last) {
     if (Tensor alias(borrower.lock()); alias.defined()) {
-      alias.unsafeGetTensorImpl()->set_storage_keep_dtype(copy_of(alias).storage());
+      auto& [source, copy] = last;
+      bool is_same = source.defined() && source.dtype() == alias.dtype() && source.sizes() == alias.sizes() &&
+                     source.strides() == alias.strides() && source.storage_offset() == alias.storage_offset();
+      if (!is_same) last = {alias_of(alias), copy_of(alias)};
+      alias.unsafeGetTensorImpl()->set_storage_keep_dtype(copy.storage());
       alias.unsafeGetTensorImpl()->set_storage_offset(0);
       alias.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(version));
     }
@@ -208,8 +215,16 @@ void run_readers(c10::StorageImpl* storage) {
 void on_write(c10::StorageImpl* storage) {
   Locked locked;
   run_readers(storage);
+  // What lingers is to hold no more than eager would.
+  c10::SmallVector<GraphPointer, 2> lingerers;
+  for (Claim* claim : claims_on(storage)) lingerers.push_back(whole(claim->lingerer.lock()));
+  for (auto& graph : lingerers) {
+    if (graph && graph->has_news) run(graph);
+    if (graph && graph->is_cheaper_to_run && storage->nbytes() > SMALL_BYTES) run(graph, EVERYTHING);
+  }
+  std::pair<Tensor, Tensor> last;
   for (Claim* claim : claims_on(storage))
-    if (!claim->operand) claim->repay();
+    if (!claim->operand && !claim->is_passive) claim->repay(last);
 }
 
 void before_write(const Tensor& tensor) {

@@ -4,6 +4,7 @@
 #include "capture.h"
 #include "fast_path.h"
 #include "overrides.h"
+#include "twins.h"
 
 namespace {
 
@@ -128,8 +129,13 @@ void define_recorder(py::module_& module) {
       }))
       .def("counts", [](Place& place) { return Locked(), std::pair(place.counts, place.bytes_saved); })
       .def("module_caller", caller<call_module>)
+      .def("backward_caller", caller<call_backward>)
       .def("function_caller", caller<call_function>)
       .def("capture", torch::wrap_pybind_function(capture));
+  py::class_<Twins>(module, "Twins", py::module_local())
+      .def(py::init())
+      .def("add", &Twins::add)
+      .def("redirect", &Twins::redirect);
   py::class_<Block>(module, "Block", py::module_local())
       .def(py::init<std::shared_ptr<Place>, py::object>())
       .def("__enter__",
@@ -146,6 +152,8 @@ void define_recorder(py::module_& module) {
   module.def("is_observed", is_observed);
   module.def("is_in_fused_function", is_in_fused_function);
   module.def("is_pending", [](const Tensor& tensor) { return Locked(), bool(promise_of(tensor)); });
+  module.def("is_capturing",
+             [](const Tensor& tensor) { return is_capturing(current_stream(tensor.device())); });
   module.def("set_capture_test", [](intptr_t address) { stream_is_capturing = (IsCapturing)address; });
   module.def("guarded", [](py::function body) {
     c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);

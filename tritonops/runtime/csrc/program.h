@@ -7,7 +7,7 @@ namespace {
 struct Step {
   enum Kind { REPLAY, FILL_VIEW, REGION, PYTHON } kind;
   std::vector<int> calls;  // that it stands for
-  std::vector<int> inputs, scalars, results, stored;
+  std::vector<int> inputs, scalars, results, stored, dead;
   std::vector<int64_t> targets;
   std::shared_ptr<Kernels> kernels;
   std::shared_ptr<const Derivative> derivative;
@@ -19,6 +19,7 @@ struct Step {
     calls = field<Numbers>(given, "calls"), inputs = field<Numbers>(given, "inputs");
     scalars = field<Numbers>(given, "scalars"), results = field<Numbers>(given, "results");
     stored = field<Numbers>(given, "stored"), targets = field<std::vector<int64_t>>(given, "targets");
+    dead = field<Numbers>(given, "dead");
     if (kind == REGION) kernels = field<std::shared_ptr<Kernels>>(given, "kernels");
     if (py::object own = given.attr("derivative"); !own.is_none())
       derivative = std::make_shared<Derivative>(own);
@@ -37,9 +38,9 @@ struct Program {
 
 struct SizedProgram {
   std::shared_ptr<const Program> program;
-  int64_t bytes_saved;
+  int64_t bytes_saved, bytes_spared;
   SizedProgram(std::shared_ptr<const Program> general, const Integers& sizes)
-      : program(std::move(general)), bytes_saved(sizes[0]) {}
+      : program(std::move(general)), bytes_saved(sizes[0]), bytes_spared(sizes[1]) {}
 };
 
 // What to defer, and how to run it. `fuse_model` and `fusing` share one, and each fused function has its own.
@@ -100,6 +101,15 @@ class Numbering {
     leading = first.size(), returned.assign(last.begin(), last.end());
   }
 
+  void ask(const Demand& demand) {
+    for (size_t n = 0; n < operands.size(); n++)
+      if (demand.is_for_all ? held[n] : promised[n].unsafeGetTensorImpl() == demand.tensor)
+        asked.push_back(n);
+    reader = demand.reader;
+    wiring.append(asked.begin(), asked.end());
+    note(wiring, asked.size(), reader ? std::hash<c10::OperatorHandle>()(*reader) : 0);
+  }
+
   ~Numbering() {
     for (auto* some : {&operands, &twins})
       for (Operand* operand : *some) operand->number = -1;
@@ -130,6 +140,8 @@ class Numbering {
  private:
   size_t leading;
   std::vector<Operand*> returned;
+  std::vector<int> asked;
+  const c10::OperatorHandle* reader = nullptr;
 
   // A node that has hooks, or that more refers to than its tensors and this graph, needs its gradient.
   void find_observers() {
@@ -173,7 +185,8 @@ class Numbering {
     for (auto& scalar : scalars) given.append(to_python(scalar));
     py::handle teacher = object_of(policy.teacher);
     if (!returned.empty()) return teacher.attr("capture")(calls, specs, given, leading, numbers(returned));
-    return teacher.attr("program")(calls, specs, given, std::vector<int>(held.begin(), held.end()));
+    return teacher.attr("program")(calls, specs, given, std::vector<int>(held.begin(), held.end()), asked,
+                                   reader ? reader->operator_name().name : "");
   }
 };
 

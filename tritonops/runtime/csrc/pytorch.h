@@ -27,6 +27,7 @@
 
 #include <deque>
 #include <numeric>
+#include <set>
 #include <thread>
 
 // From torch 2.14 on, a storage can report that someone wants to write to it.

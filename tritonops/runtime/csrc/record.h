@@ -11,48 +11,74 @@ void push(const Lesson& lesson, Tensors& results, c10::Stack& stack) {
     else stack.emplace_back(variable_list(next, next + count)), next += count;
 }
 
-// The scope that records this call, if any. Lingering logits take a cast anywhere, as trainers make one.
-Scope* scope_for(c10::ArrayRef<IValue> arguments, bool& only_casts) {
+// Logits that linger take their own scope wherever they go.
+Scope* scope_for(c10::ArrayRef<IValue> arguments) {
   Scope* scope = current_scope;
-  only_casts = !scope;
-  if (scope)
-    return !scope->is_traced && !scope->place->is_excluded && Surroundings() == scope->surroundings ? scope
-                                                                                                    : nullptr;
-  Promise* promise =
-      !arguments.empty() && arguments[0].isTensor() ? promise_of(arguments[0].toTensor()) : nullptr;
-  Graph* graph = promise ? whole(promise->graph).get() : nullptr;
-  return graph && graph->lingers && !graph->scope->is_open && Surroundings() == graph->scope->surroundings
-             ? graph->scope.get()
-             : nullptr;
+  for (size_t n = 0; n < arguments.size() && !scope; n++)
+    for_each_tensor(arguments[n], [&](const Tensor& tensor) {
+      Promise* promise = promise_of(tensor);
+      Graph* graph = promise ? whole(promise->graph).get() : nullptr;
+      if (graph && graph->lingers && graph->has_head && !graph->scope->is_open) scope = graph->scope.get();
+    });
+  return scope && !scope->is_traced && !scope->place->is_excluded ? scope : nullptr;
+}
+
+// A call that PyTorch makes, for the report.
+struct Left {
+  std::shared_ptr<Place> place;
+  int label = 0;
+};
+
+// `logits[mask]` has a shape that no lesson can tell. PyTorch too begins by listing the mask's places.
+void list_masked_rows(c10::Stack& stack) {
+  const Tensor& x = torch::jit::peek(stack, 0, 2).toTensor();
+  Promise* promise = promise_of(x);
+  auto indices = stack.back().toListRef();
+  if (!promise || !whole(promise->graph)->has_head || indices.size() != 1 || !indices[0].isTensor()) return;
+  Tensor mask = indices[0].toTensor();
+  if (!mask.defined() || mask.scalar_type() != at::kBool || !mask.dim() || mask.dim() >= x.dim()) return;
+  if (mask.sizes() != x.sizes().slice(0, mask.dim())) return;
+  c10::List<std::optional<Tensor>> places;
+  for (auto& column : mask.nonzero().unbind(1)) places.push_back(column);
+  stack.back() = places;
 }
 
 // What became of a call: DEFER if its results are on the stack.
-Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10::Stack& stack) {
+Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10::Stack& stack, Left& left) {
   size_t count = known.is_variable.size();
+  if (known.is_index) Locked(), list_masked_rows(stack);
   auto arguments = torch::jit::last(stack, count);
   if (Scope* scope = current_scope; scope && !scope->policy->is_greedy) {
     bool reads_pending = count && arguments[0].isTensor() && arguments[0].toTensor().key_set().has(RECORDER);
     if (known.is_never_deferred || (known.only_follows && !reads_pending)) return Lesson::RUN;
   }
   Locked locked;
-  bool only_casts;
-  Scope* scope = scope_for(arguments, only_casts);
+  Scope* scope = scope_for(arguments);
   if (!scope) return Lesson::RUN;
-  bool is_greedy = scope->policy->is_greedy,
-       has_entered_function = is_in_function() && !scope->began_in_function;
-  if (has_entered_function && !is_greedy) return Lesson::RUN;
+  auto kept = scope->is_open ? nullptr : scope->shared_from_this();  // its graph may run meanwhile
+  bool in_function = is_in_its_function(*scope);
+  Surroundings present;
+  bool is_apart = present != scope->surroundings;
+  if ((is_apart || in_function) && !scope->is_open) return Lesson::RUN;
+  if (is_apart &&
+      (scope->policy->is_greedy || scope->is_backward || present.modes != scope->surroundings.modes))
+    return Lesson::RUN;
+  if (scope->is_backward && c10::GradMode::is_enabled()) return Lesson::RUN;  // as a checkpoint's does
   std::optional<Tensors> results;
   Recording recording(*scope, op, arguments);
   if (!recording.look_up(known)) return Lesson::RUN;
   const Lesson& lesson = *recording.sized->lesson;
   known.is_never_deferred |= lesson.action == Lesson::NEVER;
   known.only_follows |= lesson.action == Lesson::DEFER && lesson.always_follows;
+  if (is_apart)
+    return left = {scope->place, lesson.action == Lesson::DEFER ? lesson.label_if_apart : 0}, Lesson::RUN;
   if (lesson.action == Lesson::RETURN_INPUT) results = Tensors{recording.tensor(lesson.same)};
-  if (lesson.action == Lesson::DEFER && (lesson.is_cast || !only_casts) &&
-      !(lesson.draws && has_entered_function))
-    results = recording.defer();
-  if (!results)
-    return scope->place->count(lesson.label), lesson.action == Lesson::DEFER ? Lesson::RUN : lesson.action;
+  if (lesson.action == Lesson::DEFER && lesson.casts_weights && Recording::cast_weights(stack, count))
+    return try_to_defer(op, known, stack, left);
+  if (lesson.action == Lesson::DEFER && !(lesson.draws && in_function)) results = recording.defer();
+  if (results && in_function && lesson.action == Lesson::DEFER) scope->place->has_function = true;
+  if (!results && lesson.label) left = {scope->place, lesson.label};
+  if (!results) return lesson.action == Lesson::DEFER ? Lesson::RUN : lesson.action;
   torch::jit::drop(stack, count);
   push(lesson, *results, stack);
   return Lesson::DEFER;
@@ -65,7 +91,7 @@ void make_way(const c10::OperatorHandle& op, const Operator* known, c10::ArrayRe
     auto* alias = known && !known->writes ? nullptr : op.schema().arguments()[n].alias_info();
     bool is_written = (alias && alias->isWrite()) || is_collective;
     for_each_tensor(arguments[n], [&](const Tensor& tensor) {
-      if (tensor.key_set().has(RECORDER)) Locked(), fulfil(tensor.unsafeGetTensorImpl());
+      if (tensor.key_set().has(RECORDER)) Locked(), fulfil(tensor.unsafeGetTensorImpl(), &op);
       if (is_written) before_write(tensor);
       else if (!known || !known->is_trusted) Locked(), run_readers(storage_of(tensor));
     });
@@ -83,7 +109,8 @@ void watch_aliases(c10::ArrayRef<IValue> results) {
 
 void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   Operator* known = Operator::of(op);
-  auto action = known ? try_to_defer(op, *known, *stack) : Lesson::RUN;
+  Left left;
+  auto action = known ? try_to_defer(op, *known, *stack, left) : Lesson::RUN;
   if (action == Lesson::DEFER) return;
   if (action == Lesson::DECOMPOSE)
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
@@ -92,12 +119,14 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
              torch::jit::last(*stack, known ? known->is_variable.size() : op.schema().arguments().size()));
     if (current_scope) current_scope->is_whole = false;
   }
+  int64_t bytes = left.label ? bytes_in(torch::jit::last(*stack, known->is_variable.size())) : 0;
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
   Trusted trusted(known && known->is_trusted && !known->writes);  // a subclass may write to what it wraps
   if (current_scope && current_scope->hides_from_profiler) at::RecordFunctionGuard(true), op.callBoxed(stack);
   else op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, RECORDER), stack);
-  if (!HAS_MATERIALIZER && claimed_count)
-    watch_aliases(torch::jit::last(*stack, op.schema().returns().size()));
+  auto results = [&] { return torch::jit::last(*stack, op.schema().returns().size()); };
+  if (left.label) Locked(), left.place->count(left.label, 1, bytes + bytes_in(results()));
+  if (!HAS_MATERIALIZER && claimed_count) watch_aliases(results());
 }
 
 void install_recorder() {

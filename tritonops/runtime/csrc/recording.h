@@ -5,9 +5,10 @@
 
 namespace {
 
-constexpr size_t CALL_LIMIT = 64, GREEDY_CALL_LIMIT = 4000;  // of a graph
-constexpr size_t GRAPH_LIMIT = 16;                           // of a scope
-constexpr size_t SMALL_BYTES = 1 << 16;  // which cost less to copy than a kernel does to cut
+constexpr size_t CALL_LIMIT = 64;   // of a graph, since its last matmul
+constexpr size_t LONG_GRAPH = 192;  // which ends where a matmul's result is read
+constexpr size_t GREEDY_CALL_LIMIT = 4000;
+constexpr size_t GRAPH_LIMIT = 16;  // of a scope
 
 class Recording {
   Scope& scope;
@@ -19,16 +20,30 @@ class Recording {
   bool runs_at_once = false;
 
   const Lesson& lesson() const { return *sized->lesson; }
-  static bool is_pending(const Tensor* tensor) { return promise_of(*tensor); }
+  bool writes_any() const { return lesson().writes || !lesson().updates.empty(); }
 
   // Whether the pending tensor can be read where it is. Its history may have been changed since.
   bool can_follow(const Tensor& tensor, const Promise& promise, c10::Stream stream) const {
     Graph& own = *whole(promise.graph);
-    bool is_alike = own.scope.get() == &scope && own.stream == stream &&
+    bool is_adrift = own.lingers && own.has_head && !own.scope->is_open &&
+                     own.scope->policy == scope.policy && own.scope->surroundings == scope.surroundings;
+    bool is_alike = (own.scope.get() == &scope || is_adrift) && own.stream == stream &&
                     own.is_inference == c10::InferenceMode::is_enabled();
-    bool has_room = own.calls.size() < CALL_LIMIT || scope.policy->is_greedy;
-    return is_alike && has_room && !own.is_running &&
+    size_t limit = promise.operand->maker->lesson().is_matmul ? LONG_GRAPH : 2 * LONG_GRAPH;
+    bool has_room = (own.since_matmul < CALL_LIMIT && own.calls.size() < limit) || scope.policy->is_greedy;
+    bool suits = lesson().is_matmul ? !own.has_head && !own.lingers : !writes_any() || !own.has_matmul;
+    if (own.has_head && is_in_its_function(scope)) return false;  // which may well save the logits
+    return is_alike && has_room && suits && !own.is_running &&
            autograd::impl::gradient_edge(tensor) == promise.operand->edge;
+  }
+
+  bool has_a_graph_to_join() const {
+    auto joins = scope.is_open ? lesson().joins : Lesson::LOGITS;
+    return joins == Lesson::ANYTHING ||
+           std::any_of(signature.tensors.begin(), signature.tensors.end(), [&](auto* tensor) {
+             Promise* promise = promise_of(*tensor);
+             return promise && (joins == Lesson::A_GRAPH || whole(promise->graph)->has_head);
+           });
   }
 
   // Only if nothing else can see the memory, and eager would raise no error now or in backward.
@@ -46,7 +61,8 @@ class Recording {
     }
     for (Claim* claim : claims_on(storage_of(target))) {
       GraphPointer reader = whole(claim->reader.lock());
-      if (!reader || reader->scope.get() != &scope || reader->lingers || claim->operand->is_saved)
+      if (!reader || reader->scope.get() != &scope || reader->lingers || reader->has_matmul ||
+          claim->operand->is_saved)
         return false;
       for (auto& call : reader->calls)
         for (auto& other : call->results)
@@ -60,6 +76,10 @@ class Recording {
     if (other == graph) return;
     for (auto& call : other->calls) graph->calls.push_back(std::move(call));
     other->calls.clear(), other->joined = graph, graph->lingers |= other->lingers;
+    graph->has_head |= other->has_head, graph->has_matmul |= other->has_matmul;
+    graph->is_cheaper_to_run |= other->is_cheaper_to_run;
+    graph->since_matmul += other->since_matmul, graph->bytes_spared += other->bytes_spared;
+    graph->hooked.append(other->hooked), other->hooked.clear();
     std::erase(scope.graphs, other);
   }
 
@@ -140,26 +160,28 @@ class Recording {
   }
 
   // The tensor that is written becomes the promise, and what it held goes on under another name.
-  Tensor overwritten() {
-    const Tensor& target = *signature.tensors[0];
+  Tensor overwritten(const Tensor& target) {
     if (Promise* promise = promise_of(target)) {
       promise->operand->promised.reset();
     } else {
       Tensor before = alias_of(target);
       for (Claim* claim : claims_on(storage_of(target))) claim->operand->tensor = before;
     }
-    if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
+    if (lesson().writes && !target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
     return target;
   }
 
   Tensors give_results(Call& call) {
     Tensors tensors;
+    size_t returned = sized->results.size() - lesson().updates.size();
     for (size_t n = 0; n < sized->results.size(); n++) {
       Operand& result = *call.results.emplace_back(make_pooled<Operand>());
-      const Tensor& tensor = tensors.emplace_back(lesson().writes ? overwritten() : new_tensor(n));
+      int target = n >= returned ? lesson().updates[n - returned] : lesson().writes ? 0 : -1;
+      const Tensor& tensor =
+          tensors.emplace_back(target < 0 ? new_tensor(n) : overwritten(*signature.tensors[target]));
       result.maker = &call, result.layout = &sized->results[n], result.is_saved = lesson().saves_result[n];
       result.promised = WeakTensor(tensor.getIntrusivePtr());
-      if (lesson().is_view || lesson().writes) result.source = call.inputs[0].get();
+      if (lesson().is_view || target >= 0) result.source = call.inputs[std::max(target, 0)].get();
       Watched::set(tensor.unsafeGetTensorImpl(), true), Watched::of(tensor).set_pending(true);
       promises[tensor.unsafeGetTensorImpl()] = {graph, &result};
       if (!result.layout->requires_grad) {
@@ -176,11 +198,25 @@ class Recording {
   void make_node(Call& call) const {
     if (std::none_of(sized->results.begin(), sized->results.end(), [](auto& x) { return x.requires_grad; }))
       return;
+    at::sequence_number::get_and_increment();  // for collectors, which must come before any earlier node
     call.node = new_node<FusedNode>();
     call.node->next_edges().reserve(call.inputs.size());
     for (size_t n = 0; n < call.inputs.size(); n++)
       call.node->add_next_edge(lesson().flows[n] ? call.inputs[n]->edge : Edge());
     call.fused_node().leave_room(), call.fused_node().graph = graph;
+  }
+
+  void note_in_graph() {
+    graph->has_head |= lesson().is_head, graph->has_matmul |= lesson().is_matmul;
+    graph->since_matmul = lesson().is_matmul ? 0 : graph->since_matmul + 1;
+    if (lesson().is_head)
+      graph->is_cheaper_to_run |= tensor(0).numel() < tensor(0).size(-1) * tensor(0).size(-1);
+    if (!graph->lingers) return;
+    // Only through a tensor can a loss tell FSDP's hooks from those that want a gradient.
+    for (auto* x : signature.tensors)
+      if (auto* node = autograd::impl::grad_fn_unsafe(*x); node && promise_of(*x) && has_hooks(*node))
+        graph->hooked.push_back(*x);
+    if (!std::exchange(graph->has_news, true)) with_news.push_back(graph);
   }
 
  public:
@@ -201,7 +237,8 @@ class Recording {
     sized = scope.policy->lessons.find(signature.key, signature.sizes, [&] {
       py::list given;
       for (size_t n = 0; n < arguments.size(); n++)
-        given.append(described(arguments[n], known.is_variable[n]));
+        if (known.is_dtype[n] && arguments[n].isInt()) given.append(arguments[n].toScalarType());
+        else given.append(described(arguments[n], known.is_variable[n]));
       auto& name = op.operator_name();
       return object_of(scope.policy->teacher)
           .attr("lesson")(name.name, name.overload_name, given, state.to_python(), vocabularies);
@@ -210,6 +247,21 @@ class Recording {
   }
 
   const Tensor& tensor(int n) const { return *signature.tensors[n]; }
+
+  // Autocast keeps one copy of a weight for all the calls in its block. False if none was made.
+  static bool cast_weights(c10::Stack& stack, size_t count) {
+    c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
+    Trusted reading;
+    bool has_cast = false;
+    for (auto value = stack.end() - count; value != stack.end(); value++) {
+      Tensor x = value->isTensor() ? value->toTensor() : Tensor();
+      if (!x.defined() || !x.requires_grad() || !x.is_leaf() || x.scalar_type() != at::kFloat) continue;
+      auto device = x.device().type();
+      *value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device);
+      has_cast |= !value->toTensor().is_same(x);
+    }
+    return has_cast;
+  }
 
   // Its results, or nothing if it must be made now.
   std::optional<Tensors> defer() {
@@ -220,11 +272,12 @@ class Recording {
     else if (scope.policy->is_greedy && !scope.graphs.empty() && scope.graphs[0]->stream.device().is_cpu())
       scope.graphs[0]->stream = stream;
     if (scope.graphs.size() >= GRAPH_LIMIT) run(scope.graphs[0]);
+    for (int n : lesson().updates) fulfil(tensors[n]->unsafeGetTensorImpl(), &op), before_write(*tensors[n]);
     for (auto* tensor : tensors)
       if (Promise* promise = promise_of(*tensor);
           promise && (lesson().is_head || !can_follow(*tensor, *promise, stream)))
-        fulfil(tensor->unsafeGetTensorImpl());
-    if (lesson().only_follows && std::none_of(tensors.begin(), tensors.end(), is_pending)) return {};
+        fulfil(tensor->unsafeGetTensorImpl(), &op);
+    if (!has_a_graph_to_join()) return {};
     for (size_t n = 0; n < tensors.size(); n++) {
       Promise* promise = promise_of(*tensors[n]);
       if (promise ? whole(promise->graph)->is_running
@@ -236,6 +289,12 @@ class Recording {
         tensors[0]->storage_offset() * tensors[0]->itemsize() % c10::elementSize(sized->results[0].dtype))
       return {};
     if (lesson().writes && !can_overwrite(*tensors[0])) return {};
+    for (size_t n = 1; lesson().writes && n < tensors.size(); n++)  // as `x.mul_(x)`, whose backward raises
+      if (lesson().saves_input[n] && tensors[n]->is_same(*tensors[0])) return {};
+    for (int n : lesson().updates) {
+      auto is_same = [&](auto* other) { return other->is_same(*tensors[n]); };
+      if (!can_overwrite(*tensors[n]) || std::ranges::count_if(tensors, is_same) > 1) return {};
+    }
     choose_graph(stream);
     TORCH_CHECK(graph->calls.size() < GREEDY_CALL_LIMIT,
                 "a function that makes over 4,000 calls cannot be fused: fuse its parts");
@@ -244,6 +303,7 @@ class Recording {
     take_inputs(*call);
     make_node(*call);
     Tensors results = give_results(*graph->calls.emplace_back(std::move(call)));
+    note_in_graph();
     if (runs_at_once) run(graph);
     else if (graph->lingers) linger(graph);
     return results;

@@ -14,6 +14,7 @@ std::atomic<bool> has_hook_function;
 std::atomic<PyObject*> hook_lists[2];  // only their lengths are read, which needs no GIL
 
 void before_write(const Tensor& tensor);
+Tensor alias_of(const Tensor& x, bool shares_version = true);
 
 struct Extra {
   char kind;
@@ -62,8 +63,9 @@ struct Launch {
     Tensor tensor;
   };
   std::shared_ptr<Table> last;
-  std::string matmul;             // PyTorch's, if this is no kernel
-  std::vector<Strided> matrices;  // its operands, and then its result
+  std::string matmul;                        // PyTorch's, if this is no kernel
+  std::vector<Strided> matrices;             // its operands, and then its result
+  std::vector<std::vector<int64_t>> window;  // of a convolution
 };
 
 struct OtherKernels {
@@ -157,13 +159,43 @@ bool is_profiled() {
   return has_hook_function;
 }
 
+// A gradient's call takes the layout that it is to give from the tensor in its result's place.
+Tensor convolved(const Launch& launch, c10::ArrayRef<Tensor> x) {
+  auto &stride = launch.window[0], &padding = launch.window[1], &dilation = launch.window[2];
+  auto& extra = launch.window[4];
+  int64_t is_transposed = launch.window[3][0], groups = launch.window[5][0];
+  if (launch.matmul == "convolution")
+    return at::convolution(x[0], x[1], x.size() > 3 ? x[2] : Tensor(), stride, padding, dilation,
+                           is_transposed, extra, groups);
+  bool is_input = launch.matmul == "convolution_input";
+  auto [input, weight, _] =
+      at::convolution_backward(x[0], x[1 + is_input], x[2 - is_input], std::nullopt, stride, padding,
+                               dilation, is_transposed, extra, groups, {is_input, !is_input, false});
+  return is_input ? input : weight;
+}
+
+// PyTorch has no convolution that writes to given memory, so the new tensor takes the memory that it made.
+void take_memory(const Tensor& whole, const Tensor& part, const Tensor& made) {
+  bool is_alike =
+      !part.storage_offset() && !made.storage_offset() && made.storage().nbytes() == whole.storage().nbytes();
+  for (int dim = 0; dim < made.dim(); dim++)
+    is_alike &= made.size(dim) == 1 || made.stride(dim) == part.stride(dim);
+  if (is_alike) whole.unsafeGetTensorImpl()->set_storage_keep_dtype(made.storage());
+  else part.copy_(made);
+}
+
 void multiply(const Launch& launch, const Values& values) {
-  c10::AutoGradMode untracked(false);
   c10::SmallVector<Tensor, 4> x;
-  for (auto& [value, start, shape, strides] : launch.matrices)
-    x.push_back(
-        values[value].tensor->as_strided(shape, strides, values[value].tensor->storage_offset() + start));
-  if (launch.matmul == "addmm") at::addmm_out(x[3], x[0], x[1], x[2]);
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                           c10::autocast_dispatch_keyset);
+  for (auto& [value, start, shape, strides] : launch.matrices) {
+    const Tensor& whole = *values[value].tensor;
+    x.push_back(alias_of(whole, false));
+    x.back().unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, whole.storage_offset() + start);
+  }
+  if (!launch.window.empty())
+    take_memory(*values[launch.matrices.back().value].tensor, x.back(), convolved(launch, x));
+  else if (launch.matmul == "addmm") at::addmm_out(x[3], x[0], x[1], x[2]);
   else if (launch.matmul == "mm") at::mm_out(x[2], x[0], x[1]);
   else at::bmm_out(x[2], x[0], x[1]);
 }
@@ -197,6 +229,8 @@ bool replay(Route& route, Values& values, c10::SmallVector<Tensor, 4>& made, boo
   }
   for (auto& launch : route.launches) {
     if (!launch.function) {
+      PyThreadState* thread = has_gil ? PyEval_SaveThread() : nullptr;
+      auto restore = c10::make_scope_exit([&] { thread ? PyEval_RestoreThread(thread) : void(); });
       multiply(launch, values);
       continue;
     }
@@ -280,10 +314,11 @@ std::shared_ptr<Route> route_from(py::dict given) {
   route->hazards = records_from<Hazard, int, int, int64_t, int64_t, bool>(get("hazards"));
   route->accesses = records_from<Access, int, int64_t, int64_t, bool, int, int>(get("accesses"));
   for (auto row : get("launches")) {
-    if (py::len(row) == 2) {
-      auto [name, matrices] = row.cast<std::pair<std::string, py::handle>>();
+    if (py::len(row) == 3) {
+      auto [name, matrices, window] =
+          row.cast<std::tuple<std::string, py::handle, decltype(Launch::window)>>();
       auto& launch = route->launches.emplace_back();
-      launch.matmul = name;
+      launch.matmul = name, launch.window = window;
       launch.matrices =
           records_from<Strided, int, int64_t, std::vector<int64_t>, std::vector<int64_t>>(matrices);
       continue;

@@ -1,5 +1,6 @@
 // Running a graph: its regions on our kernels, and its other calls through PyTorch.
 #pragma once
+#include "apart.h"
 #include "program.h"
 
 namespace {
@@ -87,9 +88,11 @@ class Run {
     for (size_t n = 0; n < call.slots.size(); n++)
       if (auto [argument, item] = call.slots[n]; item < 0) stack[argument] = inputs[n];
       else stack[argument].toList().set(item, inputs[n]);
-    call.op.callBoxed(stack);
+    for (int n : call.lesson().updates) before_write(inputs[n]);
+    call.bytes = bytes_in(stack), call.op.callBoxed(stack), call.bytes += bytes_in(stack);
     Tensors results;
     for (auto& returned : stack) for_each_tensor(returned, [&](auto& x) { results.push_back(x); });
+    for (int n : call.lesson().updates) results.push_back(inputs[n]);
     return results;
   }
 
@@ -156,22 +159,9 @@ class Run {
       before_write(target), fill(*call.results[0], alias_of(target, false).copy_(made[0].detach()), false);
     for (size_t n = 0; n < made.size(); n++)
       if (!call.results[n]->tensor.defined()) fill(*call.results[n], made[n], true);
-    using Inner = std::pair<Tensors, Tensors>;
-    call.fused_node().saved = std::make_shared<Inner>(inputs, made);
-    call.fused_node().backward = [](FusedNode& node, variable_list&& grads) {
-      auto inner = std::static_pointer_cast<Inner>(std::atomic_load(&node.saved));
-      TORCH_CHECK(inner, autograd::ERR_BACKWARD_TWICE);
-      variable_list outputs, used, wanted, gradients(node.num_outputs());
-      for (size_t n = 0; n < grads.size(); n++)
-        if (grads[n].defined()) outputs.push_back(inner->second[n]), used.push_back(grads[n]);
-      for (size_t n = 0; n < gradients.size(); n++)
-        if (node.should_compute_output(n)) wanted.push_back(inner->first[n]);
-      if (outputs.empty()) return gradients;
-      auto found = autograd::grad(outputs, wanted, used, true, c10::GradMode::is_enabled(), true);
-      for (size_t n = 0, next = 0; n < gradients.size(); n++)
-        if (node.should_compute_output(n)) gradients[n] = found[next++];
-      return gradients;
-    };
+    auto apart = std::make_shared<Apart>(Apart{inputs, made});
+    for (auto& result : call.results) apart->promised.push_back(result->promised);
+    call.fused_node().saved = apart, call.fused_node().backward = Apart::backward;
   }
 
   // False if there is no plan for it, and nothing has been done.
@@ -199,16 +189,31 @@ class Run {
   }
 
   void call_python(const Step& step) {
-    Call& last = *graph.calls[step.calls.back()];
-    AsRecorded state(last);
-    adopt(
-        last, {&operand(step.results[0])}, in_python(at::ThreadLocalState(), [&] {
-          py::list given;
-          for (int n : step.inputs)
-            given.append(wrapped(operand(n).tensor.defined() ? tracked(operand(n)) : numbering.promised[n]));
-          for (int n : step.scalars) given.append(to_python(numbering.scalars[n]));
-          return Tensors{unwrapped(object_of(step.function)(*given))};
-        }));
+    AsRecorded state(*graph.calls[step.calls.back()]);
+    Tensors made = in_python(at::ThreadLocalState(), [&] {
+      py::list given;
+      for (int n : step.inputs)
+        given.append(wrapped(operand(n).tensor.defined() ? tracked(operand(n)) : numbering.promised[n]));
+      for (int n : step.scalars) given.append(to_python(numbering.scalars[n]));
+      for (int n : step.stored) given.append(to_python(*operand(n).layout));
+      return unwrapped_each(object_of(step.function)(*given));
+    });
+    auto next = made.begin();
+    for (int n : step.calls) {
+      Call& call = *graph.calls[n];
+      adopt(call, results_of(call), Tensors(next, next + call.results.size())), next += call.results.size();
+    }
+  }
+
+  void count(const SizedProgram& sized, const Flags& is_left) {
+    for (auto [n, label, otherwise] : sized.program->labels) {
+      Call& call = *graph.calls[n];
+      call.place->count(call.label, -1);  // of logits that had been spared
+      call.place->count(call.label = is_left[n] ? otherwise : label, 1, call.bytes);
+    }
+    int64_t& total = graph.calls.back()->place->bytes_saved;
+    if (std::find(is_left.begin(), is_left.end(), true) == is_left.end()) total += sized.bytes_saved;
+    total += sized.bytes_spared - std::exchange(graph.bytes_spared, sized.bytes_spared);
   }
 
   void follow(const SizedProgram& sized) {
@@ -219,21 +224,22 @@ class Run {
       if (step.kind == Step::PYTHON) call_python(step);
       else if (step.kind == Step::REPLAY || (step.kind == Step::REGION && !launch(step, steps, next)))
         for (int n : step.calls) replay_call(*graph.calls[n]), is_left[n] = step.kind == Step::REGION;
+      for (int n : step.dead) operand(n).tensor = Tensor();
     }
-    for (auto [n, label, otherwise] : sized.program->labels)
-      graph.calls[n]->place->count(is_left[n] ? otherwise : label);
-    if (std::find(is_left.begin(), is_left.end(), true) == is_left.end())
-      graph.calls.back()->place->bytes_saved += sized.bytes_saved;
+    count(sized, is_left);
   }
 
  public:
   explicit Run(Graph& own) : graph(own), numbering(own) {}
 
-  void operator()(bool is_in_other_backward) {
+  void operator()(const Demand& demand, bool is_in_other_backward) {
     if (std::none_of(numbering.held.begin(), numbering.held.end(), [](int how) { return how; })) return;
+    // A CUDA graph's replay would not make what was left for later.
+    if (graph.has_head) numbering.ask(graph.scope->surroundings.is_captured ? EVERYTHING : demand);
     if (!is_in_other_backward && !numbering.has_node_hooks)
       return follow(*numbering.program(*graph.scope->policy));
-    for (auto& call : graph.calls) replay_apart(*call);
+    for (auto& call : graph.calls) replay_apart(*call), call->place->count(call->label, -1);
+    graph.calls.back()->place->bytes_saved -= std::exchange(graph.bytes_spared, 0);
   }
 
   // Which calls must stay: those that someone still waits for, after a loss or a failure.
@@ -257,8 +263,9 @@ void linger(const GraphPointer& graph) {
     for (auto& input : call->inputs) {
       if (!input->tensor.defined() || (input->claim && !input->claim->operand)) continue;
       input->maker = nullptr, input->source = nullptr;
-      if (call->lesson().writes && input == call->inputs[0]) continue;
+      if (call->overwrites(&input - call->inputs.begin())) continue;
       std::tie(input->tensor, input->claim) = borrowed(input->tensor);
+      if (input->claim) input->claim->lingerer = graph;
     }
 }
 
@@ -270,7 +277,7 @@ void keep_only(const GraphPointer& graph, const Flags& stays) {
   if (!graph->calls.empty()) linger(graph);
 }
 
-void run(GraphPointer graph) {
+void run(GraphPointer graph, Demand demand) {
   Locked locked;
   graph = GraphPointer(whole(graph));
   if (graph->is_running || graph->calls.empty()) return;
@@ -289,11 +296,14 @@ void run(GraphPointer graph) {
   Trusted trusted;
   Flags stays;
   std::exception_ptr failure;
-  graph->is_running = true;
+  graph->is_running = true, graph->has_news = false;
   {
+    Tensors hooked = std::move(graph->hooked);
     Run own(*graph);
     try {
-      own(present.backward_pass >= 0 && present.backward_pass != scope.surroundings.backward_pass);
+      own(demand, present.backward_pass >= 0 && present.backward_pass != scope.surroundings.backward_pass);
+    } catch (python_error& error) {  // as from a checkpoint's hook. Python may run again before it is raised
+      error.persist(), failure = std::current_exception();
     } catch (...) {
       failure = std::current_exception();
     }
@@ -304,6 +314,14 @@ void run(GraphPointer graph) {
   if (asking == graph->stream) return;
   c10::Event done(asking.device_type());  // whatever the user has waited for came before these launches
   done.record(graph->stream), done.block(asking);
+}
+
+// Those that calls have joined while they linger. A loss that waited for good would keep its head's input.
+thread_local std::vector<std::weak_ptr<Graph>> with_news;
+
+void run_news() {
+  for (auto& each : std::exchange(with_news, {}))
+    if (GraphPointer graph = (Locked(), whole(each.lock())); graph && graph->has_news) run(graph);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ bool is_in_fused_function() { return is_recording() && current_scope->policy->is
 
 // Not under a checkpoint that began since: what is called there may be called again on its own.
 bool can_join_scope() {
-  return is_recording() && current_scope->surroundings == Surroundings() &&
+  return is_recording() && !current_scope->is_backward && current_scope->surroundings == Surroundings() &&
          current_scope->began_in_function == is_in_function();
 }
 
@@ -30,6 +30,7 @@ int traced_label;
 std::shared_ptr<Scope> new_scope(const Policy& policy) {
   if (policy.device == at::kCUDA && !is_cuda_initialized)
     is_cuda_initialized = python.is_cuda_initialized().cast<bool>();
+  if (!policy.is_greedy && !current_scope && !with_news.empty()) run_news();
   return make_pooled<Scope>();
 }
 
@@ -67,6 +68,7 @@ class OpenScope {
       scope->graphs.erase(scope->graphs.begin());
       if (!graph->lingers) run(graph);
     }
+    if (!scope->policy->is_greedy && !with_news.empty()) run_news();
   }
 
   // What has not run by now, as after an error, runs when its memory or its inputs' is wanted.
@@ -81,7 +83,7 @@ class OpenScope {
     Locked locked;
     scope->is_open = false;
     scope->graphs.clear(), scope->arguments.clear(), scope->state.reset();
-    scope->surroundings.saving_hook = nullptr, scope->surroundings.modes = 0;
+    scope->surroundings.saving_hook = nullptr;
   }
 
  private:
@@ -99,6 +101,25 @@ bool is_dynamo_on() {
               .is_none();
 }
 
+py::object call_backward(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args,
+                         PyObject* kwargs) {
+  if (c10::GradMode::is_enabled() || is_dynamo_on()) return call(function, args, kwargs);
+  OpenScope own(place);
+  own.scope->is_backward = true;
+  py::object result = call(function, args, kwargs);
+  return own.run_all(), result;
+}
+
+// The backward passes of its `autograd.Function`s will be recorded too.
+py::object call_forward(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args,
+                        PyObject* kwargs) {
+  uint64_t first_node = at::sequence_number::peek();
+  py::object result = call(function, args, kwargs);
+  if (place->has_function && c10::GradMode::is_enabled())
+    object_of(place->policy->teacher).attr("follow_functions")(result, first_node, place);
+  return result;
+}
+
 // A module that is called in new surroundings, as under a checkpoint, has a scope of its own.
 py::object call_module(const std::shared_ptr<Place>& place, PyObject* function, PyObject* args,
                        PyObject* kwargs) {
@@ -108,10 +129,10 @@ py::object call_module(const std::shared_ptr<Place>& place, PyObject* function, 
     auto restore =
         c10::make_scope_exit([outer = outer->shared_from_this(),
                               before = std::exchange(outer->place, place)] { outer->place = before; });
-    return call(function, args, kwargs);
+    return call_forward(place, function, args, kwargs);
   }
   OpenScope own(place);
-  py::object result = call(function, args, kwargs);
+  py::object result = call_forward(place, function, args, kwargs);
   return own.run_all(), result;
 }
 

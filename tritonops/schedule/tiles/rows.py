@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir.tiles import INT32_MAX, VECTOR_BYTES, Axis, Grid, RowTiling, RowWalk, Stream
+from ...ir.tiles import INT32_MAX, VECTOR_BYTES, Axis, GpuSizes, Grid, RowTiling, RowWalk, Stream
 from ...sizes import gcd
 from ...strides import coalesce
 from .tiling import Slots, is_flat
@@ -13,9 +13,7 @@ RESIDENT_COLS = 16384  # the longest row that stays in registers
 SUMMED_COLS = 8192  # the same, while sums down the columns build up
 KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter one's cost more
 PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
-PROGRAMS = 264  # that share a long reduction: two for each of an H100's multiprocessors
-ROWS_A_SHARE = 44  # so that 16-bit rows' partial sums add under a tenth of their bytes
-FEWEST_PROGRAMS = 94  # which that rule gives 4,096 rows. Fewer would leave most of a GPU idle
+ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
 
 class Operand(NamedTuple):
@@ -35,22 +33,31 @@ def _rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def share_of(count: int, length: int, is_outer: bool, is_used_along: bool) -> int | None:
+def share_of(
+    count: int, length: int, is_outer: bool, is_used_along: bool, gpu: GpuSizes
+) -> int | None:
     """How many of each of `count` reductions' elements one program takes, unless it takes all.
 
     `is_outer` if neighbours in memory go to different results. `is_used_along` if each result
     goes back into its own elements, which sharing would have to read again.
     """
     if not is_outer:
-        if length <= 2**17 or count >= 128:
+        if length <= 2**17 or 10 * count >= 9 * gpu.multiprocessors:
             return None
-        return _rounded_up(-(-length // (4 * PROGRAMS // count)), 8192)
+        return _rounded_up(-(-length // (8 * gpu.multiprocessors // count)), 8192)
     if (length <= 4096 or count >= 4096) if is_used_along else length < 64:
         return None
-    wanted = min(max(length // ROWS_A_SHARE, FEWEST_PROGRAMS), PROGRAMS)
-    programs = -(-wanted // -(-count // RESIDENT_COLS))
-    tile_rows = SUMMED_COLS // _power_of(2, count)
-    return _rounded_up(-(-length // programs), tile_rows if tile_rows > 8 else 4)
+    # Whole waves, since the programs are few and long.
+    programs = -(
+        -gpu.multiprocessors * _summing_programs(length, gpu) // -(-count // RESIDENT_COLS)
+    )
+    tile_rows = SUMMED_COLS // _summing_programs(length, gpu) // _power_of(2, count)
+    return max(-(-length // programs), tile_rows, 4)
+
+
+def _summing_programs(rows: int, gpu: GpuSizes) -> int:
+    """On a multiprocessor, whose registers they divide. Of two, one loads while one reduces."""
+    return 2 if rows >= 2 * gpu.multiprocessors * ROWS_A_SHARE else 1
 
 
 class Needs(NamedTuple):
@@ -59,6 +66,11 @@ class Needs(NamedTuple):
     cols_a_share: int | None = None
     reach: int = 0  # of any offset
     is_ordered: bool = False  # as for a scan, which must meet each row's elements in turn
+    held: int = 0  # values for each element that wait in registers for a reduction
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.held > 7  # times a thread's 16 elements, which would leave it no registers
 
 
 def lay_out_rows(
@@ -66,7 +78,7 @@ def lay_out_rows(
     cols: Sequence[int],
     operands: Sequence[Operand],
     needs: Needs,
-    warp_size: int,
+    gpu: GpuSizes,
 ) -> tuple[RowTiling, Grid]:
     in_memory = [n for n, each in enumerate(operands) if each.stream.itemsize]
     leader = max(in_memory, key=lambda n: _extent(sizes, operands[n]))
@@ -107,6 +119,8 @@ def lay_out_rows(
     block_rows, block_cols, is_looped = _tile(
         length, needs, transposed, width > 1 and not is_peeled, heft
     )
+    if needs.rows_a_share:
+        block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
     row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
     if not needs.passes and not needs.cols_a_share:
         col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
@@ -134,9 +148,14 @@ def lay_out_rows(
     flags = transposed, is_looped, is_peeled, bool(needs.rows_a_share)
     walks = tuple(map(walk, range(len(operands))))
     tiling = RowTiling(*axes, slots.add_divisor(across), width, *flags, leader, walks)
-    threads = min(max(block_rows * block_cols // 16, 128), 512)
+    # Each thread does what is done once a row, so a light kernel's take more of the row.
+    is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
+    if is_light and not (is_looped or is_shared or transposed):
+        threads = min(max(block_rows * block_cols // 32, 64), 512)
+    else:
+        threads = min(max(block_rows * block_cols // (8 if needs.is_heavy else 16), 128), 512)
     return tiling, Grid(
-        tuple(slots.values), slots.bits, -(-count // row_step) * across, threads // warp_size
+        tuple(slots.values), slots.bits, -(-count // row_step) * across, threads // gpu.warp
     )
 
 
@@ -185,7 +204,12 @@ def _tile(
     if needs.rows_a_share:
         cols = min(cols, SUMMED_COLS if needs.passes else 2048)
         return SUMMED_COLS // cols, cols, False
-    most = RESIDENT_COLS // (1 if heft <= 4 else 2) if needs.passes > 1 else 4096
+    most = RESIDENT_COLS // (1 if heft <= 4 and needs.held <= 3 else 2)
+    most = most if needs.passes > 1 and not needs.is_heavy else 4096
     if needs.cols_a_share or length > most:
-        return 1, 4096, True
+        # Large programs are few, so that the cache still has their rows for a second pass.
+        if needs.passes < 2 or needs.is_heavy:
+            return 1, 4096, True
+        is_largest = is_aligned and heft <= 2 and needs.held <= 2 and length > 6 * RESIDENT_COLS
+        return 1, RESIDENT_COLS if is_largest and not needs.cols_a_share else 8192, True
     return max(2048 // cols, 1), min(cols, most), False

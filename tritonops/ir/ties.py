@@ -6,8 +6,8 @@ those elements in an order of their own, none might, and the gradient would be N
 
 import torch
 
-from ..ir import graph as g
-from ..ir.tensors import View
+from . import graph as g
+from .tensors import View
 
 
 def compared_extremes(graph: g.Graph) -> dict[int, list[int]]:
@@ -18,7 +18,7 @@ def compared_extremes(graph: g.Graph) -> dict[int, list[int]]:
             continue
         tensors = [x.value_index for x in node.operands if isinstance(x, View)]
         for n in (_behind_views(graph, n) for n in tensors if len(tensors) > 1):
-            if isinstance(extreme := graph.nodes[n], g.Reduced) and extreme.op != "sum":
+            if isinstance(extreme := graph.nodes[n], g.Reduced) and _is_extreme(extreme):
                 extremes[n] = [m for m in graph.needed([n]) if _sums_floats(graph.nodes[m])]
     return {n: sums for n, sums in extremes.items() if sums}
 
@@ -31,5 +31,10 @@ def _behind_views(graph: g.Graph, n: int) -> int:
 
 
 def _sums_floats(node: g.Node) -> bool:
-    is_sum = isinstance(node, g.Standalone) or (isinstance(node, g.Reduced) and node.op == "sum")
+    is_rounded = isinstance(node, g.Reduced) and not _is_extreme(node)
+    is_sum = isinstance(node, g.Standalone) or is_rounded
     return is_sum and g.operands_of(node)[0].dtype.is_floating_point
+
+
+def _is_extreme(node: g.Reduced) -> bool:
+    return node.op.endswith(("max", "min"))

@@ -3,13 +3,13 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from ..codegen.conversions import half_of, pair_of
-from ..ir.formats import BITS
-from ..ir.index import Index
-from ..ir.kernel import Call, Instruction, Kernel, Read, Store
-from ..ir.operations import Cast, operation
-from ..ir.scalar_function import ScalarFunction
-from ..ir.tensors import Constant, View
+from ...codegen.conversions import half_of, pair_of
+from ...ir.formats import BITS
+from ...ir.index import Index
+from ...ir.kernel import Call, Instruction, Kernel, Read, Store
+from ...ir.operations import Cast, operation
+from ...ir.scalar_function import ScalarFunction
+from ...ir.tensors import Constant, View
 
 _HALF_OF, _PAIR_OF = ScalarFunction(half_of), ScalarFunction(pair_of)
 _WIDE = 1 << 40  # added to a memory's index, it names the same memory as pairs
@@ -29,7 +29,7 @@ def in_pairs(kernel: Kernel, memories: dict[int, View]) -> Kernel:
         memories[access.memory + _WIDE] = replace(view, dtype=BITS[2 * size])
         return Index(start // 2, tuple(stride // 2 for stride in strides))
 
-    def widened(read: Instruction) -> int | None:
+    def widened(read: Instruction, _: object) -> int | None:
         if not isinstance(read, Read) or (offset := offset_of_pair(read, reads)) is None:
             return None
         view, wide = memories[read.memory], read.memory + _WIDE

@@ -1,0 +1,122 @@
+"""Peak memory of a head and its loss in a user's own loop, and of a step of TRL's trainers."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tritonops
+from tritonops import simulator
+
+from . import steps
+from .hollow import Hollow
+from .memory import peak_bytes
+
+pytestmark = [pytest.mark.simulator, pytest.mark.slow]
+CLASSES, WIDTH = 128256, 2048  # Llama 3.2 1B's
+TOKENS = torch.randint(CLASSES, steps.BATCH)
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        options = {"device": "meta", "dtype": torch.bfloat16}
+        self.embed = nn.Embedding(CLASSES, WIDTH, **options)
+        self.head = nn.Linear(WIDTH, CLASSES, bias=False, **options)
+        self.to_empty(device="cpu")
+        self.hidden = nn.Parameter(torch.empty(*steps.BATCH, WIDTH, dtype=torch.bfloat16))
+
+    def forward(self):
+        return self.head(self.hidden)
+
+
+def cross_entropy(model, _, target=TOKENS):
+    return F.cross_entropy(model().float().view(-1, CLASSES), target.view(-1))
+
+
+def log_probabilities(logits):
+    return logits[:, :-1].float().log_softmax(-1).gather(-1, TOKENS[:, 1:, None]).squeeze(-1)
+
+
+def dpo(model, reference):
+    with torch.no_grad():
+        before = log_probabilities(reference()).sum(-1)
+    chosen, rejected = (log_probabilities(model()).sum(-1) - before).chunk(2)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def grpo(model, reference):
+    with torch.no_grad():
+        before = log_probabilities(reference() / 0.7)
+    logs, advantages = log_probabilities(model() / 0.7), torch.ones(len(TOKENS), 1)
+    ratio = (logs - logs.detach()).exp()
+    gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    return (0.04 * ((before - logs).exp() - (before - logs) - 1) - gain).mean()
+
+
+def distillation(model, teacher):
+    with torch.no_grad():
+        wanted = (teacher().float() / 2).softmax(-1)
+    return F.kl_div((model().float() / 2).log_softmax(-1), wanted, reduction="batchmean")
+
+
+LOSSES = {"cross-entropy": cross_entropy, "DPO": dpo, "GRPO": grpo, "distillation": distillation}
+
+
+def peak_of(step, hollow):
+    with simulator.dry(), hollow.as_on_a_gpu():
+        step()
+        return peak_bytes(step)  # the gradients exist by now
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("way", ["plain", "fused"])
+def test_a_users_own_loop(name, way, save):
+    models = Head(), Head()
+    for model in models if way == "fused" else ():
+        tritonops.fuse_model(model)
+    peak = peak_of(lambda: LOSSES[name](*models).backward(), Hollow())
+    save("peaks", f"head and loss: {name}", **{way: peak})
+
+
+def test_ignored_targets(save):
+    def products(target):
+        with simulator.dry(), (hollow := Hollow(CLASSES)).as_on_a_gpu():
+            cross_entropy(model, None, target).backward()
+        return hollow.head_products
+
+    tritonops.fuse_model(model := Head())
+    ratio = products(TOKENS.where(torch.arange(TOKENS.shape[1]) % 4 == 0, -100)) / products(TOKENS)
+    save("ignored", "matmul work", ratio=ratio)
+
+
+def sampled(sequences, length):
+    """What GRPO's generation would give."""
+    parts = {"prompt": length // 4, "completion": length - length // 4}
+    batch = {"advantages": torch.ones(sequences), "num_items_in_batch": torch.tensor(length)}
+    for (part, count), name in itertools.product(parts.items(), ["ids", "mask"]):
+        batch[f"{part}_{name}"] = torch.ones(sequences, count, dtype=torch.long)
+    return batch
+
+
+@pytest.mark.parametrize("checkpoints", [True, False])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("way", ["plain", "fused"])
+def test_a_step_of_trl(kind, checkpoints, way, tmp_path, monkeypatch, save):
+    """With the Triton kernels that its head has on a GPU."""
+    kernels = pytest.importorskip("trl.kernels.chunked_logprob")
+    from tests.trainers import trainer as trainer_of
+
+    model = steps.build(steps.MODELS[steps.LLAMA], "fuse_model" if way == "fused" else way, "meta")
+    trainer = trainer_of(kind, model, tmp_path, *steps.BATCH)
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    batch = sampled(*steps.BATCH) if kind == "GRPO" else next(iter(trainer.get_train_dataloader()))
+    trainer.current_gradient_accumulation_steps, hollow = 1, Hollow()
+    monkeypatch.setattr(kernels, "_addmm_fp32", hollow.add_matmul)
+    for module in ("trl.kernels.chunked_logprob", "trl.trainer.utils"):
+        monkeypatch.setattr(f"{module}._use_triton", lambda _: True)
+    peak = peak_of(lambda: trainer.compute_loss(model, dict(batch)).backward(), hollow)
+    save("peaks", f"TRL's {kind}" + ", checkpointed" * checkpoints, **{way: peak})

@@ -1,0 +1,66 @@
+"""Whatever op a model calls between fused ones, it gives PyTorch's values and gradients."""
+
+import random
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tritonops
+from tests.support import DEVICE, launches
+
+# These draw, leave memory unset, read outside their tensor, or have kernels for a GPU alone.
+UNREPEATABLE = """rand dropout attention bernoulli multinomial normal uniform cauchy exponential
+geometric rrelu fractional lowrank empty resize as_strided sparse jiterator"""
+OPS = {
+    op.full_name: op
+    for op in op_db
+    if not any(word in op.name for word in UNREPEATABLE.split())
+    and op.supports_dtype(torch.float64, DEVICE)
+    and not type(op).__name__.endswith("UfuncInfo")  # which test_opinfo.py has
+}
+
+
+def results_and_leaves(op, sample):
+    leaves = []
+
+    def computed(x):
+        if not x.is_floating_point() or x.layout != torch.strided:
+            return x.clone()
+        leaves.append(x.detach().clone().requires_grad_(x.requires_grad))
+        return leaves[-1] * 2 * 0.5
+
+    x, rest, named = tree_map_only(
+        torch.Tensor, computed, (sample.input, sample.args, sample.kwargs)
+    )
+    results = [y for y in tree_leaves(op.op(x, *rest, **named)) if isinstance(y, torch.Tensor)]
+    return [y * 2 + 1 for y in results if y.layout == torch.strided], leaves
+
+
+def with_gradients(results, leaves):
+    tracked, leaves = ([x for x in some if x.requires_grad] for some in (results, leaves))
+    grads = [
+        torch.arange(y.numel(), device=y.device).to(y.dtype).cos().view(y.shape) for y in tracked
+    ]
+    return results, tracked and torch.autograd.grad(tracked, leaves, grads, allow_unused=True)
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.sweep(every=150)
+def test_between_fused_calls(name):
+    op = OPS[name]
+    samples = list(op.sample_inputs(DEVICE, torch.float64, requires_grad=op.supports_autograd))
+    for sample in random.Random(1).sample(samples, min(len(samples), 3)):
+        expected = with_gradients(*results_and_leaves(op, sample))
+        with launches(any_number=True) as seen, tritonops.fusing():
+            found = results_and_leaves(op, sample)
+        torch.testing.assert_close(with_gradients(*found), expected, equal_nan=True)
+        assert seen or not any(y.ndim and y.numel() and y.requires_grad for y in expected[0])
+
+
+def test_an_op_that_changes_its_own_intermediates_shapes():
+    x = torch.tensor([3.0, 1, 2, 5], device=DEVICE)
+    with launches(), tritonops.fusing():
+        found = (x * 2 + 1).quantile(0.5, 0, interpolation="midpoint")
+    assert found.item() == 6

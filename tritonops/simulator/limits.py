@@ -1,0 +1,148 @@
+"""How hard a launch presses on each of a GPU's limits. These are counts, never times."""
+
+import ctypes
+import functools
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from triton.compiler import CompiledKernel
+
+from . import amd, translate
+from .arguments import encode, flatten
+from .assembly import Issued, amd_instructions, resources_of, with_costs
+from .driver import Launcher
+from .gpus import Gpu
+from .machine import Extent, Request, map_nothing
+
+MOST_SAMPLED = 128  # programs that run, or a 256th of them if that is fewer
+MOST_RESIDENT = 32
+Grid = tuple[int, int, int]
+
+
+class Limits(NamedTuple):
+    name: str
+    gpu: Gpu
+    least_bytes: float  # with a cache that forgets nothing
+    bytes: float  # with the GPU's own, shared by the programs in flight
+    issued: Issued
+    registers: int
+    spills: int  # bytes of a thread's stack
+    resident: int  # programs on a multiprocessor
+    programs: int
+
+    @property
+    def busy(self) -> float:
+        """The share of multiprocessors at work, over all waves."""
+        count = self.gpu.multiprocessors
+        return self.programs / (-(-self.programs // count) * count)
+
+    @property
+    def loads(self) -> dict[str, float]:
+        """Each over what the GPU could do while it moves the least bytes."""
+        cycles = self.least_bytes * self.gpu.cycles_a_byte
+        return {
+            "memory": self.bytes / self.least_bytes,
+            "instructions": self.issued.instructions / (cycles * self.gpu.lanes),
+            "special functions": self.issued.special / (cycles * self.gpu.special_lanes),
+        }
+
+    @property
+    def tightest(self) -> str:
+        name, load = max(self.loads.items(), key=lambda pair: pair[1])
+        if self.busy * load < 0.9:
+            return "idle multiprocessors"
+        return name if self.resident > 1 else "one resident program"
+
+    def __str__(self) -> str:
+        loads = ", ".join(f"{name} {load:.2f}" for name, load in self.loads.items())
+        spills = f", {self.spills} bytes of stack" if self.spills else ""
+        return (
+            f"tightest limit: {self.tightest}. Loads: {loads}. "
+            f"{self.issued.instructions / self.bytes:.1f} instructions a byte, "
+            f"{self.registers} registers{spills}, {self.resident} programs resident, "
+            f"{self.busy:.0%} of multiprocessors busy"
+        )
+
+
+def limits_of(
+    launcher: Launcher,
+    gpu: Gpu,
+    grid: Grid,
+    arguments: bytes,
+    memory: Sequence[Extent],
+    find_more: Any = map_nothing,
+) -> Limits:
+    """It runs the launch's first programs."""
+    meta, programs = launcher.metadata, math.prod(grid)
+    resources, threads = _resources(launcher), meta.num_warps * gpu.target.warp_size
+    by_registers = gpu.registers // (threads * -(-resources["REG"] // 8) * 8)
+    resident = min(
+        gpu.threads // threads, by_registers, gpu.shared // max(meta.shared, 1), MOST_RESIDENT
+    )
+    share = gpu.cache // min(programs, resident * gpu.multiprocessors)
+    done, scale = sampled(launcher, grid, arguments, memory, find_more, cache_share=share)
+    least = 32 * scale * max(done.loads.launch_sectors + done.stores.launch_sectors, 1)
+    issued = Issued(scale * done.issued, scale * done.special)
+    if meta.target.backend == "hip":
+        ratio = scale * done.instructions / amd.steps_in(launcher.file(".llir").read_text())
+        issued = Issued(
+            *(ratio * n for n in amd_instructions(launcher.file(".amdgcn").read_text()))
+        )
+    moved = least, least + 32 * scale * done.forgotten_sectors
+    held = resources["REG"], resources["STACK"], resident
+    return Limits(meta.name, gpu, *moved, issued, *held, programs)
+
+
+class Blank(NamedTuple):
+    """An argument that points at zeros, which take no memory until they are touched."""
+
+    size: int
+
+
+def limits_on_blanks(
+    kernel: CompiledKernel, gpu: Gpu, programs: int, values: Sequence[object]
+) -> Limits:
+    launcher = Launcher(kernel.src, kernel.metadata)
+    maps = {n: mmap.mmap(-1, x.size) for n, x in enumerate(values) if isinstance(x, Blank)}
+    places = {n: ctypes.addressof(ctypes.c_char.from_buffer(own)) for n, own in maps.items()}
+    pairs = flatten(launcher.types, [places.get(n, x) for n, x in enumerate(values)])
+    arguments = b"".join(encode(*pair) for pair in pairs) + bytes(16)
+    memory = [(places[n], len(own)) for n, own in maps.items()]
+    return limits_of(launcher, gpu, (programs, 1, 1), arguments, memory)
+
+
+@functools.cache
+def _resources(launcher: Launcher) -> dict[str, int]:
+    return resources_of(launcher.binary)
+
+
+@functools.cache
+def _costed(launcher: Launcher) -> str:
+    return with_costs(launcher.file(".ptx").read_text(), launcher.binary)
+
+
+def sampled(
+    launcher: Launcher,
+    grid: Grid,
+    arguments: bytes,
+    memory: Sequence[Extent],
+    find_more: Any,
+    *,
+    is_whole: bool = False,
+    cache_share: int = 0,
+) -> tuple[Request, float]:
+    """The counts of its first programs, and how many times as many the launch has."""
+    count = grid[0] if is_whole else min(MOST_SAMPLED, math.ceil(grid[0] / 256))
+    if launcher.metadata.target.backend == "hip":
+        program = launcher.program
+    else:
+        ptx = _costed(launcher) if cache_share else launcher.file(".ptx").read_text()
+        # A kernel that strides by the size of its grid must see the whole one's.
+        program = launcher.program_of(_code_of(ptx.replace("%nctaid.x", str(grid[0]))))
+    done = program.run((count, 1, 1), arguments, memory, find_more, True, cache_share)
+    return done, math.prod(grid) / count
+
+
+_code_of = functools.lru_cache(256)(translate.code_of)
