@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritonops.fused import sums
+from tritonops.simulator.arguments import flatten
 from tritonops.simulator.driver import Launcher
 from tritonops.simulator.limits import sampled
 
@@ -88,7 +89,7 @@ class Hollow(TorchDispatchMode):
     @contextlib.contextmanager
     def sampling(self):
         def run(launcher, grid, *rest):
-            key = launcher, grid, *sorted(size for _, size in rest[1])
+            key = launch_key(launcher, grid, *rest[:2])
             is_whole = may_make_indices(launcher, rest[1])
             if key not in self.launches or is_whole:
                 done, scale = sampled(launcher, grid, *rest, is_whole=is_whole)
@@ -98,6 +99,14 @@ class Hollow(TorchDispatchMode):
 
         with mock.patch.object(Launcher, "run", run):
             yield
+
+
+def launch_key(launcher, grid, arguments, memory):
+    """Launches that share it do the same work, at other addresses."""
+    types = (type_ for type_, _ in flatten(launcher.types, launcher.types))
+    words = zip(types, memoryview(arguments).cast("q"), strict=False)
+    sizes = (word for type_, word in words if type_.startswith("i"))
+    return launcher, grid, *sizes, *sorted(size for _, size in memory)
 
 
 def may_make_indices(launcher, memory):

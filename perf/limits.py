@@ -20,6 +20,7 @@ from tritonops.simulator.gpus import GPUS
 from tritonops.simulator.limits import limits_of
 
 from .cases import CASES
+from .hollow import launch_key
 from .peers import implementations
 
 PEERS = ["torch.compile", "Liger"]
@@ -32,7 +33,7 @@ def limits():
     found, known, gpu = [], {}, GPUS[triton.runtime.driver.active.name]
 
     def run(launcher, grid, arguments, memory, find_more):
-        if (key := (launcher, grid, *sorted(size for _, size in memory))) not in known:
+        if (key := launch_key(launcher, grid, arguments, memory)) not in known:
             known[key] = limits_of(launcher, gpu, grid, arguments, memory, find_more)
         found.append(known[key])
 

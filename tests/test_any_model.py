@@ -117,6 +117,48 @@ def test_messages_are_summed_and_never_stored():
     assert ops.names.count("index_add") == 1  # the plain model's
 
 
+@pytest.mark.parametrize("make", [lambda x: x.new_empty(3), torch.empty_like], ids=["new", "like"])
+def test_a_tensor_is_made_like_a_deferred_one_without_filling_it(make):
+    def function(x):
+        y = (x + 1).sin()
+        make(y)
+        return (y * 2).cos()
+
+    with launches(1), tritonops.fusing():
+        found = function(x := rand(4, 8))
+    torch.testing.assert_close(found, function(x))
+
+
+def shares_of_edges(weights, ends):
+    totals = weights.new_zeros(8).index_add(0, ends, weights.exp())
+    return weights / totals[ends]
+
+
+@pytest.mark.simulator
+def test_backward_does_not_repeat_a_sum_by_index():
+    (weights,), ends = leaves((64,)), torch.randint(8, (64,), device=DEVICE)
+    result = fuse(shares_of_edges)(weights, ends)
+    with simulator.record() as recorded:
+        found = torch.autograd.grad(result, weights, weights.detach())
+    passes = [x for x in recorded if x.stores.bytes >= weights.nbytes]
+    assert len(passes) == 2  # the lookup's gradient, and the result
+    expected = torch.autograd.grad(shares_of_edges(weights, ends), weights, weights.detach())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("picks, tables", [(16, 3), (256, 1)])
+def test_many_picks_fetch_one_table_for_all_that_it_is_computed_from(picks, tables):
+    def pick(a, b, c, index):
+        return (a * b + c)[index]
+
+    args = *rand(3, 16, 64), torch.randint(16, (picks,), device=DEVICE)
+    with simulator.record() as recorded:
+        found = fuse(pick)(*args)
+    torch.testing.assert_close(found, pick(*args))
+    assert recorded[-1].loads.bytes // found.nbytes == tables
+
+
 def test_deterministic_mode_leaves_sums_by_index_to_pytorch():
     torch.use_deterministic_algorithms(True)
     try:

@@ -35,7 +35,10 @@ def results_and_leaves(op, sample):
         torch.Tensor, computed, (sample.input, sample.args, sample.kwargs)
     )
     results = [y for y in tree_leaves(op.op(x, *rest, **named)) if isinstance(y, torch.Tensor)]
-    return [y * 2 + 1 for y in results if y.layout == torch.strided], leaves
+    if op.name == "linalg.eig":  # whose vectors have any phase, and so no gradient
+        results = [y.abs() for y in results]
+    dense = (y for y in results if y.layout == torch.strided)
+    return [y if y.dtype == torch.uint64 else y * 2 + 1 for y in dense], leaves  # it has no sum
 
 
 def with_gradients(results, leaves):

@@ -43,12 +43,17 @@ def by_addmm(x, bias, weight):
     return (torch.addmm(bias, F.layer_norm(x, [WIDTH]).view(-1, WIDTH), weight),)
 
 
+def mlp(x, a, bias, b):
+    return (F.linear(F.gelu(F.linear(F.layer_norm(x, [WIDTH]), a, bias)), b),)
+
+
 # With its inputs' shapes, and how many tensors like the first it saves.
 CASES = {
     gated: ([X, X, W], 2),
     projections: ([X, X, (WIDTH,), W, W], 1),
     unbiased: ([X, X, (WIDTH,), W, W], 1),
     adapted: ([X, X, W], 1),
+    mlp: ([X, W, (WIDTH,), W], 2),
     by_addmm: ([X, (WIDTH,), W], 1),
 }
 
@@ -103,6 +108,16 @@ def test_one_kernel_sums_the_gradients_and_writes_the_input_again():
 
 
 @pytest.mark.simulator
+def test_an_activations_kernel_sums_the_gradient_of_the_bias_before_it():
+    args = leaves((2048, WIDTH), (64, WIDTH), (64,), (WIDTH, 64), dtype=torch.float32)
+    results, hidden_bytes = fused(mlp)(*args), 2048 * 64 * 4
+    with simulator.record() as recorded, Ops() as ops:
+        torch.autograd.grad(results, args, results)
+    assert [x.dram_bytes // hidden_bytes for x in recorded if x.dram_bytes >= hidden_bytes] == [4]
+    assert "sum" not in ops.names
+
+
+@pytest.mark.simulator
 def test_the_input_is_written_again_over_its_own_gradient():
     args = leaves((256, 64), (256, 64), (2, 64), dtype=torch.float32)
     (result,) = fused(gated)(*args)
@@ -136,6 +151,19 @@ def test_a_weight_may_change_while_another_matmul_goes_backward():
     torch.testing.assert_close(torch.autograd.grad(first.sum(), args[0], None, True), expected)
     with pytest.raises(RuntimeError, match="inplace operation"):
         second.sum().backward()
+
+
+@pytest.mark.parametrize("costly", [torch.matmul, lambda x, w: x.sum(-1) + w.sum()])
+def test_a_result_that_backward_keeps_may_be_written(costly):
+    def both(x, weight):
+        return (y := costly(x * 2, weight)), (y + 1).sin()
+
+    args = leaves(W, W, dtype=torch.float32)
+    with launches():
+        first, second = tritonops.fuse(both)(*args)
+    first.detach().mul_(3)
+    found, expected = (torch.autograd.grad(y.sum(), args) for y in (second, both(*args)[1]))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_autocast_saves_no_copy_of_the_input_and_casts_a_weight_once():

@@ -106,6 +106,41 @@ def test_each_schedule(name):
     check(function, *leaves(*shapes), forward=forward, backward=backward)
 
 
+def modulated(x, scale, shift, bias):
+    return F.layer_norm(x + bias, x.shape[-1:]) * (1 + scale) + shift
+
+
+@pytest.mark.simulator
+def test_sums_for_each_sample_are_in_the_pass_of_a_norms_gradient():
+    args = leaves((3, 201, 256), (3, 1, 256), (3, 1, 256), (256,), dtype=torch.float32)
+    result = fuse(modulated)(*args)
+    with simulator.record() as recorded:
+        found = torch.autograd.grad(result, args, result.detach().cos())
+    assert [x.dram_bytes // result.nbytes for x in recorded if x.dram_bytes > result.nbytes] == [3]
+    expected = torch.autograd.grad(modulated(*args), args, result.detach().cos())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sweep(every=8)
+def test_reductions_of_groups_of_rows_in_any_order(seed):
+    rng = random.Random(seed)
+    shape = [rng.randint(2, 3), rng.choice([1, 2]), rng.choice([70, 131]), rng.choice([1, 2]), 520]
+
+    def laid_out():
+        order = [*rng.sample([0, 1], 2), *rng.sample([2, 3], 2), 4]
+        order = order if rng.random() < 0.7 else [*rng.sample(range(4), 4), 4]
+        memory = rand(*(shape[dim] for dim in order)).round()  # so that sums are exact
+        return memory.permute([order.index(dim) for dim in range(5)])
+
+    def function(x, y):
+        z = x * y - y.amax(-1, keepdim=True) if seed % 2 else x * y
+        each = [z.sum((2, 3)), z.amax((2, 3)), z.var((2, 3)), z.flatten(2, 3).argmax(2)]
+        return z, each[seed // 2 % 4], (y * x).sum((0, 1, 2, 3))
+
+    check(function, laid_out(), laid_out(), forward=None)
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     "function, shape", [(torch.sum, (2**22,)), (softmax, (2, 2**21)), (softmax, (2**20, 3))]

@@ -8,8 +8,18 @@ from torch.autograd import gradgradcheck
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import DEVICE, assert_same, check, launches, leaves, rand
-from tritonops import fuse, simulator
+from tests.support import (
+    DEVICE,
+    Calls,
+    assert_as_exact_as,
+    assert_same,
+    check,
+    launches,
+    leaves,
+    rand,
+    widened,
+)
+from tritonops import fuse, fuse_model, simulator
 
 bf16 = torch.bfloat16
 
@@ -35,6 +45,53 @@ def test_rotary_embeddings_move_each_byte_once_and_widely(rotate):
     expected = rotate(x.float(), cos, sin)
     assert_same(found, expected.bfloat16(), exact=False, strides=True)
     assert_same(grad, *torch.autograd.grad(expected, x, x.detach().float()), exact=False)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm])
+def test_a_norm_and_then_rotary_embedding_are_one_wide_pass_in_a_model(norm):
+    def queries(x, weight, cos, sin):
+        return rotate_half(norm(x, [64], weight).transpose(1, 2), cos, sin)
+
+    args = *leaves((4, 32, 8, 64), (64,), dtype=bf16), *rand(2, 32, 64, dtype=bf16)
+    fuse_model(model := Calls(queries))
+
+    def outcome(function, *args):
+        return (y := function(*args)), *torch.autograd.grad(y, args[:2], args[0].transpose(1, 2))
+
+    with simulator.record() as recorded:
+        found = outcome(model, *args)
+    forward, backward, _ = recorded
+    assert [round(x.dram_bytes / args[0].nbytes) for x in (forward, backward)] == [2, 2]
+    assert min(forward.bytes_per_request, backward.bytes_per_request) >= 400
+    assert_as_exact_as(found, outcome(queries, *args), outcome(queries, *map(widened, args)))
+
+
+def swapped(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([second, first], -1)
+
+
+IN_HALVES = {
+    "a sum of a join": (lambda x: (swapped(x) * x).sum(-1), torch.float64),
+    "over a dimension of one too": (lambda x: swapped(x[:1]).amax((0, 1)), torch.float64),
+    "a product": (lambda x: swapped(x / x.prod(-1, keepdim=True)), torch.float64),
+    "softmax": (lambda x: swapped(x).softmax(-1), torch.float64),
+    "one half of a softmax": (lambda x: x.softmax(-1)[:, 4:] * 2, torch.float64),
+    "moments": (lambda x: torch.var_mean(swapped(x), -1), torch.float64),
+    "the first of ties": (lambda x: swapped(x // 64).argmax(-1), torch.int32),
+    "the least and its place": (lambda x: tuple(swapped(x // 64).min(-1)), torch.int8),
+    "all": (lambda x: swapped(x).all(-1) | ~swapped(x).any(-1), torch.bool),
+    "a count": (lambda x: swapped(x).sum(-1), torch.bool),
+}
+
+
+@pytest.mark.parametrize("name", IN_HALVES)
+@pytest.mark.sweep(every=3)
+def test_a_row_that_is_cut_in_halves_is_reduced_in_one_kernel(name):
+    function, dtype = IN_HALVES[name]
+    x = rand(300, 8, dtype=dtype, requires_grad=dtype.is_floating_point)
+    check(function, x, backward=2 if name in ("over a dimension of one too", "a product") else 1)
 
 
 def written_after_a_view(x):

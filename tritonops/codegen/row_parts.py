@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir.tensors import Argument
-from ..ir.tiles import Axis, RowTiling, RowWalk
+from ..ir.tiles import Axis, Groups, RowTiling, RowWalk
 from .source import Arguments
 from .values import Value
 
@@ -30,7 +30,7 @@ class Span:
         down, across = arguments.divide(arguments.program_id(), tiling.across, "programs_across")
         across = self.let("across", across)
         self.share = down if tiling.sums_rows else across  # its number among those that reduce
-        self.first_row, self.end_row = self._range(down, tiling.rows, "row")
+        self.first_row, self.end_row = self._range(down, tiling.rows, "row", tiling.groups)
         self.first_col, self.end_col = self._range(across, tiling.cols, "col")
         if tiling.transposed:
             self.first_row = self.let("first_row", _aligned(self.first_row, tiling.width))
@@ -38,12 +38,18 @@ class Span:
         else:
             self.first_col = self.let("first_col", _aligned(self.first_col, tiling.width))
 
-    def _range(self, number: str, axis: Axis, name: str) -> tuple[str, str]:
+    def _range(
+        self, number: str, axis: Axis, name: str, groups: Groups | None = None
+    ) -> tuple[str, str]:
         assert axis.step is not None
         step = self.arguments.slot(axis.step, f"{name}s_per_program")
-        first = self.let(f"{name}_start", f"{number} * {step}")
-        count = self.arguments.slot(axis.count, f"n_{name}s")
-        return first, self.let(f"{name}_end", f"tl.minimum({first} + {step}, {count})")
+        start, end = f"{number} * {step}", self.arguments.slot(axis.count, f"n_{name}s")
+        if groups:
+            group, within = self.arguments.divide(number, groups.programs, "programs_per_group")
+            length = self.arguments.slot(groups.rows, "rows_per_group")
+            start, end = f"{group} * {length} + ({within}) * {step}", f"({group} + 1) * {length}"
+        first = self.let(f"{name}_start", start)
+        return first, self.let(f"{name}_end", f"tl.minimum({first} + {step}, {end})")
 
     def tiles(self, backwards: bool) -> str:
         """Each one's first column. A last pass goes backwards, to meet what the cache still has."""

@@ -197,6 +197,7 @@ Node = (
 )
 # These add floats up in an order that is not ours to repeat. Inductor has kernels for them too.
 Standalone = Opaque | Scanned | ScatterAdded
+Kept = Opaque | ScatterAdded  # by forward if backward needs them, however large they are
 
 
 def operands_of(node: Node) -> list[View | Scalar]:
@@ -243,7 +244,7 @@ class Result(NamedTuple):
 class Graph:
     nodes: tuple[Node, ...]
     results: tuple[Result | None, ...]  # None for a gradient that does not exist
-    # Reductions and matmuls, which forward may keep for backward. Both have them in one order.
+    # Reductions and `Kept` nodes, which forward may keep for backward. Both have them in one order.
     costly: tuple[int, ...] = ()
     recomputed: tuple[int, ...] = ()  # in backward, the nodes of forward's results
     inlines: bool = True  # its literals. If they may change, they are given at launch instead

@@ -133,6 +133,11 @@ class Share(NamedTuple):
 
     of_rows: bool  # or else of the columns
     length: int
+    group: int = 0  # or else so many rows in turn are a group, and no share has rows of two
+
+    def count_in(self, elements: int) -> int:
+        group = self.group or elements
+        return elements // group * -(-group // self.length)
 
 
 @dataclass

@@ -86,6 +86,13 @@ class RowWalk:
     flat_cols: bool
 
 
+class Groups(NamedTuple):
+    """Runs of rows, each of which has programs of its own. These are slots."""
+
+    rows: int
+    programs: int
+
+
 @dataclass(frozen=True)
 class RowTiling:
     rows: Axis  # `step` is what one program takes
@@ -98,6 +105,7 @@ class RowTiling:
     sums_rows: bool
     leader: int
     walks: tuple[RowWalk, ...]
+    groups: Groups | None = None
 
     @property
     def width_along(self) -> int:

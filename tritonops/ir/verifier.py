@@ -56,7 +56,7 @@ def verify_graph(graph: g.Graph) -> None:
     for result in filter(None, graph.results):
         verify_use(result.value, len(graph.nodes))
     for n in graph.costly:
-        _require(isinstance(graph.nodes[n], g.Reduced | g.Opaque), f"%{n}", "it is not costly")
+        _require(isinstance(graph.nodes[n], g.Reduced | g.Kept), f"%{n}", "it is not costly")
 
 
 def verify_kernel(kernel: k.Kernel, memories: Mapping[int, View]) -> None:

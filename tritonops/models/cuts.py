@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..recorder.graphs import Calls
+from ..recorder.outcomes import Outcome
 from ..recorder.programs import ProgramBuilder
 
 # Of one region. An iteration such as Sinkhorn's then repeats a few kernels, and compiles no more.
@@ -24,7 +25,7 @@ def _cuts(builder: ProgramBuilder, operands: Sequence[int]) -> Iterator[Sequence
         outcome, inputs, results, _ = graph[n]
         if builder.done.issuperset(results):
             continue
-        if outcome.is_matmul:
+        if outcome.is_matmul and not _begins_an_mlp(builder, n):
             yield _with_siblings(builder, n)
         if outcome.is_lookup or (outcome.is_view and _cuts_up_reduced_rows(builder, n)):
             yield [inputs[0]]
@@ -55,6 +56,28 @@ def _around_writes(builder: ProgramBuilder) -> list[int]:
     return operands
 
 
+def _begins_an_mlp(builder: ProgramBuilder, matmul: int) -> bool:
+    """Its region goes on to the next, so that the activation's kernel sums its bias's gradient."""
+    graph = builder.graph
+    _, inputs, results, _ = graph[matmul]
+    has_bias = any(graph.specs[x].requires_grad and len(graph.specs[x].shape) == 1 for x in inputs)
+    if not has_bias or _follows_a_matmul(builder, inputs):
+        return False
+    hidden, between, matmuls = {*results}, list[Outcome](), 0
+    for outcome, reads, gives, _ in map(graph.__getitem__, builder.pending(builder.wanted)):
+        if hidden.isdisjoint(reads):
+            continue
+        if outcome.is_matmul:
+            matmuls += 1
+        elif hidden.issuperset(reads) and (outcome.is_pointwise or outcome.is_view):
+            hidden.update(gives)
+            between.append(outcome)
+        else:
+            return False
+    saves = any(any(outcome.saves_input) for outcome in between)
+    return matmuls == 1 and saves and not any(graph.held[x] for x in hidden)
+
+
 def _with_siblings(builder: ProgramBuilder, matmul: int) -> list[int]:
     """A region ends in the matmuls that read it, so that their input need not be saved.
 
@@ -78,11 +101,17 @@ def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
 
 
 def _cuts_up_reduced_rows(builder: ProgramBuilder, view: int) -> bool:
-    """A kernel that did both would need float32 buffers, which cost more than one stored result."""
+    """A kernel takes a row whole or in halves. Other parts would cost it float32 buffers."""
     graph = builder.graph
-    _, inputs, results, _ = graph[view]
-    reduces = _count_reductions(builder, inputs[:1]) > 0
-    return reduces and graph.guarded[results[0]].numel < graph.guarded[inputs[0]].numel
+    _, (source, *_), (result, *_), _ = graph[view]
+    if not _count_reductions(builder, [source]):
+        return False
+    rows, part = graph.guarded[source], graph.guarded[result]
+    if part.numel >= rows.numel:
+        return False
+    is_whole = rows.numel == graph.guarded[graph.behind_views(source, builder.done)].numel
+    is_half = part.strides == rows.strides and 2 * part.shape[-1] == rows.shape[-1]
+    return not (is_whole and is_half and 2 * part.numel == rows.numel)
 
 
 def _about_to_be_broadcast(builder: ProgramBuilder, operand: int, reader: int) -> list[int]:

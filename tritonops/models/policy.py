@@ -53,6 +53,8 @@ class ModelPolicy(Teacher):
     def at_a_glance(self, call: Call, traced: TracedCall) -> Lesson | None:
         if call.name in _NEVER or not call.specs:
             return Lesson(Action.NEVER if call.name in _NEVER else Action.RUN, SizeProgram())
+        if _reads_only_a_layout(call):
+            return Lesson(Action.ASK, SizeProgram())
         if call.name in _MATMULS or call.name in _CONVOLUTIONS:
             return self._matmul(call, traced)
         if call.name in ("cat", "stack") and len(call.specs) > MOST_PARTS:
@@ -130,6 +132,10 @@ class ModelPolicy(Teacher):
         return builder.finish()
 
 
+def _reads_only_a_layout(call: Call) -> bool:
+    return len(call.specs) == 1 and (call.name.startswith("new_") or call.name.endswith("_like"))
+
+
 def _is_head(traced: TracedCall) -> bool:
     """Logits are worth leaving out if they are wider than their input, and more than a row."""
     x, weight, *bias = traced.specs
@@ -177,7 +183,7 @@ def _refusal(graph: Calls, calls: Sequence[int]) -> str | None:
 
 def _gains_by_matmuls(graph: Calls, calls: Sequence[int]) -> bool:
     """A lone op does if it sums their gradients, or if it leaves backward less than its result."""
-    outcome, *matmuls = (graph[n].outcome for n in calls)
+    outcome, *matmuls = sorted((graph[n].outcome for n in calls), key=lambda x: x.is_matmul)
     is_widened = outcome.results[0].dtype.itemsize > outcome.kinds[0].dtype.itemsize
     return len(matmuls) > 1 or (bool(matmuls) and (is_widened or any(outcome.saves_input)))
 

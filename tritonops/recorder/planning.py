@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..dispatch.outs import as_outs
-from ..ir.graph import Graph, Load, Opaque, Result
+from ..ir.graph import Graph, Kept, Load, Result
 from ..ir.kernel import Matmul
 from ..ir.tensors import View
 from ..passes.tape import Cut, Tape
@@ -133,7 +133,7 @@ class TapePlanner:
 
     def _worth_keeping(self, specs: Values, forward: Graph) -> Sequence[int]:
         """Of the costly nodes. A reduction is small, and not worth a trace to find that out."""
-        if not forward.has(Opaque):
+        if not forward.has(Kept):
             return forward.costly
         try:
             backward = self.whole_backward(specs).graph

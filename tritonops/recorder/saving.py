@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..ir.graph import Graph, Load, Opaque
+from ..ir.graph import Graph, Kept, Load, Opaque
 from ..ir.ties import compared_extremes
 from .graphs import Calls
 
@@ -44,8 +44,8 @@ def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set
     So a norm after a sum reads the sum, and not its terms. `costs` has the bytes of each input and,
     numbered on from those, of each result that is stored.
     """
-    # Forward keeps its matmuls' results. Ties must be found among values that are computed alike.
-    kept = {n for n in graph.needed(graph.recomputed) if isinstance(graph.nodes[n], Opaque)}
+    # Ties must be found among values that are computed alike.
+    kept = {n for n in graph.needed(graph.recomputed) if isinstance(graph.nodes[n], Kept)}
     compared = compared_extremes(graph)
 
     def read(results: set[int]) -> set[int]:
@@ -58,8 +58,7 @@ def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set
     for n in (n for n in costs if n >= inputs and graph.recomputed[n - inputs] not in compared):
         other = read(chosen | {n})
         gain = sum(map(costs.__getitem__, best)) - sum(map(costs.__getitem__, other))
-        if gain > 0 or (
-            gain == 0 and n in other and graph.has(Opaque)
-        ):  # which need not be rewritten
+        spares_a_write = n in other and graph.has(Opaque)  # of a matmul's input
+        if gain > 0 or (gain == 0 and spares_a_write):
             chosen, best = chosen | {n}, other
     return best

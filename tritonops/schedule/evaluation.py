@@ -8,25 +8,30 @@ import bisect
 import itertools
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 import torch
 
+from ..codegen.reductions import RULES
 from ..codegen.scalars import IDENTITY, select
 from ..ir import graph as g
 from ..ir.index import Index, Where, along, constant, flattened, total, value_of
-from ..ir.kernel import Call, Fold, Given, Immediate, Kernel, Read, Scan, Share, Store
+from ..ir.kernel import Call, Fold, Given, Immediate, Kernel, Read, Scan, Store
+from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Scalar, View
 from ..ir.tiles import INT32_MAX
 from ..refusals import require
 from ..strides import coalesce, is_dense
 from .indexing import Indexing, NeedsBuffer
+from .shares import share_for
 from .sizing import SizedGraph
 from .tiles import rows
 
 INSTRUCTION_LIMIT = 1000  # a node that is read at many indices is computed at each
 MASKED_LIMIT = 4  # parts of a `cat`, each of which is computed in every lane
 _SELECT = ScalarFunction(select)
+_COMBINED = {op: ScalarFunction(RULES[op], count) for op, count in g.ACCUMULATORS.items()}
 
 Coordinates = tuple[Index, ...]
 Mask = int | None  # an instruction. Where it is false, an index may be out of range
@@ -55,7 +60,7 @@ class Evaluation:
         self.indexing = Indexing(kernel)
         self.known: dict[tuple[int, Where, Mask], int] = {}
         self.is_extended = bool(kernel.cols) and not kernel.share
-        self.may_reduce = True
+        self.may_reduce, self.is_halved = True, False
 
     def at(self, n: int, where: Where, mask: Mask = None) -> int:
         if (instruction := self.known.get((n, where, mask))) is None:
@@ -104,6 +109,8 @@ class Evaluation:
                 return self._joined(node, place, mask, node.dim in sized.reduced_dims[n])
             case g.Gathered():
                 picked = self.picked(node.source, node.dim, node.index, node.message, place, mask)
+                if sized.is_gathered_from_a_buffer(n):
+                    return self._read(sized.buffer(node.source.value_index), picked, mask)
                 return self.at(node.source.value_index, picked, mask)
         if mask is not None or any(x.terms for x in place) or not self.may_reduce:
             raise NeedsBuffer
@@ -179,8 +186,9 @@ class Evaluation:
 
         if len(parts) == 1:
             return part(parts[0], mask)
-        if not x.terms and not (is_reduced and len(parts) <= MASKED_LIMIT):
-            self._cut_if_possible(x, starts[bisect.bisect(starts, low)])
+        if not x.terms:
+            prefers_masks = is_reduced and len(parts) <= MASKED_LIMIT
+            self._cut_if_possible(x, starts[bisect.bisect(starts, low)], prefers_masks)
         if len(parts) > MASKED_LIMIT:
             raise NeedsBuffer
         dtype, result = node.sources[0].dtype, None
@@ -195,17 +203,26 @@ class Evaluation:
         assert result is not None
         return result
 
-    def _cut_if_possible(self, x: Index, boundary: int) -> None:
-        """A kernel for each side keeps its vectors, which a mask would break up."""
+    def _cut_if_possible(self, x: Index, boundary: int, prefers_masks: bool) -> None:
+        """A kernel for each side keeps its vectors, which a mask would break up.
+
+        A row that is reduced can only be cut in halves, which a thread then takes side by side.
+        """
         axis = max(range(self.rank), key=lambda axis: abs(x.strides[axis]))
         stride, size, kernel = x.strides[axis], self.sizes[axis], self.kernel
         is_reduced = axis in (kernel.cols or ())
         if kernel.share and kernel.share.of_rows:
             is_reduced = not is_reduced or kernel.has(Fold)
-        if not is_reduced:
-            before = (boundary - 1 - x.bounds(self.sizes)[1]) // abs(stride) + size
-            point = min(max(before, 1), size - 1)
+        before = (boundary - 1 - x.bounds(self.sizes)[1]) // abs(stride) + size
+        point = min(max(before, 1), size - 1)
+        if not (is_reduced or prefers_masks) or (self._may_halve(axis) and 2 * point == size):
             raise CutAxis(axis, point if stride > 0 else size - point)
+
+    def _may_halve(self, axis: int) -> bool:
+        kernel = self.kernel
+        is_whole_row = kernel.cols in (None, {axis}) and (not kernel.share or kernel.share.of_rows)
+        is_free = not self.is_halved and axis not in self.indexing.whole_axes
+        return is_whole_row and is_free and self.sizes[axis] <= rows.SUMMED_COLS
 
     def _scanned(self, node: g.Scanned, place: Coordinates) -> int:
         source, kernel = node.source.value_index, self.kernel
@@ -238,19 +255,19 @@ class Evaluation:
         free = [axis for axis in range(self.rank) if not any(x.strides[axis] for x in place)]
         free_length = math.prod(self.sizes[axis] for axis in free)
         is_only_reduced = self.is_extended and set(free) <= (kernel.cols or set())
-        is_outer = _is_outer(sized.values[source], node.dims)
-        is_used_along = free_length == length and not is_only_reduced
+        in_halves = max(lengths) == length <= rows.SUMMED_COLS and 2 * free_length == length
+        is_used_along = (in_halves or free_length == length) and not is_only_reduced
         partials = []  # of each accumulator, if programs share the reduction
-        if share := rows.share_of(math.prod(shape), length, is_outer, is_used_along, sized.gpu):
+        if share := share_for(sized, node, is_used_along):
             accumulators = range(n - node.result, n - node.result + len(node.dtypes))
-            partials = [sized.buffer(m, share=Share(is_outer, share)) for m in accumulators]
-            lengths = [length := partials[0].shape[0]]
+            partials = [sized.buffer(m, share=share) for m in accumulators]
+            lengths, in_halves = [length := partials[0].shape[0]], False
             if length == 1:
                 return self._read(partials[node.result], (zero, *place))
         if not free and kernel.cols is None:
             raise AddRow([size for size in lengths if size > 1])
         if (
-            free_length != length
+            (free_length != length and not (in_halves and free))
             or kernel.cols not in (None, set(free))
             or not self._may_fold(length)
         ):
@@ -262,7 +279,8 @@ class Evaluation:
             fold = Fold(node.op, operands, node.dtypes, node.result)
         else:
             moved = dict(zip(node.dims, inner, strict=True))
-            fold = self.fold(node, tuple(moved.get(dim, x) for dim, x in enumerate(place)))
+            first = tuple(moved.get(dim, x) for dim, x in enumerate(place))
+            fold = self._fold_of_halves(node, first) if in_halves else self.fold(node, first)
         instruction = kernel.add(fold)
         if n in self.kept:
             self._keep(n, place, instruction)
@@ -282,6 +300,19 @@ class Evaluation:
             dtypes.append(torch.int32 if math.prod(lengths) <= INT32_MAX else torch.int64)
         return Fold(node.op, tuple(operands), tuple(dtypes), node.result)
 
+    def _fold_of_halves(self, node: g.Reduced, first: Coordinates) -> Fold:
+        """Each element of a row's first half is combined with its fellow in the second."""
+        shape, self.is_halved = self.sized.values[node.source.value_index].shape, True
+        dim = max(node.dims, key=shape.__getitem__)
+        second = _with(first, dim, first[dim].shifted(shape[dim] // 2))
+        a, b = self.fold(node, first), self.fold(node, second)
+        rule, casts = _COMBINED[node.op], [Cast.to(dtype) for dtype in a.dtypes * 2]
+        calls = (
+            Call(operation(rule, casts, dtype, n), a.operands + b.operands)
+            for n, dtype in enumerate(a.dtypes)
+        )
+        return replace(a, operands=tuple(map(self.kernel.add, calls)))
+
     def _may_fold(self, length: int) -> bool:
         share = self.kernel.share
         return share is None or (share.of_rows and length <= rows.SUMMED_COLS)
@@ -297,9 +328,3 @@ class Evaluation:
 
 def _with(place: Coordinates, dim: int, x: Index) -> Coordinates:
     return *place[:dim], x, *place[dim + 1 :]
-
-
-def _is_outer(value: View | Scalar, dims: Sequence[int]) -> bool:
-    """Whether the dimension that is fastest in memory is one that stays."""
-    moving = [(s, dim) for dim, s in enumerate(value.strides) if s and value.shape[dim] > 1]
-    return bool(moving) and min(moving)[1] not in dims

@@ -203,6 +203,7 @@ class Launches:
             max(reaches),
             kernel.has(Scan),
             kernel.held_count() + sum(bool(store.partial) for store in kernel.stores),
+            share.group if share else 0,
         )
 
     def _keep_apart(self, kernel: Kernel) -> bool:

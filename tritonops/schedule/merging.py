@@ -56,7 +56,8 @@ def _orders(kernel: Kernel) -> Iterator[tuple[int, ...]]:
     yield (axes := tuple(range(len(kernel.sizes))))
     offsets = [read.offset.strides for read in kernel.reads] or [(0,) * len(axes)]
     strides = max(offsets, key=lambda strides: sum(map(bool, strides)))
-    yield tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
+    is_fixed = kernel.share and kernel.share.group  # whose rows must stay in order
+    yield axes if is_fixed else tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
 
 
 def _running_counts(kernel: Kernel, order: Sequence[int]) -> list[int]:

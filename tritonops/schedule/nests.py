@@ -71,14 +71,17 @@ class Filler:
         node = self.sized.nodes[n]
         assert isinstance(node, g.Reduced)
         shape = self.sized.values[node.source.value_index].shape
-        one_share = View(target.value_index, target.dtype, target.shape[1:], target.strides[1:])
+        groups = self.sized.group_dims(node) if share.group else []  # which a share's number tells
+        strides = tuple(x * (dim not in groups) for dim, x in enumerate(target.strides[1:]))
+        one_share = View(target.value_index, target.dtype, target.shape[1:], strides)
 
         def store(evaluation: Evaluation, place: Coordinates) -> Store:
             fold, offset = evaluation.fold(node, place), evaluation.offset(one_share, place)
             where = target.value_index, offset, fold.operands[0], target.dtype
             return Store(*where, partial=fold, stride=target.strides[0])
 
-        cols = frozenset(dim for dim in range(len(shape)) if (dim in node.dims) != share.of_rows)
+        stay = frozenset(range(len(shape))).difference(node.dims, groups)
+        cols = stay if share.of_rows else frozenset(node.dims)
         return self._kernels(n, shape, store, cols, share)
 
     def additions(self, n: int, target: View) -> list[Kernel]:
@@ -117,7 +120,8 @@ class Filler:
                 pending.append(nest.split(split.axis, split.inner))
             except CutAxis as cut:
                 axis, point, size = cut.axis, cut.point, nest.sizes[cut.axis]
-                pending += [nest.part(axis, point, size), nest.part(axis, 0, point)]
+                is_stored = any(x.strides[axis] for x in nest.place)  # or else it is only reduced
+                pending += [nest.part(axis, point, size)] * is_stored + [nest.part(axis, 0, point)]
             except AddRow as row:
                 pending.append(nest.with_row(row.sizes))
         return kernels

@@ -26,6 +26,7 @@ from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
 WEIGHT_LIMIT = 200
+MANY_PICKS = 4  # of each element, which repay its store in float32
 
 GraphArgument = View | Scalar | int | None  # an int is a size, and None is never read
 
@@ -135,11 +136,30 @@ class SizedGraph:
         by_rows &= n not in self.computed_once and not isinstance(node, g.ScatterAdded)
         strides = contiguous_strides(shape) if by_rows else dense_strides(shape, order)
         if share:
-            (source,), count = g.sources_of(node), math.prod(shape)
-            length = math.prod(self.values[source].shape) // count
-            shape, strides = (-(-length // share.length), *shape), (count, *strides)
+            assert isinstance(node, g.Reduced)
+            shape, strides = self._partial_layout(node, shape, order, share)
         dtype = torch.float32 if is_narrow(value.dtype) else value.dtype
         return self._buffer(n, View(-1, dtype, shape, strides), share)
+
+    def _partial_layout(
+        self, node: g.Reduced, shape: tuple[int, ...], order: Sequence[int], share: Share
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Its first dimension counts the shares. Each program's results follow the last one's."""
+        length = math.prod(self.values[node.source.value_index].shape) // math.prod(shape)
+        groups, shares = self.group_dims(node) if share.group else [], share.count_in(length)
+        own = [1 if dim in groups else size for dim, size in enumerate(shape)]
+        strides, step = list(dense_strides(own, order)), shares * math.prod(own)
+        for dim in reversed(groups):
+            strides[dim], step = step, step * shape[dim]
+        return (shares, *shape), (math.prod(own), *strides)
+
+    def group_dims(self, node: g.Reduced) -> list[int]:
+        """Those that stay, and come before the reduced ones, in order and in memory."""
+        source = self.values[node.source.value_index]
+        moving = [dim for dim, size in enumerate(source.shape) if size > 1 and source.strides[dim]]
+        if not (reduced := [source.strides[dim] for dim in moving if dim in node.dims]):
+            return []
+        return [x for x in moving if x < min(node.dims) and source.strides[x] > max(reduced)]
 
     def rounded_buffer(self, n: int) -> View:
         """In the node's own dtype, as PyTorch takes and gives it. An image keeps its format."""
@@ -194,6 +214,20 @@ class SizedGraph:
                 ):
                     dims[source] |= dims[n]
         return dims
+
+    def is_gathered_from_a_buffer(self, n: int) -> bool:
+        """Picks that land anywhere would each fetch all that their source is computed from."""
+        source, index = g.sources_of(self.nodes[n])
+        count = math.prod(self.values[source].shape)
+        tables = [x for x in self._tensors_read_by(source) if math.prod(x.shape) >= count]
+        if len(tables) < 2 or not self._tensors_read_by(index):
+            return False
+        return math.prod(self.values[n].shape) >= MANY_PICKS * count
+
+    def _tensors_read_by(self, n: int) -> list[View | Scalar]:
+        kept = (m for m, node in enumerate(self.nodes) if isinstance(node, g.Kept))
+        ends = {*self.stored, *kept}
+        return [self.values[m] for m in self.graph.needed([n], ends) if m in ends]
 
     def cut_into_runs(self, results: Sequence[int]) -> None:
         """A kernel computes the nodes of one run, and reads what it needs of earlier ones."""

@@ -290,7 +290,9 @@ def _scatter_add(site: Site, x: fx.Node, dim: int, index: fx.Node, source: fx.No
     if base.dtype not in _HAVE_ATOMICS and not is_narrow(base.dtype):  # which sums in float32
         raise NotFusable(f"{site.node.target} of {base.dtype}")
     require(len(base.shape) == len(places.shape) == len(terms.shape))
-    return site.add(g.ScatterAdded(base, dim % len(base.shape), places, terms, site.message()))
+    result = site.add(g.ScatterAdded(base, dim % len(base.shape), places, terms, site.message()))
+    site.graph.costly.append(result.value_index)
+    return result
 
 
 # Reductions, scans and matmuls

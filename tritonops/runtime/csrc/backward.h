@@ -101,11 +101,13 @@ class Backward : public std::enable_shared_from_this<Backward> {
         saving->tensors[n] = {alias, false};
       }
     for (int n : derivative->borrowed)
-      if (first <= n && n < last) {
-        auto [alias, claim] = borrowed(values[n]->tensor);
-        saving->claims.push_back(std::move(claim));
-        saving->tensors[n] = {alias, false};
-      }
+      if (first <= n && n < last) borrow(n, values[n]->tensor);
+  }
+
+  void borrow(size_t place, const Tensor& tensor) {
+    auto [alias, claim] = borrowed(tensor);
+    saving->claims.push_back(std::move(claim));
+    saving->tensors[place] = {alias, false};
   }
 
   Tensors unpack(const std::shared_ptr<Saved>& saved) {
@@ -277,7 +279,13 @@ class Backward : public std::enable_shared_from_this<Backward> {
     auto handed_over = c10::make_scope_exit([&] { saving = nullptr; });
     kept_count = kept.size();
     save(count(), values, values.size());
-    for (size_t n = 0; n < kept.size(); n++) saving->tensors[values.size() + n] = {kept[n], false};
+    for (size_t n = 0; n < kept.size(); n++) {
+      // What the kernels kept may lie in a result, which the user is free to write.
+      auto holds_it = [&](Operand* result) { return storage_of(result->tensor) == storage_of(kept[n]); };
+      if (kept[n].defined() && std::ranges::any_of(values.slice(count()), holds_it))
+        borrow(values.size() + n, kept[n]);
+      else saving->tensors[values.size() + n] = {kept[n], false};
+    }
   }
 };
 

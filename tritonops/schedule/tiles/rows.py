@@ -4,7 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir.tiles import INT32_MAX, VECTOR_BYTES, Axis, GpuSizes, Grid, RowTiling, RowWalk, Stream
+from ...ir.tiles import (
+    INT32_MAX,
+    VECTOR_BYTES,
+    Axis,
+    GpuSizes,
+    Grid,
+    Groups,
+    RowTiling,
+    RowWalk,
+    Stream,
+)
 from ...sizes import gcd
 from ...strides import coalesce
 from .tiling import Slots, is_flat
@@ -51,8 +61,20 @@ def share_of(
     programs = -(
         -gpu.multiprocessors * _summing_programs(length, gpu) // -(-count // RESIDENT_COLS)
     )
-    tile_rows = SUMMED_COLS // _summing_programs(length, gpu) // _power_of(2, count)
-    return max(-(-length // programs), tile_rows, 4)
+    return max(-(-length // programs), _summing_tile_rows(length, count, gpu), 4)
+
+
+def share_of_a_group(groups: int, count: int, length: int, gpu: GpuSizes) -> int | None:
+    """The same for the rows of each of some groups, unless those would fill its tiles badly."""
+    rows = groups * length
+    if count > SUMMED_COLS or length < max(4 * _summing_tile_rows(rows, count, gpu), ROWS_A_SHARE):
+        return None
+    ungrouped = share_of(count, rows, True, False, gpu) or length
+    return -(-length // max(length // ungrouped, 1))
+
+
+def _summing_tile_rows(rows: int, count: int, gpu: GpuSizes) -> int:
+    return SUMMED_COLS // _summing_programs(rows, gpu) // _power_of(2, count)
 
 
 def _summing_programs(rows: int, gpu: GpuSizes) -> int:
@@ -67,6 +89,7 @@ class Needs(NamedTuple):
     reach: int = 0  # of any offset
     is_ordered: bool = False  # as for a scan, which must meet each row's elements in turn
     held: int = 0  # values for each element that wait in registers for a reduction
+    group: int = 0  # see `Share`
 
     @property
     def is_heavy(self) -> bool:
@@ -84,9 +107,9 @@ def lay_out_rows(
     leader = max(in_memory, key=lambda n: _extent(sizes, operands[n]))
     lead = [abs(stride) or math.inf for stride in operands[leader].stream.strides]
     others = [axis for axis in range(len(sizes)) if axis not in cols]
-    (row_sizes, down), (col_sizes, along) = (
-        _line(sizes, x, operands, lead) for x in (others, cols)
-    )
+    in_order = range(len(sizes), 0, -1) if needs.group else lead
+    row_sizes, down = _line(sizes, others, operands, in_order)
+    col_sizes, along = _line(sizes, cols, operands, lead)
     count, length = math.prod(row_sizes), math.prod(col_sizes)
     is_shared = bool(needs.rows_a_share or needs.cols_a_share)
     transposed = (
@@ -147,16 +170,18 @@ def lay_out_rows(
     )
     flags = transposed, is_looped, is_peeled, bool(needs.rows_a_share)
     walks = tuple(map(walk, range(len(operands))))
-    tiling = RowTiling(*axes, slots.add_divisor(across), width, *flags, leader, walks)
+    groups, shares = None, -(-(needs.group or count) // row_step)
+    if needs.group:
+        groups = Groups(slots.add(needs.group), slots.add_divisor(shares))
+        shares *= count // needs.group
+    tiling = RowTiling(*axes, slots.add_divisor(across), width, *flags, leader, walks, groups)
     # Each thread does what is done once a row, so a light kernel's take more of the row.
     is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
     if is_light and not (is_looped or is_shared or transposed):
         threads = min(max(block_rows * block_cols // 32, 64), 512)
     else:
         threads = min(max(block_rows * block_cols // (8 if needs.is_heavy else 16), 128), 512)
-    return tiling, Grid(
-        tuple(slots.values), slots.bits, -(-count // row_step) * across, threads // gpu.warp
-    )
+    return tiling, Grid(tuple(slots.values), slots.bits, shares * across, threads // gpu.warp)
 
 
 def _extent(sizes: Sequence[int], operand: Operand) -> tuple[bool, int]:
