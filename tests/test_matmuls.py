@@ -182,6 +182,36 @@ def test_autocast_saves_no_copy_of_the_input_and_casts_a_weight_once():
     assert ops.names.count("_to_copy") == 2 * 3  # two weights and a bias, each way
 
 
+PRODUCTS = {
+    "matmul": torch.matmul,
+    "bmm": torch.bmm,
+    "attention": lambda x, y: F.scaled_dot_product_attention(x[None], y[None], y[None]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_autocasts_casts_of_deferred_inputs_join_their_kernels(name):
+    def attend(x, y):
+        return (PRODUCTS[name]((x * 2).softmax(-1), y.to(torch.bfloat16) + 1),)
+
+    args = leaves((2, WIDTH, WIDTH), (2, WIDTH, WIDTH), dtype=torch.float32)
+    cast, report = (
+        torch.autocast(DEVICE, torch.bfloat16),
+        tritonops.fuse_model(ours := Calls(attend)),
+    )
+    found, eagers = outcome(cast(ours), args), outcome(cast(attend), args)
+    exact = outcome(lambda x, y: (PRODUCTS[name]((x * 2).softmax(-1), y + 1),), args)
+    assert_as_exact_as(*([*a, *b] for a, b in (found, eagers, exact)))
+    assert report.kernel_calls["to"] == 2
+
+
+def test_autocast_does_not_cast_for_a_matmul_with_out():
+    x, weight, out = rand(3, *W)
+    with launches(), torch.autocast(DEVICE, torch.bfloat16), tritonops.fusing():
+        torch.mm((x * 2).sin(), weight, out=out)
+    torch.testing.assert_close(out, (x * 2).sin() @ weight)
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU(inplace=True), nn.SiLU(inplace=True)])
 def test_writes_between_matmuls(activation):
     class Residual(nn.Sequential):

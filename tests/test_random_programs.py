@@ -1,6 +1,5 @@
 """Random programs of views, writes, hooks and dropped references are eager's when deferred."""
 
-import contextlib
 import random
 
 import pytest
@@ -23,6 +22,7 @@ COMPUTE = [
     lambda a, b: a @ torch.eye(SIZE, dtype=a.dtype, device=DEVICE),
     lambda a, b: a @ b * 0.25,
     lambda a, b: torch.nn.functional.linear(a.sin() * 0.5, b),
+    lambda a, b: torch.nn.functional.linear(a * 0.5, b, b[0]).sin() @ b * 0.25,
 ]
 VIEW = [
     lambda a, b: a.t(),
@@ -44,7 +44,21 @@ WRITE = [
 ]
 
 
-def run(seed, block):
+def in_a_block(program):
+    with tritonops.fusing():
+        program()
+
+
+def in_a_function(program):
+    tritonops.fuse(program)()
+
+
+def saving_copies(program):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        program()
+
+
+def run(seed, way=lambda program: program()):
     """All that the program can tell. An error counts by its type."""
     rng, seen = random.Random(seed), []
     torch.manual_seed(0)
@@ -72,10 +86,13 @@ def run(seed, block):
         except RuntimeError:
             seen.append("error")
 
-    with block:
+    def program():
         for _ in range(rng.randint(4, 14)):
             attempt(act)
         attempt(lambda: [(x._version, x.requires_grad, x.is_leaf, x._is_view()) for x in values])
+        return values
+
+    way(program)
     seen.append([(x._version, x.stride(), x.storage_offset()) for x in values])
     seen.append([[a.is_set_to(b) for a in values] for b in values])
     seen.append([x.detach().clone() for x in values])
@@ -104,14 +121,13 @@ def are_alike(found, expected):
     return True
 
 
-def assert_as_eager(seed):
+def assert_as_eager(seed, way):
     """But for the two cases of a saved tensor that is written. See docs/differences.md."""
-    found, expected = run(seed, tritonops.fusing()), run(seed, contextlib.nullcontext())
-    copying = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
+    found, expected = run(seed, way), run(seed)
     assert len(found) == len(expected)
     if found[-2] == expected[-1] == "error":  # where only eager's whole backward pass need raise
         found[-2] = expected[-2]
-    for ours, eagers, true in zip(found, expected, run(seed, copying), strict=False):
+    for ours, eagers, true in zip(found, expected, run(seed, saving_copies), strict=False):
         if "error" in (ours, eagers, true) or are_alike(eagers, true):
             assert_alike(ours, eagers)
 
@@ -127,13 +143,14 @@ def assert_alike(found, expected):
         assert type(found) is type(expected) and found == expected
 
 
+@pytest.mark.parametrize("way", [in_a_block, in_a_function])
 @pytest.mark.parametrize("first", range(0, 2000, 20))
 @pytest.mark.sweep(every=100, always=[0])
-def test_random_programs(first):
+def test_random_programs(first, way):
     before = simulator.launch_count() + router.launch_count()
     for seed in range(first, first + 20):
         try:
-            assert_as_eager(seed)
+            assert_as_eager(seed, way)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     assert simulator.launch_count() + router.launch_count() > before

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..compat.autograd import function_nodes, route_backward
-from ..compat.dispatcher import pytree
+from ..compat.dispatcher import pytree, schema_of
 from ..ir.graph import Gathered, Graph, Load, Opaque, Scanned
 from ..passes.tracing import NoKernel
 from ..recorder.graphs import Calls
@@ -34,8 +34,8 @@ LONGEST_SCAN = 2**16
 LEAST_READS = 4  # of each row of a 16-bit table that needs a gradient
 _MATMULS = "linear", "matmul", "mm", "addmm"
 _CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
-_OTHER_PRODUCTS = "bmm baddbmm einsum convolution _grouped_mm _scaled_mm"
-_NEVER = {*_OTHER_PRODUCTS.split(), "scaled_dot_product_attention", "embedding"}
+_BATCHED_PRODUCTS = "bmm", "baddbmm", "scaled_dot_product_attention"
+_NEVER = "einsum", "convolution", "_grouped_mm", "_scaled_mm", "embedding"
 # Their gradients cost nothing either, so a graph gains nothing from them.
 _FREE_VIEWS = (
     "view view_as reshape reshape_as transpose permute t squeeze unsqueeze flatten unflatten"
@@ -56,7 +56,11 @@ class ModelPolicy(Teacher):
         if _reads_only_a_layout(call):
             return Lesson(Action.ASK, SizeProgram())
         if call.name in _MATMULS or call.name in _CONVOLUTIONS:
-            return self._matmul(call, traced)
+            lesson = self._matmul(call, traced)
+            is_head = lesson.outcome and lesson.outcome.is_head  # whose weight is never copied
+            return lesson._replace(is_autocast=_is_autocast(call) and not is_head)
+        if call.name in _BATCHED_PRODUCTS:
+            return Lesson(Action.RUN, SizeProgram(), is_autocast=_is_autocast(call))
         if call.name in ("cat", "stack") and len(call.specs) > MOST_PARTS:
             return Lesson(Action.RUN, SizeProgram(), label_of(call.name, "it has many parts"))
         if call.name == "unbind" and _has_many_parts(call, traced):
@@ -82,8 +86,7 @@ class ModelPolicy(Teacher):
             return traced.taking(outcome, layouts)
         if len({spec.dtype for spec in call.specs}) > 1 and not call.state.autocast:
             return Lesson(Action.RUN, SizeProgram())  # which PyTorch refuses, but not for fakes
-        lesson = traced.taking(outcome, layouts, Joins.A_GRAPH)
-        return lesson._replace(casts_weights=call.state.autocast is not None)
+        return traced.taking(outcome, layouts, Joins.A_GRAPH)
 
     def consider(
         self, call: Call, traced: TracedCall, outcome: Outcome, layouts: list[int]
@@ -130,6 +133,12 @@ class ModelPolicy(Teacher):
         logits.make_heads(builder)
         make_in_regions(builder, builder.wanted)
         return builder.finish()
+
+
+def _is_autocast(call: Call) -> bool:
+    """Not a form with `out=`, or with a dtype for its result."""
+    is_usual = schema_of(call.op).overload_name in ("", "input", "padding")
+    return is_usual and call.state.autocast is not None
 
 
 def _reads_only_a_layout(call: Call) -> bool:

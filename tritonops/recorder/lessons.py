@@ -50,7 +50,7 @@ class Lesson(NamedTuple):
     outcome: Outcome | None = None
     joins: Joins = Joins.ANYTHING
     always_follows: bool = False  # every call of this op needs a graph, in its first argument
-    casts_weights: bool = False  # by autocast's cache, before it is recorded
+    is_autocast: bool = False  # autocast narrows all its inputs, which may be done ahead of it
     label_if_apart: int = 0  # if it is made in other surroundings than its scope's
 
 

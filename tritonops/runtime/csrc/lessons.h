@@ -169,7 +169,7 @@ struct Lesson {
   int label, label_if_apart, same;
   int64_t serial;
   Held outcome;
-  bool always_follows, casts_weights, is_head, is_matmul, is_view, is_tracked_view, writes, draws;
+  bool always_follows, is_autocast, is_head, is_matmul, is_view, is_tracked_view, writes, draws;
   autograd::CreationMeta creation;
   std::vector<int> returns, updates;
   std::vector<bool> flows, saves_input, saves_result;
@@ -177,11 +177,11 @@ struct Lesson {
 
   explicit Lesson(py::handle answer)
       : action(Action(field<int>(answer, "action"))), label(field<int>(answer, "label")) {
+    is_autocast = field<bool>(answer, "is_autocast");
     py::object own = answer.attr("outcome");
     if (own.is_none()) return;
     outcome = hold(own), serial = field<int64_t>(own, "serial"), same = field<int>(own, "same");
     joins = Joins(field<int>(answer, "joins")), always_follows = field<bool>(answer, "always_follows");
-    casts_weights = field<bool>(answer, "casts_weights");
     label_if_apart = field<int>(answer, "label_if_apart"), updates = field<std::vector<int>>(own, "updates");
     is_head = field<bool>(own, "is_head"), is_matmul = field<bool>(own, "is_matmul");
     is_view = field<bool>(own, "is_view");

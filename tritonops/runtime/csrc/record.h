@@ -43,6 +43,26 @@ void list_masked_rows(c10::Stack& stack) {
   stack.back() = places;
 }
 
+// Has autocast's own cast made of some float32 arguments now. False if none was.
+bool cast_ahead(c10::Stack& stack, size_t count, c10::function_ref<bool(const Tensor&)> is_chosen) {
+  bool has_cast = false;
+  for (auto value = stack.end() - count; value != stack.end(); value++) {
+    Tensor x = value->isTensor() ? value->toTensor() : Tensor();
+    if (!x.defined() || x.scalar_type() != at::kFloat || !is_chosen(x)) continue;
+    auto device = x.device().type();
+    *value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device);
+    has_cast |= !value->toTensor().is_same(x);
+  }
+  return has_cast;
+}
+
+// Autocast keeps one copy of a weight for all the calls in its block.
+bool cast_weights(c10::Stack& stack, size_t count) {
+  c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
+  Trusted reading;
+  return cast_ahead(stack, count, [](const Tensor& x) { return x.requires_grad() && x.is_leaf(); });
+}
+
 // What became of a call: DEFER if its results are on the stack.
 Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10::Stack& stack, Left& left) {
   size_t count = known.is_variable.size();
@@ -73,8 +93,11 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
   if (is_apart)
     return left = {scope->place, lesson.action == Lesson::DEFER ? lesson.label_if_apart : 0}, Lesson::RUN;
   if (lesson.action == Lesson::RETURN_INPUT) results = Tensors{recording.tensor(lesson.same)};
-  if (lesson.action == Lesson::DEFER && lesson.casts_weights && Recording::cast_weights(stack, count))
+  if (lesson.action == Lesson::DEFER && lesson.is_autocast && cast_weights(stack, count))
     return try_to_defer(op, known, stack, left);
+  // The cast of a deferred input is recorded, and so joins the kernel that computes it.
+  if (lesson.action == Lesson::RUN && lesson.is_autocast)
+    cast_ahead(stack, count, [](const Tensor& x) { return bool(promise_of(x)); });
   if (lesson.action == Lesson::DEFER && !(lesson.draws && in_function)) results = recording.defer();
   if (results && in_function && lesson.action == Lesson::DEFER) scope->place->has_function = true;
   if (!results && lesson.label) left = {scope->place, lesson.label};

@@ -248,21 +248,6 @@ class Recording {
 
   const Tensor& tensor(int n) const { return *signature.tensors[n]; }
 
-  // Autocast keeps one copy of a weight for all the calls in its block. False if none was made.
-  static bool cast_weights(c10::Stack& stack, size_t count) {
-    c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
-    Trusted reading;
-    bool has_cast = false;
-    for (auto value = stack.end() - count; value != stack.end(); value++) {
-      Tensor x = value->isTensor() ? value->toTensor() : Tensor();
-      if (!x.defined() || !x.requires_grad() || !x.is_leaf() || x.scalar_type() != at::kFloat) continue;
-      auto device = x.device().type();
-      *value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device);
-      has_cast |= !value->toTensor().is_same(x);
-    }
-    return has_cast;
-  }
-
   // Its results, or nothing if it must be made now.
   std::optional<Tensors> defer() {
     auto& tensors = signature.tensors;
