@@ -101,6 +101,14 @@ def test_the_gradients_of_a_split_are_joined_in_the_kernel():
     assert not {"stack", "cat"} & {*ops.names}
 
 
+def test_windows_are_joined_in_the_kernel_that_reads_them():
+    def joined(windows, skip):
+        return windows.view(2, 2, 4, 4).transpose(1, 2).contiguous().view(8, 8) + skip
+
+    report = assert_trains_alike(Calls(joined), *leaves((4, 16), (8, 8)))
+    assert {*report.kernel_calls} == {"contiguous", "add"}
+
+
 def messages(x, weights, edges):
     sent = x.index_select(0, edges[0]) * weights
     return x.new_zeros(x.shape).scatter_add_(0, edges[1, :, None].expand_as(sent), sent).relu()

@@ -107,10 +107,16 @@ def test_one_kernel_sums_the_gradients_and_writes_the_input_again():
     assert launch.stores.bytes == 2 * args[0].nbytes and "add" not in ops.names
 
 
+def mlp_with_drop_path(x, a, bias, b):
+    (y,) = mlp(x, a, bias, b)
+    return (y * x.new_ones(len(x), 1).div_(0.9),)
+
+
 @pytest.mark.simulator
-def test_an_activations_kernel_sums_the_gradient_of_the_bias_before_it():
+@pytest.mark.parametrize("function", [mlp, mlp_with_drop_path])
+def test_an_activations_kernel_sums_the_gradient_of_the_bias_before_it(function):
     args = leaves((2048, WIDTH), (64, WIDTH), (64,), (WIDTH, 64), dtype=torch.float32)
-    results, hidden_bytes = fused(mlp)(*args), 2048 * 64 * 4
+    results, hidden_bytes = fused(function)(*args), 2048 * 64 * 4
     with simulator.record() as recorded, Ops() as ops:
         torch.autograd.grad(results, args, results)
     assert [x.dram_bytes // hidden_bytes for x in recorded if x.dram_bytes >= hidden_bytes] == [4]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from ..recorder.graphs import Calls
-from ..recorder.outcomes import Outcome
 from ..recorder.programs import ProgramBuilder
 
 # Of one region. An iteration such as Sinkhorn's then repeats a few kernels, and compiles no more.
@@ -25,7 +24,7 @@ def _cuts(builder: ProgramBuilder, operands: Sequence[int]) -> Iterator[Sequence
         outcome, inputs, results, _ = graph[n]
         if builder.done.issuperset(results):
             continue
-        if outcome.is_matmul and not _begins_an_mlp(builder, n):
+        if outcome.is_matmul and _end_of_an_mlp(builder, n) is None:
             yield _with_siblings(builder, n)
         if outcome.is_lookup or (outcome.is_view and _cuts_up_reduced_rows(builder, n)):
             yield [inputs[0]]
@@ -50,32 +49,41 @@ def _around_writes(builder: ProgramBuilder) -> list[int]:
         outcome, inputs, results, _ = graph[n]
         if outcome.is_head or _follows_a_matmul(builder, inputs):
             continue
-        read = [x for x in map(graph.behind_views, inputs) if x in graph.makers]
-        reads_a_write = any(graph.first_in_its_memory(x) not in graph.makers for x in read)
-        operands += results if not (outcome.is_matmul and reads_a_write) else ()
+        if not outcome.is_matmul:
+            operands += results
+            continue
+        last = _end_of_an_mlp(builder, n) or n
+        if not (_reads_a_write(graph, n) or _reads_a_write(graph, last)):
+            operands += graph[last].results
     return operands
 
 
-def _begins_an_mlp(builder: ProgramBuilder, matmul: int) -> bool:
-    """Its region goes on to the next, so that the activation's kernel sums its bias's gradient."""
+def _reads_a_write(graph: Calls, call: int) -> bool:
+    read = [x for x in map(graph.behind_views, graph[call].inputs) if x in graph.makers]
+    return any(graph.first_in_its_memory(x) not in graph.makers for x in read)
+
+
+def _end_of_an_mlp(builder: ProgramBuilder, matmul: int) -> int | None:
+    """The next matmul. In one region, the activation's kernel sums the first's bias's gradient."""
     graph = builder.graph
     _, inputs, results, _ = graph[matmul]
     has_bias = any(graph.specs[x].requires_grad and len(graph.specs[x].shape) == 1 for x in inputs)
     if not has_bias or _follows_a_matmul(builder, inputs):
-        return False
-    hidden, between, matmuls = {*results}, list[Outcome](), 0
-    for outcome, reads, gives, _ in map(graph.__getitem__, builder.pending(builder.wanted)):
+        return None
+    hidden, matmuls, saves = {*results}, list[int](), False
+    for n in builder.pending(builder.wanted):
+        outcome, reads, gives, _ = graph[n]
         if hidden.isdisjoint(reads):
             continue
         if outcome.is_matmul:
-            matmuls += 1
+            matmuls.append(n)
         elif hidden.issuperset(reads) and (outcome.is_pointwise or outcome.is_view):
             hidden.update(gives)
-            between.append(outcome)
+            saves |= any(outcome.saves_input)
         else:
-            return False
-    saves = any(any(outcome.saves_input) for outcome in between)
-    return matmuls == 1 and saves and not any(graph.held[x] for x in hidden)
+            return None
+    is_private = not any(graph.held[x] for x in hidden)
+    return matmuls[0] if len(matmuls) == 1 and saves and is_private else None
 
 
 def _with_siblings(builder: ProgramBuilder, matmul: int) -> list[int]:

@@ -40,7 +40,7 @@ _NEVER = "einsum", "convolution", "_grouped_mm", "_scaled_mm", "embedding"
 _FREE_VIEWS = (
     "view view_as reshape reshape_as transpose permute t squeeze unsqueeze flatten unflatten"
 )
-_FOLLOWERS = {*_FREE_VIEWS.split(), "contiguous", "detach", "alias"}
+_FOLLOWERS = {*_FREE_VIEWS.split(), "detach", "alias"}
 _LOSSES = "cross_entropy_loss", "nll_loss_nd", "nll_loss"
 # Alone, anything else gains nothing, and `relu` or `softmax` would save one more tensor.
 _WORTH_ALONE = "norm", "gelu", "silu", "mish", "dropout", "cross_entropy"
