@@ -14,6 +14,7 @@ from . import report, timing
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
+    torch.set_num_threads(1)  # or PyTorch's tiny CPU kernels would wait for their threads
 
 RESULTS = {
     "date": datetime.date.today().isoformat(),

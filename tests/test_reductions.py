@@ -270,7 +270,19 @@ def any_dims(rng, x):
     return rng.sample(range(x.ndim), rng.randint(1, x.ndim))
 
 
+def some_places(x, dim, count=1):
+    return torch.arange(count * x.shape[dim], device=DEVICE) * 7 % x.shape[dim] // 2
+
+
+def picked_often(rng, x, y):
+    dim = rng.randrange(3)
+    return (x * y).index_select(dim, some_places(x, dim, 4)).unflatten(dim, (4, -1)).mean(dim)
+
+
 STEPS = [
+    picked_often,
+    lambda r, x, y: y.index_add(dim := r.randrange(3), some_places(x, dim), x.sin()).tanh(),
+    lambda r, x, y: y * torch.cat(x.chunk(2, -1)[::-1], -1),
     lambda r, x, y: x * y.tanh(),
     lambda r, x, y: x - y.mean(any_dims(r, y), keepdim=True),
     lambda r, x, y: x + y.amax(any_dims(r, y), keepdim=True),
@@ -300,7 +312,8 @@ def test_random_graphs(seed):
 
     rng, op = random.Random(seed), fuse(function)
     for _ in range(2):
-        shape = [rng.choice([1, 2, 3, 70]), rng.choice([1, 4, 5]), rng.choice([2, 6, 16, 260])]
-        shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1]])
+        rows = rng.choice([(2, 140), (rng.choice([1, 2, 3, 70]), rng.choice([1, 4, 5]))])
+        shape = [*rows, rng.choice([2, 6, 16, 260])]
+        shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1], [shape[0], 1, shape[2]]])
         args = (scattered(rng, each, f64).requires_grad_() for each in shapes)
         assert_matches_eager(op, function, *args, forward=None, backward=None)

@@ -122,6 +122,7 @@ class ScatterAdded:
 # Each reduction, and how many accumulators it has. An extreme's second is its position, and the
 # moments are a mean, a variance and a count.
 ACCUMULATORS = {"sum": 1, "prod": 1, "max": 1, "min": 1, "argmax": 2, "argmin": 2, "moments": 3}
+EXTREMES = "max", "min", "argmax", "argmin"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def compared_extremes(graph: g.Graph) -> dict[int, list[int]]:
             continue
         tensors = [x.value_index for x in node.operands if isinstance(x, View)]
         for n in (_behind_views(graph, n) for n in tensors if len(tensors) > 1):
-            if isinstance(extreme := graph.nodes[n], g.Reduced) and _is_extreme(extreme):
+            if isinstance(extreme := graph.nodes[n], g.Reduced) and extreme.op in g.EXTREMES:
                 extremes[n] = [m for m in graph.needed([n]) if _sums_floats(graph.nodes[m])]
     return {n: sums for n, sums in extremes.items() if sums}
 
@@ -31,10 +31,6 @@ def _behind_views(graph: g.Graph, n: int) -> int:
 
 
 def _sums_floats(node: g.Node) -> bool:
-    is_rounded = isinstance(node, g.Reduced) and not _is_extreme(node)
+    is_rounded = isinstance(node, g.Reduced) and node.op not in g.EXTREMES
     is_sum = isinstance(node, g.Standalone) or is_rounded
     return is_sum and g.operands_of(node)[0].dtype.is_floating_point
-
-
-def _is_extreme(node: g.Reduced) -> bool:
-    return node.op.endswith(("max", "min"))

@@ -40,9 +40,7 @@ class Request(NamedTuple):
     values: Values  # with a spec for each tensor
     grads: Values = ()  # for each result, None if it has no gradient
     wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
-    cuts: Sequence[
-        Cut
-    ] = ()  # for those of the wanted that are results, which count on from the inputs
+    cuts: Sequence[Cut] = ()  # for wanted results, which count on from the inputs
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,7 @@ class Step(NamedTuple):
     inputs: Sequence[int] = ()
     scalars: Sequence[int] = ()
     results: Sequence[int] = ()
-    stored: Sequence[
-        int
-    ] = ()  # the first results: the others are views. A function gets their specs
+    stored: Sequence[int] = ()  # the results that are not views. A function gets their specs
     targets: Sequence[int] = ()  # for each of those, the place of the input that it overwrites
     kernels: Kernels | None = None
     derivative: Derivative | None = None
@@ -46,9 +44,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    sizes: (
-        SizeProgram  # which gives the bytes that are saved, and those that lingering logits spare
-    )
+    sizes: SizeProgram  # gives the bytes that are saved, and those that lingering logits spare
     steps: Sequence[Step]
     labels: Sequence[tuple[int, int, int]]  # a call, its label, and that if it finds no plan
 

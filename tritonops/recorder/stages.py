@@ -51,11 +51,7 @@ def stages_of(graph: Calls, piece: Piece, spares: Container[int] = ()) -> list[S
         direct = sorted(values[x] for x in ends)
         reach = {*direct}.union(*(below.get(value, ()) for value in direct))
         below |= dict.fromkeys(own, reach)
-        checks = [
-            Check(values[x], [values[end] for end in _until(graph, call, values)[1]])
-            for call in sorted(calls)
-            for x in saved_by(graph, call, values)
-        ]
+        checks = [check for call in sorted(calls) for check in _checks(graph, call, values)]
         stages.append(
             Stage(
                 own,
@@ -75,6 +71,13 @@ def saved_by(graph: Calls, call: int, values: dict[int, int]) -> set[int]:
     pairs = zip((*inputs, *results), (*outcome.saves_input, *outcome.saves_result), strict=True)
     saved = {graph.behind_views(x, values) for x, is_saved in pairs if is_saved}
     return saved & values.keys()
+
+
+def _checks(graph: Calls, call: int, values: dict[int, int]) -> list[Check]:
+    if not (saved := saved_by(graph, call, values)):
+        return []
+    ends = [values[x] for x in _until(graph, call, values)[1]]
+    return [Check(values[x], ends) for x in saved]
 
 
 def _until(graph: Calls, last: int, values: dict[int, int]) -> tuple[set[int], set[int]]:

@@ -47,12 +47,8 @@ class Launches:
         memories: dict[int, View],
         graph: Graph,
     ) -> None:
-        self.builder, self.arguments, self.memories, self.graph = (
-            builder,
-            arguments,
-            memories,
-            graph,
-        )
+        self.builder, self.arguments = builder, arguments
+        self.memories, self.graph = memories, graph
 
     def of(self, steps: Sequence[Kernel | Matmul]) -> list[KernelCall | Matmul]:
         calls: list[KernelCall | Matmul] = []

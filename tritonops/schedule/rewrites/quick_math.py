@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ...codegen import scalars
+from ...ir.graph import EXTREMES
 from ...ir.kernel import Call, Fold, Instruction, Kernel, name_of, operands_of
 from ...ir.operations import Cast, operation
 from ...ir.promotion import is_narrow
@@ -21,7 +22,7 @@ _MINUS_PRODUCT = ScalarFunction(scalars.minus_product)
 
 def takes_extremes(kernel: Kernel) -> bool:
     steps = *kernel.instructions, *(store.partial for store in kernel.stores)
-    return any(isinstance(x, Fold) and x.op.endswith(("max", "min")) for x in steps)
+    return any(isinstance(x, Fold) and x.op in EXTREMES for x in steps)
 
 
 def with_quick_math(kernel: Kernel, is_repeated: bool) -> Kernel:
@@ -29,46 +30,71 @@ def with_quick_math(kernel: Kernel, is_repeated: bool) -> Kernel:
 
     That must equal one of them, so such a kernel may change only what the other changes too.
     """
-    steps, free = list(kernel.instructions), set[int]() if is_repeated else _free_steps(kernel)
-    uses = Counter(n for step in steps for n in operands_of(step))
-    uses.update(n for store in kernel.stores for n in store.operands)
-    by_col, reduced = kernel.variation()[1], set[int]()  # what comes of a reduction
-    for n, step in enumerate(steps):
-        if isinstance(step, Fold) or not reduced.isdisjoint(operands_of(step)):
-            reduced.add(n)
+    free = set[int]() if is_repeated else _free_steps(kernel)
+    loose = free & _after_a_reduction(kernel)
+    calls = (x for x in kernel.instructions if isinstance(x, Call))
+    if not loose and not any(call.operation.function in QUICK for call in calls):
+        return kernel
+    return kernel.rewritten(_Rewrite(kernel, free, loose).instead)
 
-    def quick(step: Instruction, new: Kernel, operands: tuple[int, ...]) -> int | None:
+
+class _Rewrite:
+    """`free` steps may take an approximate function, and `loose` ones may also be rearranged."""
+
+    def __init__(self, kernel: Kernel, free: set[int], loose: set[int]) -> None:
+        self.numbers, self.steps = kernel.instructions, list(kernel.instructions)
+        self.free, self.loose, self.by_col = free, loose, kernel.variation()[1]
+        self.uses = Counter(n for step in self.steps for n in operands_of(step))
+        self.uses.update(n for store in kernel.stores for n in store.operands)
+
+    def instead(self, step: Instruction, new: Kernel, operands: tuple[int, ...]) -> int | None:
         if not isinstance(step, Call):
             return None
-        n, old = kernel.instructions[step], step.operation
-
-        def call(
-            function: ScalarFunction, parameters: Sequence[Cast | Constant], *given: int
-        ) -> int:
-            made = operation(function, parameters, old.dtype, old.result, old.is_rounded)
-            return new.add(Call(made, given))
-
-        if old.function in QUICK and (is_narrow(old.dtype) or n in free):  # as eager rounds too
-            return call(QUICK[old.function], old.parameters, *operands)
-        if n not in free or n not in reduced or not by_col[n] or not _is_plain(step):
+        n, old = self.numbers[step], step.operation
+        if old.function in QUICK and (is_narrow(old.dtype) or n in self.free):  # eager rounds too
+            return new.add(_like(step, QUICK[old.function], old.parameters, operands))
+        if n not in self.loose or not self.by_col[n] or not _is_plain(step):
             return None
-        if name_of(step) == "div" and not by_col[step.operands[1]]:
-            return call(_BY_RECIPROCAL, old.casts, *operands)
-        # Of two products neither is taken in, so that `a * s - b * s` is 0 where a is b.
-        products = [k for k, m in enumerate(step.operands) if name_of(steps[m]) == "mul"]
-        if len(products) != 1 or name_of(step) not in ("add", "sub")[: products[0] + 1]:
+        if name_of(step) == "div" and not self.by_col[step.operands[1]]:
+            return new.add(_like(step, _BY_RECIPROCAL, old.casts, operands))
+        if (side := self._side_of_a_product(step)) is None:
             return None
-        product = list(new.instructions)[operands[products[0]]]
-        own = step.operands[products[0]]
-        if uses[own] > 1 or not by_col[own] or not _is_plain(product):
+        product = list(new.instructions)[operands[side]]
+        if not isinstance(product, Call) or not _is_plain(product):
             return None
-        assert isinstance(product, Call)
         function = _PLUS_PRODUCT if name_of(step) == "add" else _MINUS_PRODUCT
-        casts = old.casts[1 - products[0]], *product.operation.casts
-        return call(function, casts, operands[1 - products[0]], *product.operands)
+        casts = old.casts[1 - side], *product.operation.casts
+        return new.add(_like(step, function, casts, (operands[1 - side], *product.operands)))
 
-    has_any = any(isinstance(x, Call) and x.operation.function in QUICK for x in steps)
-    return kernel.rewritten(quick) if has_any or free & reduced else kernel
+    def _side_of_a_product(self, step: Call) -> int | None:
+        """In `a + b * c`, `b * c + a` or `a - b * c`, if nothing else needs that product.
+
+        Of two products neither is taken in, so that `a * s - b * s` is 0 where a is b.
+        """
+        sides = [side for side, n in enumerate(step.operands) if name_of(self.steps[n]) == "mul"]
+        if len(sides) != 1 or (name_of(step), sides[0]) not in (("add", 0), ("add", 1), ("sub", 1)):
+            return None
+        product = step.operands[sides[0]]
+        return sides[0] if self.uses[product] == 1 and self.by_col[product] else None
+
+
+def _like(
+    step: Call,
+    function: ScalarFunction,
+    parameters: Sequence[Cast | Constant],
+    operands: tuple[int, ...],
+) -> Call:
+    """Another call, whose result has this one's dtype and rounding."""
+    old = step.operation
+    return Call(operation(function, parameters, old.dtype, old.result, old.is_rounded), operands)
+
+
+def _after_a_reduction(kernel: Kernel) -> set[int]:
+    found = set[int]()
+    for n, step in enumerate(kernel.instructions):
+        if isinstance(step, Fold) or not found.isdisjoint(operands_of(step)):
+            found.add(n)
+    return found
 
 
 def _free_steps(kernel: Kernel) -> set[int]:
