@@ -94,6 +94,10 @@ def test_a_row_that_is_cut_in_halves_is_reduced_in_one_kernel(name):
     check(function, x, backward=2 if name in ("over a dimension of one too", "a product") else 1)
 
 
+def test_a_row_of_two_is_not_halved():
+    check(lambda x: (swapped(x) * x).sum(-1), *leaves((300, 2)))
+
+
 def written_after_a_view(x):
     y = x * 2
     view = y.T

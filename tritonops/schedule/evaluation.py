@@ -222,7 +222,7 @@ class Evaluation:
         kernel = self.kernel
         is_whole_row = kernel.cols in (None, {axis}) and (not kernel.share or kernel.share.of_rows)
         is_free = not self.is_halved and axis not in self.indexing.whole_axes
-        return is_whole_row and is_free and self.sizes[axis] <= rows.SUMMED_COLS
+        return is_whole_row and is_free and 2 < self.sizes[axis] <= rows.SUMMED_COLS
 
     def _scanned(self, node: g.Scanned, place: Coordinates) -> int:
         source, kernel = node.source.value_index, self.kernel
