@@ -8,7 +8,8 @@ import ctypes
 from unittest import mock
 
 import torch
-from torch._inductor import config, graph, scheduler, utils
+from torch._inductor import config, graph, ir, scheduler, utils
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from triton.backends.compiler import GPUTarget
 
@@ -57,5 +58,7 @@ def install():
     triton_heuristics.GPUTarget = lambda *_: GPUTarget("cuda", 90, 32)
     triton_heuristics.benchmarker.benchmark = cost
     scheduler._is_gpu_triton_backend = scheduler.BaseSchedulerNode.is_gpu = lambda *_: True
+    ir.is_cpu = lambda _: False  # or it would store each `exp` that has two readers
+    post_grad.prepare_softmax_extra_check = lambda _: True  # its softmax in one pass
     graph.should_assume_input_aligned = utils.tensor_is_aligned  # or it would not vectorise
     graph.GraphLowering.is_unspec_arg = lambda *_: False  # a 0-dim tensor stands for a GPU's too
