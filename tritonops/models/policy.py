@@ -26,7 +26,7 @@ from .cuts import make_in_regions
 
 ALONE = "it is alone, and one pass in PyTorch too"
 ALIASED = "it writes to a view, or to memory that has another alias"
-APART = "a checkpoint or another stream began inside its module"
+APART = "a checkpoint, a backward pass or another stream began inside its module"
 NARROW_SUMS = "its gradient would cost more in float32 than fusing saves"
 MOST_GATHERS = 4  # of a window. Each repeats all the work before it, an element at a time
 MOST_PARTS = 4  # of a join or a split. A count that can grow would compile a kernel each time
@@ -142,6 +142,8 @@ def _is_autocast(call: Call) -> bool:
 
 
 def _reads_only_a_layout(call: Call) -> bool:
+    if call.name == "ones_like" and call.specs[0].requires_grad:
+        return False  # `backward` begins with it, which is the last chance to fuse the loss
     return len(call.specs) == 1 and (call.name.startswith("new_") or call.name.endswith("_like"))
 
 
