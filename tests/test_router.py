@@ -196,6 +196,17 @@ def test_profilers_see_every_launch(hook, is_assigned, monkeypatch):
     assert len(seen) == 2
 
 
+def test_a_hook_ends_with_its_scope_of_knobs():
+    x, seen = rand(8), []
+    taught(lambda: tritonops.mul(x, x))
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.launch_enter_hook = seen.append
+        tritonops.mul(x, x)
+    with natively(1):
+        tritonops.mul(x, x)
+    assert len(seen) == 1
+
+
 def test_eight_threads_call_enable_and_disable_at_once():
     def work(seed):
         rng, x = random.Random(seed), rand(8 * (seed + 1))

@@ -59,19 +59,22 @@ def _samples(script: Sequence[str]) -> list[_Sample]:
         launch(kernel, programs, arguments)
 
     with (
-        triton.knobs.runtime.scope(),
+        mock.patch.object(triton.knobs.runtime, "launch_enter_hook", _keep_launches_in_python),
         mock.patch.object(LoadedKernel, "launch", noted),
         mock.patch.object(loading, "winner_for", lambda variant, _: variant),
         mock.patch.object(sys, "argv", list(script)),
         mock.patch.object(sys, "path", [*(str(Path(x).parent) for x in script[:1]), *sys.path]),
     ):
-        triton.knobs.runtime.launch_enter_hook = lambda _: None  # so that C++ launches nothing
         try:
             runpy.run_path(script[0], run_name="__main__") if script else _common_calls()
         except SystemExit as ending:
             if ending.code:
                 raise
     return list(samples.values())
+
+
+def _keep_launches_in_python(_: object) -> None:
+    """While Triton has a hook, C++ launches nothing."""
 
 
 def _copied(argument: object, device: torch.device | str) -> object:

@@ -6,7 +6,7 @@ import gc
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
@@ -31,11 +31,27 @@ TRACED = "it is being traced or transformed"
 def _prepare(module: ModuleType) -> None:
     needed = TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
     module.prepare(SCALAR_CLASSES, label_of("forward", TRACED), needed)
-    module.set_hooks(launch_hooks())
     torch_state.is_in_fused_function = module.is_in_fused_function
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
-    _on_assignment(triton.knobs.runtime, lambda: module.set_hooks(launch_hooks()))
+    _on_change_of_knobs(lambda: module.set_hooks(launch_hooks()))
     _on_assignment(drivers, module.forget)
+    module.set_hooks(launch_hooks())
+
+
+def _on_change_of_knobs(notify: Callable[[], None]) -> None:
+    knobs = triton.knobs.runtime
+    scope = type(knobs).scope  # which restores them without an assignment
+
+    @contextlib.contextmanager
+    def scope_and_notify(self: object) -> Iterator[None]:
+        try:
+            with scope(self):
+                yield
+        finally:
+            notify()
+
+    type(knobs).scope = scope_and_notify
+    _on_assignment(knobs, notify)
 
 
 def _on_assignment(owner: object, notify: Callable[[], None]) -> None:
