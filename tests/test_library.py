@@ -239,3 +239,12 @@ def test_the_incomplete_gammas_limits_are_pytorchs(name):
     with launches(1):
         found = getattr(tritonops, name)(a.to(DEVICE), x.to(DEVICE))
     assert_same(found, getattr(torch, name)(a, x), exact=False)
+
+
+@pytest.mark.parametrize("name", ["add", "sub"])
+def test_a_complex_sum_with_an_infinity_is_pytorchs(name):
+    x = torch.tensor([1 + 2j, complex(torch.inf, 1), complex(1, -torch.inf)], device=DEVICE)
+    with launches(1):
+        found = getattr(tritonops, name)(x[:, None], x)
+    expected = getattr(torch, name)(x[:, None], x)
+    torch.testing.assert_close(*map(torch.view_as_real, (found, expected)), equal_nan=True)

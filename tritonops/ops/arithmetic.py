@@ -14,7 +14,12 @@ from .publish import pointwise, with_out
 @triton.jit
 def _scaled(factor, x):
     """A factor whose default is 1 arrives as None when it is."""
-    return x if factor is None else times(factor, x)
+    if factor is not None:
+        return times(factor, x)
+    elif isinstance(x, tl.tuple):  # as in PyTorch, where 1 + 0j times an infinity has a NaN
+        return x[0] - 0.0 * x[1], x[1] + 0.0 * x[0]
+    else:
+        return x
 
 
 @pointwise(torch.add, takes_complex=True)
