@@ -1,11 +1,15 @@
 """What holds for every pointwise op: its forms, its gradient, and the ops that OpInfo lacks."""
 
+import re
+
 import mpmath
 import pytest
 import torch
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.hip import libdevice as hip_libdevice
 
 import tritonops
-from tests.support import DEVICE, assert_same, launches
+from tests.support import DEVICE, ROOT, assert_same, launches
 from tools.samples import arguments, sample
 from tritonops.dispatch.aten import covered
 from tritonops.ops.publish import formulas
@@ -225,6 +229,12 @@ def test_a_long_series_in_each_of_its_regions(name):
     with mpmath.workdps(40):
         expected = found.new_tensor([float(exact(*point)) for point in points])
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=0)
+
+
+def test_every_math_function_is_in_both_vendors_libraries():
+    sources = "".join(path.read_text() for path in (ROOT / "tritonops").rglob("*.py"))
+    names = {*re.findall(r"\blibdevice\.(\w+)\(", sources)}
+    assert "erf" in names and not names - ({*vars(cuda_libdevice)} & {*vars(hip_libdevice)})
 
 
 def test_polygamma_refuses_a_negative_order():

@@ -70,7 +70,7 @@ def polygamma(n, input):
     order, x = tl.broadcast(n.to(tl.float64), input.to(tl.float64))
     total = digamma(x)
     if is_any(order > 0):
-        factor = tl.where(order % 2 == 0, -1, 1) * libdevice.tgamma(order + 1)
+        factor = tl.where(order % 2 == 0, -1, 1) * libdevice.exp(libdevice.lgamma(order + 1))
         total = factor * special_zeta(order + 1, x)
     return total.to(input.dtype)
 
