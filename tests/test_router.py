@@ -10,6 +10,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -241,15 +242,21 @@ def test_routes_keep_no_tensor_and_no_op_alive():
 @pytest.mark.slow
 @pytest.mark.simulator
 def test_memory_stays_flat_over_a_hundred_thousand_shapes():
-    x, peaks = rand(100_001), []
+    """As on a GPU, tensors stay out of malloc's heap, where plans would split their free blocks."""
+    run_python("-c", "from tests.test_router import *; shapes()", MALLOC_MMAP_THRESHOLD_="16384")
+
+
+def shapes():
+    router.native(waits=True)
+    x, pages = rand(100_001), []
     with tritonops.simulator.dry(), tritonops.enabled():
         for n in range(1, 100_001):
             for _ in range(3):
                 tritonops.neg(view := x[:n]), view * 2
             if n % 25_000 == 0:
                 gc.collect()
-                peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    assert peaks[-1] - peaks[0] < 10_000  # KiB
+                pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
+    assert (pages[-1] - pages[0]) * resource.getpagesize() < 10_000 * 1024, pages
 
 
 def test_a_plan_is_data_that_prints_and_a_resized_one_equals_a_fresh_one():
