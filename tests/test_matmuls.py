@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from perf.memory import peak_bytes
-from tests.support import DEVICE, Calls, Ops, assert_as_exact_as, launches, leaves, rand
+from tests.support import (
+    DEVICE,
+    IS_TOLD_OF_WRITES,
+    Calls,
+    Ops,
+    assert_as_exact_as,
+    launches,
+    leaves,
+    rand,
+)
 from tests.test_whole_gradients import assert_alike, each_look
 from tritonops import simulator
 
@@ -168,6 +177,10 @@ def test_a_result_that_backward_keeps_may_be_written(costly):
     with launches():
         first, second = tritonops.fuse(both)(*args)
     first.detach().mul_(3)
+    if not IS_TOLD_OF_WRITES:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            second.sum().backward()
+        return
     found, expected = (torch.autograd.grad(y.sum(), args) for y in (second, both(*args)[1]))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 

@@ -55,14 +55,15 @@ def test_a_norm_and_then_rotary_embedding_are_one_wide_pass_in_a_model(norm):
 
     args = *leaves((4, 32, 8, 64), (64,), dtype=bf16), *rand(2, 32, 64, dtype=bf16)
     fuse_model(model := Calls(queries))
+    grad = rand(4, 32, 8, 64, dtype=bf16).transpose(1, 2)
 
     def outcome(function, *args):
-        return (y := function(*args)), *torch.autograd.grad(y, args[:2], args[0].transpose(1, 2))
+        return (y := function(*args)), *torch.autograd.grad(y, args[:2], grad.to(y.dtype))
 
     with simulator.record() as recorded:
         found = outcome(model, *args)
     forward, backward, _ = recorded
-    assert [round(x.dram_bytes / args[0].nbytes) for x in (forward, backward)] == [2, 2]
+    assert [round(x.dram_bytes / args[0].nbytes) for x in (forward, backward)] == [2, 3]
     assert min(forward.bytes_per_request, backward.bytes_per_request) >= 400
     assert_as_exact_as(found, outcome(queries, *args), outcome(queries, *map(widened, args)))
 

@@ -110,6 +110,18 @@ class Backward : public std::enable_shared_from_this<Backward> {
     saving->tensors[place] = {alias, false};
   }
 
+  // What the kernels kept may lie in a result, which the user is free to write. With no materializer,
+  // only that result's version tells.
+  void keep(size_t place, const Tensor& kept, c10::ArrayRef<Operand*> results) {
+    for (Operand* result : results)
+      if (kept.defined() && storage_of(result->tensor) == storage_of(kept)) {
+        Tensor alias = alias_of(kept, false);
+        autograd::impl::set_version_counter(alias, autograd::impl::version_counter(result->tensor));
+        return borrow(place, alias);
+      }
+    saving->tensors[place] = {kept, false};
+  }
+
   Tensors unpack(const std::shared_ptr<Saved>& saved) {
     if (!saved) return Tensors(edges.size() + kept_count);
     int pass = autograd::get_current_graph_task_id();
@@ -279,13 +291,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     auto handed_over = c10::make_scope_exit([&] { saving = nullptr; });
     kept_count = kept.size();
     save(count(), values, values.size());
-    for (size_t n = 0; n < kept.size(); n++) {
-      // What the kernels kept may lie in a result, which the user is free to write.
-      auto holds_it = [&](Operand* result) { return storage_of(result->tensor) == storage_of(kept[n]); };
-      if (kept[n].defined() && std::ranges::any_of(values.slice(count()), holds_it))
-        borrow(values.size() + n, kept[n]);
-      else saving->tensors[values.size() + n] = {kept[n], false};
-    }
+    for (size_t n = 0; n < kept.size(); n++) keep(values.size() + n, kept[n], values.slice(count()));
   }
 };
 
