@@ -36,7 +36,7 @@ class Layer(NamedTuple):
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return Layer(self.input.to(self.dtype), self.weight.to(self.dtype), bias, self.dtype)
 
-    def logits(self, rows: slice = slice(None)) -> Tensor:
+    def logits(self, rows: slice) -> Tensor:
         return functional.linear(self.input[rows], self.weight, self.bias)
 
 

@@ -131,7 +131,7 @@ def linear_losses(
                 results = ChunkedLoss(chunks, dtypes, leading, divisor, stages).forward(read)
                 return results[0] if structure is None else structure.unflatten(results)
     plain = loss._fuses if isinstance(loss, FusedOp) else loss
-    logits = [layer.cast().logits() for layer in layers]
+    logits = [layer.cast().logits(slice(None)) for layer in layers]
     columns, structure = pytree.tree_flatten(
         plain(*logits, *(by_row.get(n, x) for n, x in enumerate(args)))
     )
