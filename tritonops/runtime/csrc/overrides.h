@@ -70,7 +70,13 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   bool was_listening = std::exchange(is_listening, is_known && !route);
   auto reset = c10::make_scope_exit([&] { is_listening = was_listening, new_route = nullptr; });
   auto current = kernels();
-  current->python.callBoxed(op, keys, stack);
+  try {
+    current->python.callBoxed(op, keys, stack);
+  } catch (const c10::Error& error) {
+    // Another thread has just turned the switch off, and nothing has run. PyTorch offers no way to ask first.
+    if (!error.msg().starts_with("SafeKernelFunction has been invalidated")) throw;
+    return is_listening = false, op.redispatchBoxed(keys, stack);
+  }
   // Unless the call has changed its own guards, as by resizing `out`.
   if (Guards after; new_route && is_listening && describe(after, arguments) && after.key == guards.key)
     new_route->kernels = current, own->routes.keep(guards.key, std::move(new_route));
