@@ -70,6 +70,7 @@ def interrupt_steps(seed, count, is_cold, way):
     start = time.perf_counter()
     step(8)
     span, before, struck = 0.15 if is_cold else time.perf_counter() - start, state(), 0
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     signal.signal(signal.SIGALRM, strike)
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     while struck < count:
