@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tritonops import simulator
+from tritonops import fuse_under, simulator
 from tritonops.simulator.driver import Launcher
 
 from .case import distinct_bytes
@@ -29,6 +29,7 @@ def moves_bytes(func):
     return not func.is_view and not any(word in func.name() for word in idle)
 
 
+@fuse_under
 class PyTorchsWork(TorchDispatchMode):
     """The ops that ATen runs, and the least bytes that they can move."""
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tritonops import fuse_under
 from tritonops.fused import sums
 from tritonops.simulator.arguments import flatten
 from tritonops.simulator.driver import Launcher
@@ -19,6 +20,7 @@ LARGE = 2**18  # elements
 PRODUCTS = "mm", "attention", "convolution"
 
 
+@fuse_under
 class Hollow(TorchDispatchMode):
     """`bytes` are moved outside matmuls, convolutions and attention, or are a matmul's addend.
 

@@ -122,6 +122,7 @@ def test_a_decoded_token(name, save):
     save("recorder", f"a decoded token: {name}", **host_ratio(fused, plain, 2, warm_ups=0))
 
 
+@tritonops.fuse_under
 class Launches(torch.utils._python_dispatch.TorchDispatchMode):
     """PyTorch's: one for each op that moves bytes."""
 

@@ -21,7 +21,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     tritonops.simulator.install()
 TARGET = triton.runtime.driver.active.get_current_target()
-IS_TOLD_OF_WRITES = torch.__version__ >= "2.14"  # see "Limits" in docs/models.md
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -56,6 +55,7 @@ def compilations():
     new += [key[0] for key in loading.loaded if key not in before]
 
 
+@tritonops.fuse_under
 class Ops(TorchDispatchMode):
     """The names of the ATen calls in a block, and the multiplications of its matmuls."""
 
@@ -69,6 +69,15 @@ class Ops(TorchDispatchMode):
             a, b = args[:2] if name == "mm" else args[1:3]
             self.products += a.numel() * b.shape[1]
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def saved_tensors():
+    """Those that autograd saves in a block, in which code still fuses."""
+    saved = []
+    pack = tritonops.fuse_under(lambda x: saved.append(x) or x)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        yield saved
 
 
 class Calls(torch.nn.Module):

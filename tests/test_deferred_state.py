@@ -340,7 +340,7 @@ with warnings.catch_warnings(record=True) as caught, launches(0):
 print(*(warning.message for warning in caught), report, sep="\\n")
 """
     printed = run_python("-c", script, TRITON_CACHE_DIR=str(tmp_path))
-    assert printed.count("Install a C++ compiler") == 1 and "or no C++ compiler" in printed
+    assert printed.count("Install a C++ compiler") == 1 and "C++ module is missing" in printed
 
 
 def test_a_launch_hook_that_asks_for_the_result_gets_an_error(monkeypatch):

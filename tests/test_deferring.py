@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.support import DEVICE, Calls, launches, leaves
+from tests.support import DEVICE, Calls, launches, leaves, saved_tensors
+from tritonops.models.policy import SAME_MASK
 from tritonops.runtime.torch_state import RECORDER
 
 
@@ -140,12 +141,9 @@ def test_a_norm_after_a_sum_saves_the_sum_alone():
         total = x + y
         return total, F.layer_norm(total, [8])
 
-    args, module, saved = leaves((4, 8), (4, 8)), Calls(block), []
+    args, module = leaves((4, 8), (4, 8)), Calls(block)
     tritonops.fuse_model(module)
-    with (
-        launches(2),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
-    ):
+    with launches(2), saved_tensors() as saved:
         found = outcome(lambda *args: module(*args), args)
     torch.testing.assert_close(found, outcome(block, args))
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in found[0]}
@@ -165,7 +163,8 @@ def test_a_checkpoint_draws_the_same_dropout_again(reentrant):
     with launches():
         (found := module(x)).sum().backward()
     torch.testing.assert_close(x.grad * x, found)
-    assert 30 < found.count_nonzero() < 100 and report.fused["drop", "dropout"] >= 2
+    assert 30 < found.count_nonzero() < 100 and report.fused["drop", "dropout"] == 1
+    assert report.fallbacks["dropout", SAME_MASK] == 2
 
 
 def test_an_exception_leaves_nothing_behind():

@@ -21,6 +21,7 @@ from tests.support import (
     launches,
     leaves,
     rand,
+    saved_tensors,
     scattered,
     twin_of,
 )
@@ -36,9 +37,9 @@ def gelu(x):
 
 @pytest.mark.simulator
 def test_gelu_moves_the_least_bytes_and_saves_only_its_input():
-    (x,), grad, saved = leaves((64, 1000), dtype=torch.float32), rand(64, 1000), []
+    (x,), grad = leaves((64, 1000), dtype=torch.float32), rand(64, 1000)
     with simulator.record() as recorded:
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with saved_tensors() as saved:
             y = gelu(x)
         y.backward(grad)
     assert [launch.dram_bytes for launch in recorded] == [2 * x.nbytes, 3 * x.nbytes]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tritonops
-from tests.support import DEVICE, ROOT, Calls, compilations, launches, leaves, rand
+from tests.support import DEVICE, ROOT, Calls, compilations, launches, leaves, rand, saved_tensors
 from tritonops import simulator
 from tritonops.runtime import router
 
@@ -43,8 +43,9 @@ def test_a_residual_block_writes_in_place_and_saves_only_what_eager_does():
         return out.relu_()
 
     def outcome(function):
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        with saved_tensors() as own:
             y = function(*args)
+        saved.extend(own)
         return y, y._version, torch.autograd.grad(y, args, y)
 
     args, saved = leaves((4, 8), (8, 8)), []

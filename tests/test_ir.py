@@ -7,10 +7,10 @@ import re
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import (
     DEVICE,
+    Ops,
     assert_as_exact_as,
     assert_matches_eager,
     assert_same,
@@ -19,6 +19,7 @@ from tests.support import (
     launches,
     leaves,
     rand,
+    saved_tensors,
     scattered,
 )
 from tritonops import fuse
@@ -253,20 +254,17 @@ def test_pytorch_runs_a_matmul_between_kernels_and_backward_repeats_none():
 
     args = leaves((2, 3, 8), (8,), (5, 8), (5,))
     check(block, *args, forward=2, backward=None)
-    with FlopCounterMode(display=False) as counter:
+    with launches(), Ops() as ops:
         fuse(block)(*args).sum().backward()
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * 6 * 8 * 5
+    assert ops.products == 3 * (6 * 8 * 5)  # the result, and two gradients
 
 
 def test_a_matmul_that_backward_does_not_read_is_not_saved():
     x, y = leaves((2, 4, 6), (2, 6, 7))
     check(lambda x, y: x[:, 1:] @ y.mT.mT + 1, x, y, backward=None)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: saved.append(t.shape) or t, lambda t: t
-    ):
+    with launches(), saved_tensors() as saved:
         fuse(lambda x, y: x @ y + 1)(x, y)
-    assert saved == [x.shape, y.shape]
+    assert [tensor.shape for tensor in saved] == [x.shape, y.shape]
 
 
 def test_a_matmul_alone_is_written_straight_to_its_result():

@@ -14,7 +14,6 @@ import tritonops
 from perf.memory import peak_bytes
 from tests.support import (
     DEVICE,
-    IS_TOLD_OF_WRITES,
     Calls,
     Ops,
     assert_as_exact_as,
@@ -83,7 +82,7 @@ def saved_by(function, args):
     def note(x):
         return saved.setdefault(x.untyped_storage().data_ptr(), x), x
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda pair: pair[1]):
+    with torch.autograd.graph.saved_tensors_hooks(tritonops.fuse_under(note), lambda pair: pair[1]):
         found = outcome(function, args)
     weights = {x.untyped_storage().data_ptr() for x in args if x.shape[:2] != ROWS}
     is_large = {place: x.numel() >= math.prod(X) for place, x in saved.items()}
@@ -177,12 +176,31 @@ def test_a_result_that_backward_keeps_may_be_written(costly):
     with launches():
         first, second = tritonops.fuse(both)(*args)
     first.detach().mul_(3)
-    if not IS_TOLD_OF_WRITES:
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            second.sum().backward()
-        return
     found, expected = (torch.autograd.grad(y.sum(), args) for y in (second, both(*args)[1]))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+KEPT_RESULTS = {
+    "an MLP with biases": lambda x, w, b: F.linear(F.gelu(F.linear(x * 2, w, b)), w, b),
+    "a frozen weight": lambda x, w, b: F.linear(F.gelu(F.linear(x * 2, w.detach(), b)), w, b),
+    "a sum by index": lambda x, w, b: (
+        (x * 2).index_add(0, torch.arange(len(w), device=DEVICE) // 2, w + b).sin() * 2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KEPT_RESULTS)
+@pytest.mark.parametrize("way", ["model", "function"])
+def test_a_differentiable_gradient_through_a_result_that_forward_keeps(name, way):
+    def derivatives(function):
+        slopes = torch.autograd.grad(function(*args).square().sum(), args, create_graph=True)
+        return slopes, torch.autograd.grad(sum(x.square().sum() for x in slopes), args)
+
+    function, args = KEPT_RESULTS[name], leaves((8, 8), (8, 8), (8,))
+    tritonops.fuse_model(module := Calls(function))
+    with launches():
+        found = derivatives(module if way == "model" else tritonops.fuse(function))
+    torch.testing.assert_close(found, derivatives(function))
 
 
 def test_autocast_saves_no_copy_of_the_input_and_casts_a_weight_once():

@@ -1,14 +1,14 @@
 """Random programs of views, writes, hooks and dropped references are eager's when deferred."""
 
 import random
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import tritonops
-from tests.support import DEVICE, IS_TOLD_OF_WRITES
-from tritonops import simulator
-from tritonops.runtime import router
+from tests.random_events import EVENTS
+from tests.support import DEVICE, launches
 
 SIZE = 4
 COMPUTE = [
@@ -58,8 +58,16 @@ def saving_copies(program):
         program()
 
 
-def run(seed, way=lambda program: program()):
-    """All that the program can tell. An error counts by its type."""
+class Raised(NamedTuple):
+    kind: type
+
+
+def plainly(program):
+    program()
+
+
+def run(seed, way=plainly, events=()):
+    """All that the program can tell. An error counts by its type. See random_events.py."""
     rng, seen = random.Random(seed), []
     torch.manual_seed(0)
     inputs = [torch.randn(SIZE, SIZE, dtype=torch.float64).to(DEVICE) for _ in range(3)]
@@ -68,7 +76,10 @@ def run(seed, way=lambda program: program()):
 
     def act():
         kind, (a, b) = rng.random(), rng.choices(values[-4:] + values, k=2)
-        if kind < 0.75:
+        if events and rng.random() < 0.4:
+            ops = rng.choices(COMPUTE, k=rng.randint(1, 4))
+            values.append(rng.choice(events)(rng, ops, a, b, way in (in_a_block, in_a_function)))
+        elif kind < 0.75:
             op = rng.choice(COMPUTE if kind < 0.45 else VIEW if kind < 0.6 else WRITE)
             with torch.set_grad_enabled(rng.random() < 0.9):
                 result = op(a, b)
@@ -83,8 +94,9 @@ def run(seed, way=lambda program: program()):
     def attempt(action):
         try:
             seen.append(action())
-        except RuntimeError:
-            seen.append("error")
+        except RuntimeError as error:
+            assert "INTERNAL ASSERT" not in str(error) and "tritonops:" not in str(error), error
+            seen.append(Raised(type(error)))
 
     def program():
         for _ in range(rng.randint(4, 14)):
@@ -96,7 +108,7 @@ def run(seed, way=lambda program: program()):
     seen.append([(x._version, x.stride(), x.storage_offset()) for x in values])
     seen.append([[a.is_set_to(b) for a in values] for b in values])
     seen.append([x.detach().clone() for x in values])
-    if rng.random() < 0.3 and IS_TOLD_OF_WRITES:
+    if rng.random() < 0.3:
         attempt(lambda: rng.choice(values).detach().mul_(2).sum())
     tracked = [x for x in values if x.requires_grad]
     (a, b), asked = rng.choices(tracked[-3:], k=2), rng.sample(tracked, 2)
@@ -104,7 +116,7 @@ def run(seed, way=lambda program: program()):
         lambda: torch.autograd.grad(a.sum() + b.sum(), asked, None, True, materialize_grads=True)
     )
     attempt(lambda: (a.sum() + b.sum() * 2).backward())
-    if seen[-1] != "error":
+    if not isinstance(seen[-1], Raised):
         attempt(lambda: [gradient_of(x) for x in tracked if x.is_leaf or x.retains_grad])
     return seen
 
@@ -121,20 +133,24 @@ def are_alike(found, expected):
     return True
 
 
-def assert_as_eager(seed, way):
+def assert_as_eager(seed, way, events=()):
     """But for the two cases of a saved tensor that is written. See docs/differences.md."""
-    found, expected = run(seed, way), run(seed)
+    found, expected = run(seed, way, events), run(seed, plainly, events)
     assert len(found) == len(expected)
-    if found[-2] == expected[-1] == "error":  # where only eager's whole backward pass need raise
+    if isinstance(found[-2], Raised) and isinstance(expected[-1], Raised):
+        assert found[-2] == expected[-1]  # where only eager's whole backward pass need raise
         found[-2] = expected[-2]
-    for ours, eagers, true in zip(found, expected, run(seed, saving_copies), strict=False):
-        if "error" in (ours, eagers, true) or are_alike(eagers, true):
+    for outcomes in zip(found, expected, run(seed, saving_copies, events), strict=False):
+        ours, eagers, true = outcomes
+        if any(isinstance(outcome, Raised) for outcome in outcomes) or are_alike(eagers, true):
             assert_alike(ours, eagers)
 
 
 def assert_alike(found, expected):
-    if isinstance(expected, list | tuple):
-        assert not isinstance(found, str) and len(found) == len(expected), (found, expected)
+    if isinstance(found, Raised) or isinstance(expected, Raised):
+        assert type(found) is type(expected) and found == expected, (found, expected)
+    elif isinstance(expected, list | tuple):
+        assert len(found) == len(expected), (found, expected)
         for pair in zip(found, expected, strict=True):
             assert_alike(*pair)
     elif isinstance(expected, torch.Tensor) and isinstance(found, torch.Tensor):
@@ -143,14 +159,24 @@ def assert_alike(found, expected):
         assert type(found) is type(expected) and found == expected
 
 
+def assert_seeds_as_eager(seeds, way, events=()):
+    with launches():
+        for seed in seeds:
+            try:
+                assert_as_eager(seed, way, events)
+            except AssertionError as error:
+                raise AssertionError(f"seed {seed}") from error
+
+
 @pytest.mark.parametrize("way", [in_a_block, in_a_function])
 @pytest.mark.parametrize("first", range(0, 2000, 20))
 @pytest.mark.sweep(every=100, always=[0])
 def test_random_programs(first, way):
-    before = simulator.launch_count() + router.launch_count()
-    for seed in range(first, first + 20):
-        try:
-            assert_as_eager(seed, way)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}") from error
-    assert simulator.launch_count() + router.launch_count() > before
+    assert_seeds_as_eager(range(first, first + 20), way)
+
+
+@pytest.mark.parametrize("way", [in_a_block, in_a_function])
+@pytest.mark.parametrize("first", range(0, 500, 10))
+@pytest.mark.sweep(every=50, always=[0])
+def test_random_programs_in_a_training_stack(first, way):
+    assert_seeds_as_eager(range(first, first + 10), way, EVENTS)

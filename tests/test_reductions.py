@@ -17,6 +17,7 @@ from tests.support import (
     launches,
     leaves,
     rand,
+    saved_tensors,
     scattered,
 )
 from tritonops import fuse, simulator
@@ -193,12 +194,11 @@ def test_precision_and_repeatability():
 
 
 def test_backward_is_left_the_inputs_and_a_number_a_row():
-    (x, weight), saved = leaves((8, 256), (256,)), []
+    x, weight = leaves((8, 256), (256,))
     grad, op = torch.ones_like(x), fuse(rms_norm)
     before = x.clone(), grad.clone()
     for _ in range(4):  # enough for the router to take over
-        saved.clear()
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with saved_tensors() as saved:
             y = op(x, weight)
         assert [t.numel() for t in saved] == [x.numel(), 256, 8]
         with launches(2):

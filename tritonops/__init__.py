@@ -4,20 +4,26 @@ from . import fused, optim, registry, simulator, stored, strides
 from .frontend.backend_report import backend_report
 from .frontend.engine import Engine
 from .frontend.fuse import fuse
+from .frontend.pause import paused
 from .frontend.switch import disable, enable, enabled
 from .models.fuse_model import fuse_model
 from .models.fusing import fusing
 from .ops.elementwise.decorator import elementwise
+from .recorder.safety import intercepts
+from .recorder.safety.thread_state import fuse_under
 from .report import Report
+from .runtime.torch_state import IS_DISABLED
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "Report", "backend_report", "disable", "elementwise", "enable", "enabled"]
 __all__ += [
     "fuse",
     "fuse_model",
+    "fuse_under",
     "fused",
     "fusing",
     "optim",
+    "paused",
     "registry",
     "simulator",
     "stored",
@@ -35,12 +41,18 @@ for _value in (
     enabled,
     fuse,
     fuse_model,
+    fuse_under,
     fusing,
+    paused,
 ):
     _value.__module__ = __name__
 for _module in (fused, optim):
     for _name in _module.__all__:
         getattr(_module, _name).__module__ = _module.__name__
+
+if not IS_DISABLED:
+    intercepts.install()
+del intercepts, IS_DISABLED
 
 # The imports above have registered every built-in op. `__init__.pyi` lists them for editors.
 __all__ += registry.names()

@@ -13,6 +13,7 @@ from . import strides as strides
 from .frontend.backend_report import backend_report as backend_report
 from .frontend.engine import Engine as Engine
 from .frontend.fuse import fuse as fuse
+from .frontend.pause import paused as paused
 from .frontend.switch import disable as disable
 from .frontend.switch import enable as enable
 from .frontend.switch import enabled as enabled
@@ -52,6 +53,7 @@ from .ops.packing.flat import total_numel as total_numel
 from .ops.packing.flat import unpack as unpack
 from .ops.packing.flat import unpack_into as unpack_into
 from .ops.packing.parameters import flatten_parameters as flatten_parameters
+from .recorder.safety.thread_state import fuse_under as fuse_under
 from .report import Report as Report
 
 __version__: str
@@ -72,28 +74,29 @@ __all__ = ['Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', '
     'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_',
     'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters', 'float_power', 'float_power_', 'floor',
     'floor_', 'floor_divide', 'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_',
-    'frexp', 'fuse', 'fuse_model', 'fused', 'fusing', 'gcd', 'gcd_', 'ge', 'ge_', 'gelu', 'gelu_',
-    'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_', 'gt', 'gt_',
-    'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_', 'hardsigmoid_backward',
-    'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh', 'hardtanh_', 'hardtanh_backward',
-    'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_', 'igamma', 'igamma_', 'igammac',
-    'igammac_', 'is_packed', 'isfinite', 'isinf', 'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_',
-    'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu', 'leaky_relu_', 'leaky_relu_backward', 'lerp',
-    'lerp_', 'less', 'less_', 'less_equal', 'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10',
-    'log10_', 'log1p', 'log1p_', 'log2', 'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward',
-    'logaddexp', 'logaddexp2', 'logical_and', 'logical_and_', 'logical_not', 'logical_not_',
-    'logical_or', 'logical_or_', 'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward',
-    'logsigmoid', 'lt', 'lt_', 'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum',
-    'mish', 'mish_', 'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma',
-    'mvlgamma_', 'nan_to_num', 'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_',
-    'negative', 'negative_', 'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'optim', 'pack',
-    'polygamma', 'polygamma_', 'positive', 'pow', 'pow_', 'rad2deg', 'rad2deg_', 'reciprocal',
-    'reciprocal_', 'registry', 'relu', 'relu6', 'relu6_', 'relu_', 'remainder', 'remainder_',
-    'round', 'round_', 'rsqrt', 'rsqrt_', 'rsub', 'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid',
-    'sigmoid_', 'sigmoid_backward', 'sign', 'sign_', 'signbit', 'silu', 'silu_', 'silu_backward',
-    'simulator', 'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_', 'softplus', 'softplus_backward',
-    'softshrink', 'softshrink_backward', 'special_airy_ai', 'special_bessel_j0',
-    'special_bessel_j1', 'special_bessel_y0', 'special_bessel_y1', 'special_chebyshev_polynomial_t',
+    'frexp', 'fuse', 'fuse_model', 'fuse_under', 'fused', 'fusing', 'gcd', 'gcd_', 'ge', 'ge_',
+    'gelu', 'gelu_', 'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_',
+    'gt', 'gt_', 'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_',
+    'hardsigmoid_backward', 'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh',
+    'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_',
+    'igamma', 'igamma_', 'igammac', 'igammac_', 'is_packed', 'isfinite', 'isinf', 'isnan',
+    'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu',
+    'leaky_relu_', 'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal',
+    'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2',
+    'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward', 'logaddexp', 'logaddexp2',
+    'logical_and', 'logical_and_', 'logical_not', 'logical_not_', 'logical_or', 'logical_or_',
+    'logical_xor', 'logical_xor_', 'logit', 'logit_', 'logit_backward', 'logsigmoid', 'lt', 'lt_',
+    'masked_fill', 'masked_fill_', 'max', 'maximum', 'min', 'minimum', 'mish', 'mish_',
+    'mish_backward', 'mul', 'mul_', 'multiply', 'multiply_', 'mvlgamma', 'mvlgamma_', 'nan_to_num',
+    'nan_to_num_', 'native_dropout_backward', 'ne', 'ne_', 'neg', 'neg_', 'negative', 'negative_',
+    'nextafter', 'nextafter_', 'not_equal', 'not_equal_', 'optim', 'pack', 'paused', 'polygamma',
+    'polygamma_', 'positive', 'pow', 'pow_', 'rad2deg', 'rad2deg_', 'reciprocal', 'reciprocal_',
+    'registry', 'relu', 'relu6', 'relu6_', 'relu_', 'remainder', 'remainder_', 'round', 'round_',
+    'rsqrt', 'rsqrt_', 'rsub', 'selu', 'selu_', 'sgn', 'sgn_', 'sigmoid', 'sigmoid_',
+    'sigmoid_backward', 'sign', 'sign_', 'signbit', 'silu', 'silu_', 'silu_backward', 'simulator',
+    'sin', 'sin_', 'sinc', 'sinc_', 'sinh', 'sinh_', 'softplus', 'softplus_backward', 'softshrink',
+    'softshrink_backward', 'special_airy_ai', 'special_bessel_j0', 'special_bessel_j1',
+    'special_bessel_y0', 'special_bessel_y1', 'special_chebyshev_polynomial_t',
     'special_chebyshev_polynomial_u', 'special_chebyshev_polynomial_v',
     'special_chebyshev_polynomial_w', 'special_entr', 'special_erfcx',
     'special_hermite_polynomial_h', 'special_hermite_polynomial_he', 'special_i0e', 'special_i1',

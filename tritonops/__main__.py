@@ -11,6 +11,7 @@ from . import __version__, registry
 from .frontend.tune import tune
 from .runtime import router
 from .runtime.device import description
+from .runtime.native.module import extension
 
 parser = argparse.ArgumentParser("python -m tritonops", description="Alone, prints its versions.")
 tuner = parser.add_subparsers(dest="command").add_parser("tune", description=tune.__doc__)
@@ -21,5 +22,6 @@ if (arguments := parser.parse_args()).command:
 print(f"tritonops {__version__}, torch {torch.__version__}, triton {triton.__version__}")
 print(f"Python {platform.python_version()} on {platform.platform()}")
 print(f"device: {description()}")
+extension.forget_failure()
 print(f"router: {router.description()}")
 print(textwrap.fill(f"ops: {', '.join(registry.names())}", 100, subsequent_indent="  "))

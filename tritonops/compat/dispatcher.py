@@ -11,10 +11,12 @@ __all__ += ["TorchDispatchMode", "pytree"]
 
 parse_key = torch._C._dispatch_key_parse
 included_keys = torch._C._dispatch_tls_local_include_set
+is_key_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 including_key = torch._C._IncludeDispatchKeyGuard
 excluding_key = torch._C._SetExcludeDispatchKeyGuard
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack
 has_function_mode = torch._C._is_torch_function_mode_enabled
 in_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing

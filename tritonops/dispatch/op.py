@@ -15,7 +15,7 @@ from ..refusals import NeedsDispatcher, NeedsTracing, Refusal, Unsupported, requ
 from ..runtime import router
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
-from ..runtime.torch_state import eager_state, in_forward_mode
+from ..runtime.torch_state import eager_state, in_forward_mode, is_paused
 from ..schedule.builder import PlanBuilder
 from ..schedule.resizing import dense_layout, resized
 from .aten import substituted
@@ -25,6 +25,7 @@ from .guards import guard_of
 from .outs import copy_out, require_no_gradient
 
 TRACED = Refusal(NeedsTracing, "tracing or transform")
+PAUSED = Refusal(NeedsTracing, "paused")
 Verdict = Replay | Refusal
 # The native router's cache for one op. It gives the results, or `NotImplemented` for a miss.
 FastPath = Callable[[object, Values, Values], Any]
@@ -38,7 +39,7 @@ class Op:
     """
 
     is_elementwise = False  # then sizes matter to its planner only through the tiling
-    is_interpretable = False
+    has_definition = True  # in PyTorch, which a user's Triton function lacks
 
     def __init__(
         self,
@@ -81,8 +82,8 @@ class Op:
 
     def find(self, values: Values, options: Values = (), is_direct: bool = True) -> Verdict:
         """`is_direct` is false below autograd, which has seen to gradients and versions."""
-        if (state := eager_state()) is None:
-            return TRACED
+        if (state := eager_state(self.has_definition)) is None:
+            return PAUSED if self.has_definition and is_paused() else TRACED
         key = (state, options, is_direct, *self.guards(values))
         if (verdict := self.known.get(key)) is None:
             try:
@@ -116,7 +117,7 @@ class Op:
 
     def build(self, builder: PlanBuilder, options: Values) -> Plan:
         # The interpreter rounds wrongly, so it is only for stepping through users' functions.
-        require(self.is_interpretable or not INTERPRETED, "TRITON_INTERPRET")
+        require(not self.has_definition or not INTERPRETED, "TRITON_INTERPRET")
         return self.planner(builder, *options)
 
     def refused(self, refusal: Refusal, values: Values, options: Values) -> Any:

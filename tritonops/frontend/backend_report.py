@@ -9,12 +9,14 @@ import torch
 
 from ..compat.dispatcher import OpOverload, TorchDispatchMode, pytree
 from ..compat.tracers import graph_break_reasons
+from ..recorder.safety.thread_state import fuse_under
 from ..report import Report, Tally
 
 _open: list["_Watch"] = []
 _thread = threading.local()
 
 
+@fuse_under
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()

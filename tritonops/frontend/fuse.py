@@ -83,10 +83,13 @@ class FusedOp:
             self._call = self._place.function_caller()
         return self._place
 
-    def _capture(self, args: Values, kwargs: Mapping[str, Any] = {}) -> TapeCall | Made:
+    def _capture(
+        self, args: Values, kwargs: Mapping[str, Any] = {}, in_any_state: bool = False
+    ) -> TapeCall | Made:
+        """With `in_any_state`, it is recorded under any dispatch mode or saved-tensor hook."""
         if is_dynamo_compiling() or not (place := self._start()):
             return Made(self._fuses(*args, **kwargs))
-        found = place.capture(self._fuses, args, dict(kwargs), self._flattened)
+        found = place.capture(self._fuses, args, dict(kwargs), self._flattened, in_any_state)
         return Made(*found) if len(found) == 1 else TapeCall(*found)
 
     def _flattened(self, result: object) -> tuple[list[Tensor], pytree.TreeSpec | None]:

@@ -13,6 +13,7 @@ from ..dispatch.override import Override
 from ..report import Report, Tally
 from ..runtime import router
 from ..runtime.device import device_type
+from ..runtime.torch_state import IS_DISABLED
 
 # These meet broadcast, transposed or mixed operands, or skip work. The others mostly tie.
 DEFAULT = frozenset(
@@ -135,7 +136,7 @@ def _selection(include: Iterable[str] | None, exclude: Iterable[str]) -> frozens
 
 def _switch_to(scopes: list[_Scope]) -> None:
     _scopes[:] = scopes
-    device = device_type() if scopes else None
+    device = device_type() if scopes and not IS_DISABLED else None
     wanted = {(o, device.upper()): b for o, b in binders(scopes[-1].ops).items()} if device else {}
     for entry in _overrides.keys() - wanted.keys():
         _overrides.pop(entry).remove()

@@ -15,7 +15,7 @@ from ..passes.tape import Entry, Kind, State, Tape
 from ..recorder.outcomes import Call, Outcome, graph_of, outcome_of
 from ..recorder.tape_op import TapeOp
 from ..refusals import require
-from ..runtime.torch_state import eager_state
+from ..runtime.torch_state import eager_state, is_paused
 
 
 @functools.cache
@@ -23,6 +23,7 @@ def _binder_of(overload: OpOverload) -> Binder | None:
     outcomes = Bounded[Outcome]()
 
     def bind(*args: Any) -> Bound:
+        require(not is_paused(), "paused")
         require(eager_state() is not None, "tracing or transform")
         state = State(False, None, torch.get_default_dtype())
         call = Call.of(overload, list(map(_described, args)), state)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..compat.dispatcher import excluding_key, pytree
 from ..frontend.fuse import FusedOp, Made, fuse
+from ..recorder.safety.checkpoints import as_in_forward
 from ..runtime.native.module import extension
 from ..runtime.plan import Values
-from ..runtime.torch_state import RECORDER, eager_state, requires_grad
+from ..runtime.torch_state import IS_DISABLED, PAUSED, RECORDER, eager_state, requires_grad
 from ..schedule.builder import PLAIN_TENSORS
 from .chunks import Chunk, ChunkedLoss, Layer, Slot, empty_logits
 
@@ -106,11 +107,11 @@ def linear_losses(
         if isinstance(x, Tensor) and x.shape[: len(leading)] == leading
     }
     tensors = [x for layer in layers for x in layer[:-1] if x is not None]
-    is_eager = not torch.compiler.is_compiling() and eager_state() is not None
-    if is_eager and count and all(type(x) in PLAIN_TENSORS for x in tensors):
+    if _may_run_by_chunks() and count and all(type(x) in PLAIN_TENSORS for x in tensors):
         row_bytes = sum(max(len(layer.weight), 1) * layer.dtype.itemsize for layer in layers)
         rows = _chunk_rows(count, row_bytes, chunk_bytes)
-        with excluding_key(RECORDER, True):  # a fused model is not to defer the walk's own calls
+        # A fused model is not to defer the walk's own calls, nor is a pause to cut it short.
+        with excluding_key(RECORDER, True), excluding_key(PAUSED, False):
             if ignoring and rows < count and (counted := _counted_rows(ignoring)) is not None:
                 layers = [x._replace(input=x.input.index_select(0, counted)) for x in layers]
                 args = tuple(
@@ -139,6 +140,13 @@ def linear_losses(
     if divisor is not None:
         results[0] = columns[0].sum() / divisor.to(columns[0].dtype)
     return pytree.tree_unflatten(results, structure)
+
+
+def _may_run_by_chunks() -> bool:
+    """Under dispatch modes and hooks too, as this is one op, which saves its inputs."""
+    if torch.compiler.is_compiling() or IS_DISABLED:
+        return False
+    return as_in_forward(eager_state() is not None)
 
 
 def _counted_rows(ignoring: Ignoring) -> Tensor | None:
@@ -184,7 +192,7 @@ def _record(
             for buffer, layer in zip(buffers, layers, strict=True)
         ]
         own_args = [pieces[n][number] if n in pieces else x for n, x in enumerate(args)]
-        call = loss._capture((*logits, *own_args))
+        call = loss._capture((*logits, *own_args), in_any_state=True)
         if isinstance(call, Made) or call.keeps:
             return None
         results, shared = call.results, (call.captured.stages, call.structure)

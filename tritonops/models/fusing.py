@@ -2,11 +2,10 @@
 
 import contextlib
 
-from ..recorder.places import new_place
+from ..recorder.places import new_place, why_plain
 from ..report import Report, Tally
 from ..runtime.native.module import extension
 from .policy import model_policy
-from .wrapper import UNAVAILABLE
 
 
 def fusing() -> contextlib.AbstractContextManager[Report]:
@@ -14,7 +13,7 @@ def fusing() -> contextlib.AbstractContextManager[Report]:
     tally = Tally()
     report = Report(tally.up_to_date)
     if (policy := model_policy()) is None or extension.module is None:
-        tally.left["", "block", UNAVAILABLE] = 1
+        tally.left["", "block", why_plain()] = 1
         return contextlib.nullcontext(report)
     tally.counters.append(("", (place := new_place(policy)).counts))
-    return extension.module.Block(place, report)  # type: ignore[no-any-return]
+    return extension.module.Block(place, report, False)  # type: ignore[no-any-return]

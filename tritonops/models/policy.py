@@ -13,7 +13,7 @@ from ..passes.tracing import NoKernel
 from ..recorder.graphs import Calls
 from ..recorder.lessons import Action, Joins, Lesson, TracedCall
 from ..recorder.outcomes import Call, Outcome, graph_of, outcome_of
-from ..recorder.places import Place, Policy, new_policy
+from ..recorder.places import Place, Policy, can_record, new_policy
 from ..recorder.programs import Program, ProgramBuilder
 from ..recorder.tapes import Tapes
 from ..recorder.teacher import Teacher, is_near
@@ -26,7 +26,9 @@ from .cuts import make_in_regions
 
 ALONE = "it is alone, and one pass in PyTorch too"
 ALIASED = "it writes to a view, or to memory that has another alias"
-APART = "a checkpoint, a backward pass or another stream began inside its module"
+APART = "a checkpoint, a backward pass, a mode or another stream began inside its module"
+SAME_MASK = "a checkpoint may recompute it plain, and must then draw the same mask"
+CHECKPOINTED_HEAD = "its logits were stored, since it is under a checkpoint"
 NARROW_SUMS = "its gradient would cost more in float32 than fusing saves"
 MOST_GATHERS = 4  # of a window. Each repeats all the work before it, an element at a time
 MOST_PARTS = 4  # of a join or a split. A count that can grow would compile a kernel each time
@@ -83,7 +85,8 @@ class ModelPolicy(Teacher):
             return traced.exactly(Action.RUN)
         outcome = dataclasses.replace(outcome, is_head=is_head, is_matmul=not is_head)
         if is_head:
-            return traced.taking(outcome, layouts)
+            label = label_of(call.name, CHECKPOINTED_HEAD)
+            return traced.taking(outcome, layouts)._replace(label_if_recomputed=label)
         if len({spec.dtype for spec in call.specs}) > 1 and not call.state.autocast:
             return Lesson(Action.RUN, SizeProgram())  # which PyTorch refuses, but not for fakes
         return traced.taking(outcome, layouts, Joins.A_GRAPH)
@@ -120,6 +123,7 @@ class ModelPolicy(Teacher):
         return lesson._replace(
             label=label_of(call.name, ALIASED) if outcome.writes or outcome.updates else 0,
             label_if_apart=label_of(call.name, APART),
+            label_if_recomputed=label_of(call.name, SAME_MASK) if call.draws else 0,
         )
 
     def follow_functions(self, result: object, first_node: int, place: Place) -> None:
@@ -206,4 +210,4 @@ def _policy(device: str | None) -> Policy | None:
 
 def model_policy() -> Policy | None:
     """All models and blocks share one, and so their traces and kernels."""
-    return _policy(device_type())
+    return _policy(device_type()) if can_record() else None

@@ -1,21 +1,22 @@
 """What stands in for a module's `forward`."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..compat.tensors import REPLICATE, replica_of, with_own_children
-from ..recorder.places import Caller, new_place
+from ..recorder.places import Caller, new_place, why_plain
+from ..recorder.safety.checkpoints import around_recomputations
 from ..report import Tally
 from .policy import model_policy
 
-UNAVAILABLE = "there is no GPU, or no C++ compiler"
 _STORED = "name", "reason", "vocabularies", "tally", "inner"
 _UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
 STEPS = "training_step", "validation_step", "test_step", "predict_step"  # as Lightning has them
@@ -66,15 +67,36 @@ class Forward:
             vars(self.module).setdefault(name, _Step(self, name))
 
     def remove(self) -> None:
+        if self._call is not None:
+            around_recomputations(functools.partial(self._put_back, self._call))
         self.reason, self._call = "undone", None  # in case another has wrapped this
         self._take_out_of(vars(self.module))
+
+    @contextlib.contextmanager
+    def _put_back(self, call: Caller) -> Iterator[None]:
+        """For a checkpoint whose forward pass was fused: its recomputation must be seen too."""
+        module = self._module()
+        attributes = vars(module) if module is not None else {}
+        is_unwrapped = attributes.get("forward") is self.inner
+        before, self._call = self._call, call
+        if is_unwrapped:
+            attributes["forward"] = self
+        try:
+            yield
+        finally:
+            self._call = before
+            if is_unwrapped:
+                self._restore_forward(attributes)
+
+    def _restore_forward(self, attributes: dict[str, Any]) -> None:
+        del attributes["forward"]
+        attributes.update({"forward": self.inner} if self.inner else {})
 
     def _take_out_of(self, attributes: dict[str, Any]) -> None:
         for name in (REPLICATE, *_unstored(attributes)):
             attributes.pop(name, None)
         if attributes.get("forward") is self:
-            del attributes["forward"]
-            attributes.update({"forward": self.inner} if self.inner else {})
+            self._restore_forward(attributes)
 
     def module_state(self) -> object:
         """A shallow copy would share this, and so run the first module. It is plain instead."""
@@ -138,7 +160,7 @@ class Forward:
         if self.reason == "undone":
             return None
         if (policy := model_policy()) is None:
-            self.tally.left["", "forward", UNAVAILABLE] += 1
+            self.tally.left["", "forward", why_plain()] += 1
             return None
         place = new_place(policy, self.reason is not None, self.vocabularies)
         self.tally.counters.append((self.name, place.counts))

@@ -52,6 +52,7 @@ class Lesson(NamedTuple):
     always_follows: bool = False  # every call of this op needs a graph, in its first argument
     is_autocast: bool = False  # autocast narrows all its inputs, which may be done ahead of it
     label_if_apart: int = 0  # if it is made in other surroundings than its scope's
+    label_if_recomputed: int = 0  # if it is left to PyTorch for a checkpoint's sake
 
 
 def call_of(name: str, overload: str, given: Sequence[object], state: Values) -> Call:
@@ -159,7 +160,8 @@ def is_recordable(op: OpOverload) -> bool:
         written == [0] and len(schema.returns) == 1 and str(schema.arguments[0].type) == "Tensor"
     )
     gives_tensors = schema.returns and all("Tensor" in str(x.type) for x in schema.returns)
-    is_plain = torch.Tag.inplace_view not in op.tags and "unsafe" not in schema.name
+    has_hidden_alias = "unsafe" in schema.name or "lazy_clone" in schema.name
+    is_plain = torch.Tag.inplace_view not in op.tags and not has_hidden_alias
     return bool(gives_tensors and is_plain and (is_in_place or not written))
 
 

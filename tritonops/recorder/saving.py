@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..ir.graph import Graph, Kept, Load, Opaque
+from ..ir.graph import Graph, Load, Opaque
 from ..ir.ties import compared_extremes
 from .graphs import Calls
 
@@ -43,14 +43,16 @@ def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set
 
     So a norm after a sum reads the sum, and not its terms. `costs` has the bytes of each input and,
     numbered on from those, of each result that is stored.
+
+    The kernels start from a matmul's result, if forward kept that. Its inputs count all the same,
+    since PyTorch takes the gradient under `create_graph`, and makes the matmul again.
     """
     # Ties must be found among values that are computed alike.
-    kept = {n for n in graph.needed(graph.recomputed) if isinstance(graph.nodes[n], Kept)}
     compared = compared_extremes(graph)
 
     def read(results: set[int]) -> set[int]:
         starts = {graph.recomputed[n - inputs]: n for n in results}
-        needed = graph.needed(graph.result_nodes, {*starts, *kept})
+        needed = graph.needed(graph.result_nodes, starts)
         loads = (node.argument for n in needed if isinstance(node := graph.nodes[n], Load))
         return {n for n in loads if n < inputs} | {starts[n] for n in needed if n in starts}
 

@@ -1,11 +1,13 @@
 """A tape as an op: its kernels forward and backward, and PyTorch's way where it has none."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from ..compat.dispatcher import pytree
 from ..dispatch.foreach import Foreach
 from ..dispatch.op import Op
 from ..dispatch.sized import Kernels, Results, SizedOp
@@ -53,9 +55,19 @@ class TapeOp(Op):
         results, _ = self.tape.play(values)
         return tuple(results) if len(results) > 1 else results[0]
 
-    def pull_back(self, given: Values, wanted: Sequence[int], connect: Connect) -> Results:
-        """What `backward_kernels` gives, by PyTorch, and differentiably if gradients are on."""
-        tape, is_differentiated = self.tape, torch.is_grad_enabled()
+    def pull_back(
+        self,
+        given: Values,
+        wanted: Sequence[int],
+        connect: Connect,
+        call_inputs: Mapping[int, Sequence[Tensor]] | None = None,
+    ) -> Results:
+        """What `backward_kernels` gives, by PyTorch, and differentiably if gradients are on.
+
+        If nothing that was saved is `given`, `call_inputs` has the inputs of each call that saves.
+        """
+        tape = _with_inputs(self.tape, call_inputs) if call_inputs else self.tape
+        is_differentiated = torch.is_grad_enabled()
         count, grads = len(tape.kinds), given[tape.count :][: len(tape.results)]
         saved = given[tape.count + len(grads) :][: len(grads)]
 
@@ -84,6 +96,34 @@ class TapeOp(Op):
         found = gradients(results, grads, [every[n] for n in wanted], is_differentiated)
         twins.redirect(found)
         return tuple(found)
+
+
+class _WithValue(torch.autograd.Function):
+    """Has the history of one tensor, and the value of another."""
+
+    @staticmethod
+    def forward(ctx: object, history: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: object, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+def _with_inputs(tape: Tape, call_inputs: Mapping[int, Sequence[Tensor]]) -> Tape:
+    """Its gradients are right whatever it is played on, since the other calls' need no values."""
+
+    def on_true_inputs(place: int, /, *args: object, **kwargs: object) -> object:
+        values = iter(call_inputs[place])
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda x: _WithValue.apply(x, next(values)), (args, kwargs)
+        )
+        return tape.entries[place].function(*args, **kwargs)
+
+    entries = list(tape.entries)
+    for place in call_inputs:
+        entries[place] = entries[place]._replace(function=functools.partial(on_true_inputs, place))
+    return dataclasses.replace(tape, entries=tuple(entries))
 
 
 def _or_zeros(value: Tensor | TensorSpec) -> Tensor:

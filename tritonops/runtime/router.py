@@ -23,6 +23,7 @@ from .native.module import extension
 from .overlap import walk_of
 from .plan import Extra, Fixed, Launch, ListLaunch, Member, Plan
 from .tables import fixed_part
+from .torch_state import IS_DISABLED, is_paused
 
 Route = dict[str, Any]  # see `route_from` in csrc/route.h
 Slot = Callable[[int], int]  # what a route holds for a size
@@ -41,6 +42,8 @@ def native(waits: bool = False) -> Any:
     """The router's module, or None. The first call starts its build."""
     if _choice() == "python":
         return None
+    if is_paused():
+        return extension.module
     is_required = _choice() == "native"
     module = extension.get(waits or is_required)
     if is_required and module is None:
@@ -53,6 +56,8 @@ def launch_count() -> int:
 
 
 def description() -> str:
+    if IS_DISABLED:
+        return "none (TRITONOPS_DISABLE=1)"
     if native(waits=True):
         return f"native, {extension.library}"
     return f"Python ({extension.failure or 'TRITONOPS_ROUTER=python'})"

@@ -1,6 +1,7 @@
 """What PyTorch is doing around a call."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -32,6 +33,9 @@ _thread = _Thread()
 SUBSTITUTE_NAME = "CustomRNGKeyId"
 SUBSTITUTE = dispatcher.parse_key(SUBSTITUTE_NAME)
 RECORDER = dispatcher.parse_key("DeferredInit")  # above autograd, and as unused
+# Excluded inside `paused()`. As a key, that flag follows a backward pass to autograd's threads.
+PAUSED = dispatcher.parse_key("TESTING_ONLY_GenericWrapper")
+IS_DISABLED = os.environ.get("TRITONOPS_DISABLE", "0") not in ("", "0")
 # Our own ops give way to PyTorch's there, as for any tracer. The C++ module replaces this.
 is_in_fused_function: Callable[[], bool] = bool
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
@@ -45,13 +49,22 @@ _TRACING = _mask("FuncTorchDynamicLayerFrontMode", "Tracer", "PreDispatch", "Fun
 _ANY_MODE = _mask("Python")
 
 
-def eager_state() -> tuple[object, ...] | None:
-    """All outside its arguments that a plan depends on, or None under a tracer or transform."""
+def is_paused() -> bool:
+    return IS_DISABLED or dispatcher.is_key_excluded(PAUSED)
+
+
+def eager_state(has_definition: bool = True) -> tuple[object, ...] | None:
+    """All outside its arguments that a plan depends on, or None if PyTorch is to take the call.
+
+    That is under a tracer or transform, and while we are paused if the op has a PyTorch definition.
+    """
+    if has_definition and is_paused():
+        return None
     may_be_traced = (
         dispatch_mode_count() or has_function_mode() or in_transform() or is_jit_tracing()
     )
     # The exact test costs twice those four.
-    if (may_be_traced and _is_traced()) or is_in_fused_function():
+    if (may_be_traced and is_traced()) or is_in_fused_function():
         return None
     return (
         _is_grad_enabled(),
@@ -63,7 +76,7 @@ def eager_state() -> tuple[object, ...] | None:
     )
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     keys = dispatcher.included_keys().raw_repr()
     has_tracer_mode = keys & _ANY_MODE and dispatcher.has_tracer_mode()
     return bool(keys & _TRACING or has_tracer_mode)

@@ -44,7 +44,8 @@ class UserFunction:
         self.constants = [n for n, is_constant in enumerate(function.compiled_in) if is_constant]
         own, inputs = functools.partial(reference, self), len(self.labels)
         self.op = Op(self.name, self._plan, own, _Derivative(self), inputs)
-        self.op.is_elementwise = self.op.is_interpretable = True
+        self.op.is_elementwise = True
+        self.op.has_definition = False
         self.backward: Backward | None = None
         self.key = ""  # by which traced graphs name it
 

@@ -5,7 +5,7 @@
 // Each has a *collector* that leads to its inputs and runs last, and the first to run launches one
 // kernel for all that has been put aside.
 #pragma once
-#include "memory.h"
+#include "checkpoint.h"
 
 namespace {
 
@@ -47,7 +47,7 @@ struct Derivative {
   std::shared_ptr<Kernels> kernels;
   Held python;
 
-  explicit Derivative(py::handle given) : python(hold(given.attr("pull_back"))) {
+  explicit Derivative(py::handle given) : python(hold(given)) {
     using Numbers = std::vector<int>;
     saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "borrowed");
     weights = field<Numbers>(given, "weights");
@@ -65,6 +65,8 @@ struct Derivative {
 struct Saved {
   std::vector<autograd::SavedVariable> tensors;  // for each value, and then what the kernels kept
   std::vector<std::unique_ptr<Claim>> claims;
+  std::map<size_t, Tensor> in_place_of_hooks;  // borrowed tensors of which a hook kept only another alias
+  Held region;                                 // under a checkpoint
   std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
 };
 
@@ -96,8 +98,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     for (int n : derivative->weights)
       if (first <= n && n < last) {
         Tensor alias = alias_of(values[n]->tensor, false);
-        if (can_be_claimed(alias))
-          saving->claims.emplace_back(std::make_unique<Claim>(alias))->is_passive = true;
+        if (!is_foreign(alias)) saving->claims.emplace_back(claim_for_alias(alias))->is_passive = true;
         saving->tensors[n] = {alias, false};
       }
     for (int n : derivative->borrowed)
@@ -106,19 +107,18 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
   void borrow(size_t place, const Tensor& tensor) {
     auto [alias, claim] = borrowed(tensor);
+    int64_t owners = owner_count(alias);
+    if (claim) claim->is_packed = has_saving_hooks();
     saving->claims.push_back(std::move(claim));
     saving->tensors[place] = {alias, false};
+    // A write would move our alias to a copy, and leave the hook's behind.
+    if (owner_count(alias) > owners) saving->in_place_of_hooks[place] = alias;
   }
 
-  // What the kernels kept may lie in a result, which the user is free to write. With no materializer,
-  // only that result's version tells.
+  // What the kernels kept may lie in a result, which the user is free to write.
   void keep(size_t place, const Tensor& kept, c10::ArrayRef<Operand*> results) {
     for (Operand* result : results)
-      if (kept.defined() && storage_of(result->tensor) == storage_of(kept)) {
-        Tensor alias = alias_of(kept, false);
-        autograd::impl::set_version_counter(alias, autograd::impl::version_counter(result->tensor));
-        return borrow(place, alias);
-      }
+      if (kept.defined() && storage_of(result->tensor) == storage_of(kept)) return borrow(place, kept);
     saving->tensors[place] = {kept, false};
   }
 
@@ -129,6 +129,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     if (Locked locked; is_shared && saved->unpacked.count(pass)) return saved->unpacked[pass];
     Tensors tensors;
     for (auto& each : saved->tensors) tensors.push_back(each.unpack());
+    for (auto& [place, alias] : saved->in_place_of_hooks) tensors[place] = alias;
     if (!is_shared) return tensors;
     if (autograd::get_current_graph_task_keep_graph())
       autograd::Engine::get_default_engine().queue_callback([pass, weak = std::weak_ptr(saved)] {
@@ -138,12 +139,22 @@ class Backward : public std::enable_shared_from_this<Backward> {
     return saved->unpacked[pass] = tensors;
   }
 
+  // If a checkpoint's recomputation did not have this region, it gave these and not the saved tensors.
+  static Held recomputed_inputs(const std::shared_ptr<Saved>& saved) {
+    if (!saved || !saved->region) return nullptr;
+    py::gil_scoped_acquire gil;
+    return hold(object_of(saved->region).attr("call_inputs"));
+  }
+
   // For each value: those that are `wanted`, of which the results stop the gradient.
   Tensors pull_back(FusedNode& node, const Tensors& grads, const Integers& wanted,
                     const std::vector<int>& reach) {
     Tensors gradients(edges.size());
     if (wanted.empty()) return gradients;
-    Tensors tensors = unpack(std::static_pointer_cast<Saved>(std::atomic_load(&node.saved)));
+    auto saved = std::static_pointer_cast<Saved>(std::atomic_load(&node.saved));
+    Tensors tensors = unpack(saved);
+    Held call_inputs = recomputed_inputs(saved);
+    if (call_inputs) tensors = Tensors(tensors.size());
     Values values;
     for (size_t n = 0; n < count(); n++)
       values.push_back(tensors[n].defined() ? value_of(tensors[n]) : value_of(layouts[n]));
@@ -152,9 +163,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
     for (size_t n = count(); n < tensors.size(); n++) values.push_back(value_of(tensors[n]));
     c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
     Trusted reading;
-    auto found = derivative->kernels && !c10::GradMode::is_enabled()
-                     ? derivative->kernels->run(values, wanted)
-                     : std::nullopt;
+    bool uses_kernels = derivative->kernels && !c10::GradMode::is_enabled() && !call_inputs && !is_paused();
+    auto found = uses_kernels ? derivative->kernels->run(values, wanted) : std::nullopt;
     if (!found)
       found = in_python(at::ThreadLocalState(), [&] {
         py::cpp_function connect([&](int n, const Tensor& x) {
@@ -162,7 +172,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
               std::ranges::count(reach, n) || std::ranges::count(wanted, n) || edges[n].first == &node;
           return with_edge(x, is_alive ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
         });
-        return unwrapped_each(object_of(derivative->python)(to_python(values), to_python(wanted), connect));
+        py::object by_pytorch = object_of(derivative->python).attr("pull_back");
+        py::tuple given = py::make_tuple(to_python(values), to_python(wanted), connect);
+        return unwrapped_each(call_inputs ? by_pytorch(*given, object_of(call_inputs)) : by_pytorch(*given));
       });
     for (size_t n = 0; n < wanted.size(); n++) gradients[wanted[n]] = std::move((*found)[n]);
     return gradients;
@@ -247,8 +259,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
  public:
   // Before the launch, which may overwrite an input.
   Backward(std::shared_ptr<const Derivative> own, c10::ArrayRef<Operand*> values, size_t inputs,
-           c10::ArrayRef<Number> numbers)
+           c10::ArrayRef<Number> numbers, Held region = nullptr)
       : derivative(std::move(own)), scalars(numbers.begin(), numbers.end()) {
+    saving->region = std::move(region);
     layouts.reserve(inputs);
     for (size_t n = 0; n < inputs; n++) layouts.push_back(Layout::of(values[n]->tensor));
     for (auto* value : values) edges.emplace_back(value->edge.function.get(), value->edge.input_nr);

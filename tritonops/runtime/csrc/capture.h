@@ -8,13 +8,13 @@ namespace {
 // program, values and results' specs, and whether it has kept a tensor that it computed. Or else the result
 // alone.
 py::tuple capture(const std::shared_ptr<Place>& place, py::handle function, py::tuple args, py::dict kwargs,
-                  py::function flatten) {
+                  py::function flatten, bool in_any_state) {
   c10::SmallVector<Tensor, 6> tensors;
   if (can_join_function() || is_dynamo_on() ||
       !take_arguments(tensors, place->policy->device, args.ptr(), kwargs.ptr()))
     return py::make_tuple(call(function.ptr(), args.ptr(), kwargs.ptr()));
   for (auto& tensor : tensors) Locked(), fulfil(tensor.unsafeGetTensorImpl());
-  OpenScope own(place);
+  OpenScope own(place, in_any_state);
   Scope& scope = *own.scope;
   scope.arguments = tensors;
   py::object result = call(function.ptr(), args.ptr(), kwargs.ptr());
@@ -23,7 +23,7 @@ py::tuple capture(const std::shared_ptr<Place>& place, py::handle function, py::
   GraphPointer graph =
       scope.graphs.empty() ? make_pooled<Graph>(own.scope, current_stream(at::kCPU)) : scope.graphs[0];
   py::list values;
-  if (scope.is_whole && !scope.is_traced && scope.graphs.size() <= 1) {
+  if (scope.is_whole && !scope.refusal && scope.graphs.size() <= 1) {
     std::deque<Operand> loose;
     std::vector<Operand*> first, last;
     auto as_input = [&](const Tensor& x) {

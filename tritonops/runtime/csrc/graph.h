@@ -2,6 +2,7 @@
 #pragma once
 #include "lessons.h"
 #include "pool.h"
+#include "state.h"
 
 namespace {
 
@@ -17,6 +18,7 @@ struct Demand {
   const c10::TensorImpl* tensor = nullptr;
   const c10::OperatorHandle* reader = nullptr;  // of that tensor, if it is an op
   bool is_for_all = false;
+  bool is_for_barrier = false;
 };
 constexpr Demand EVERYTHING{.is_for_all = true};
 
@@ -25,15 +27,21 @@ void run(GraphPointer graph, Demand demand = {});
 // One lock for all graphs, since any thread may ask for any tensor. Its holder may need the GIL.
 class Locked {
   static inline auto* mutex = new std::recursive_mutex;
+  static inline thread_local int depth;
 
  public:
   Locked() {
+    depth++;
     if (mutex->try_lock()) return;
     PyThreadState* thread = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
     mutex->lock();
     if (thread) PyEval_RestoreThread(thread);
   }
-  ~Locked() { own->unlock(); }
+  ~Locked() {
+    own->unlock();
+    depth--;
+  }
+  static bool is_held() { return depth; }                    // by this thread
   static void renew() { mutex = new std::recursive_mutex; }  // after a fork
 
  private:
@@ -106,6 +114,15 @@ struct Place {
   }
 };
 
+// A call's name under a checkpoint, if eager would save tensors for it. See checkpoints.py.
+struct Slot {
+  enum Need { NOTHING, SAVED_TENSORS, INPUTS };  // of a recomputation, if PyTorch makes the call there
+  int number = -1;
+  Need need = NOTHING;
+
+  explicit operator bool() const { return number >= 0; }
+};
+
 struct Call : Pooled<Call> {
   c10::OperatorHandle op;
   std::shared_ptr<const SizedLesson> sized;
@@ -121,6 +138,8 @@ struct Call : Pooled<Call> {
   bool is_observed = false;  // through more than its tensors
   int label = 0;             // that it has been counted by
   int64_t bytes = 0;         // that PyTorch moved for it
+  Slot slot;
+  bool has_missed_barrier = false;
 
   Call(c10::OperatorHandle op, std::shared_ptr<const SizedLesson> sized, std::shared_ptr<Place> place,
        const CallState& state)
@@ -133,7 +152,9 @@ struct Call : Pooled<Call> {
 };
 
 // Calls that feed one another. Each of its tensors keeps it alive, and so does its scope.
-struct Graph {
+struct Graph : std::enable_shared_from_this<Graph> {
+  static inline auto& all = *new std::vector<Graph*>;  // oldest first, under the lock
+  static inline std::atomic<size_t> count;             // of those, to be read without it
   std::shared_ptr<Scope> scope;
   c10::Stream stream;
   bool is_inference = c10::InferenceMode::is_enabled();
@@ -148,57 +169,20 @@ struct Graph {
   c10::SmallVector<std::unique_ptr<Call>, 16> calls;
   GraphPointer joined;  // the graph that has taken its calls
 
-  Graph(std::shared_ptr<Scope> scope, c10::Stream stream) : scope(std::move(scope)), stream(stream) {}
+  Graph(std::shared_ptr<Scope> scope, c10::Stream stream) : scope(std::move(scope)), stream(stream) {
+    Locked locked;
+    all.push_back(this);
+    count = all.size();
+  }
+  ~Graph() {
+    Locked locked;
+    all.erase(std::prev(std::find(all.rbegin(), all.rend(), this).base()));
+    count = all.size();
+  }
 };
 
 const GraphPointer& whole(const GraphPointer& graph) {
   return graph && graph->joined ? whole(graph->joined) : graph;
-}
-
-c10::Stream current_stream(c10::Device device) {
-  if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
-  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
-}
-
-IsCapturing stream_is_capturing;
-std::atomic<bool> is_cuda_initialized;  // which asking for a stream must not cause, or a fork would fail
-
-bool is_capturing(c10::Stream stream) {
-  int status = 0;
-  return stream.id() && stream_is_capturing &&
-         (stream_is_capturing(stream.native_handle(), &status) || status);
-}
-
-// A call is deferred only in its scope's surroundings. In others, as under a checkpoint, it might be
-// made again where nothing records, and must then save and draw the same.
-struct Surroundings {
-  uint64_t keys = c10::impl::tls_local_dispatch_key_set()
-                      .included_.remove(c10::DispatchKey::ADInplaceOrView)
-                      .add(RECORDER)
-                      .raw_repr();
-  int64_t modes = c10::impl::TorchDispatchModeTLS::stack_len();
-  int backward_pass = autograd::get_current_graph_task_id();
-  bool is_printing = c10::impl::tls_is_dispatch_key_excluded(
-      c10::DispatchKey::FuncTorchDynamicLayerFrontMode);  // as `repr` does
-  PyObject* saving_hook = nullptr;
-  c10::StreamId stream = 0;
-  bool is_captured = false;
-
-  Surroundings() {
-    if (auto& hooks = at::SavedTensorDefaultHooks::get_tls_state().stack; !hooks.empty())
-      saving_hook = hooks.top().first.ptr(getPyInterpreter());
-    if (!is_cuda_initialized) return;
-    auto* gpu = c10::impl::getDeviceGuardImpl(at::kCUDA);
-    c10::Stream current = gpu->getStream(gpu->getDevice());
-    stream = current.id(), is_captured = is_capturing(current);
-  }
-
-  bool operator==(const Surroundings&) const = default;
-};
-
-// Only an `autograd.Function` turns forward mode off, while its forward runs.
-bool is_in_function() {
-  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
 }
 
 // An outermost module's forward, a fused function or a `fusing()` block, while it runs.
@@ -209,8 +193,14 @@ struct Scope : std::enable_shared_from_this<Scope> {
   bool began_in_function = is_in_function();
   std::unique_ptr<at::ThreadLocalState> state;  // if it has hooks or modes
   std::vector<GraphPointer> graphs;
-  c10::SmallVector<Tensor, 6> arguments;  // of a fused function
-  bool is_open = true, is_traced = false, hides_from_profiler = false;
+  c10::SmallVector<Tensor, 6> arguments;  // of a function that is being captured
+  int refusal = 0;                        // the label of why it defers nothing in its state, if so
+  Held checkpoint;                        // the run of a checkpointed function that it is part of
+  bool is_selective = false;              // that checkpoint caches some ops' results
+  bool may_be_recomputed = false;         // by a checkpoint of any kind
+  std::optional<Surroundings> reported;   // the last other state that its calls were made in
+  std::exception_ptr failure;             // of a graph that ran at a barrier
+  bool is_open = true, hides_from_profiler = false;
   bool is_backward = false;  // of an `autograd.Function`
   bool is_whole = true;      // all its calls so far are in one graph, which has not run
 };

@@ -93,6 +93,10 @@ class Kernels {
     for (auto& [tensor, number, object, layout] : values) {
       if (tensor) {
         if (!is_plain(*tensor)) return false;
+        TORCH_CHECK(!tensor->numel() || tensor->unsafeGetTensorImpl()->unsafe_storage().nbytes() ||
+                        tensor->key_set().has(RECORDER),
+                    "tritonops: fused calls need a tensor of shape ", tensor->sizes(),
+                    " whose storage has been freed");
         int64_t misalignment = intptr_t(tensor->const_data_ptr()) & 15;
         key.push_back(misalignment << 48 | kind_of(tensor->scalar_type(), tensor->device(), tensor->dim()));
         append(sizes, tensor->sizes(), tensor->strides());

@@ -166,10 +166,11 @@ py::object described(const IValue& value, bool is_variable) {
 struct Lesson {
   enum Action { NEVER, RUN, ASK, RETURN_INPUT, DECOMPOSE, DEFER } action;
   enum Joins { ANYTHING, A_GRAPH, LOGITS } joins;
-  int label, label_if_apart, same;
+  int label, label_if_apart, label_if_recomputed, same;
   int64_t serial;
   Held outcome;
   bool always_follows, is_autocast, is_head, is_matmul, is_view, is_tracked_view, writes, draws;
+  bool saves = false;  // tensors for backward, when PyTorch makes the call
   autograd::CreationMeta creation;
   std::vector<int> returns, updates;
   std::vector<bool> flows, saves_input, saves_result;
@@ -185,6 +186,8 @@ struct Lesson {
     label_if_apart = field<int>(answer, "label_if_apart"), updates = field<std::vector<int>>(own, "updates");
     is_head = field<bool>(own, "is_head"), is_matmul = field<bool>(own, "is_matmul");
     is_view = field<bool>(own, "is_view");
+    saves = field<bool>(own, "saves");
+    label_if_recomputed = field<int>(answer, "label_if_recomputed");
     writes = field<bool>(own, "writes"), draws = field<bool>(own, "draws");
     is_tracked_view = field<int>(own, "creation") >= 0,
     creation = autograd::CreationMeta(field<int>(own, "creation"));

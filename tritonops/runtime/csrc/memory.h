@@ -1,6 +1,9 @@
-// Being told when someone wants memory that a deferred call is yet to write, or to read.
+// Invariant: whoever reads a lazy result, or writes or frees an input of one, finds that it has run.
+//
+// Reads are seen by the tensor's class, `Watched`, and writes by a trap on its storage. intercepts.py
+// reports what gets past both. Memory whose writes we cannot see is *foreign*: it is copied or read at once.
 #pragma once
-#include "graph.h"
+#include "write_trap.h"
 
 namespace {
 
@@ -16,7 +19,27 @@ auto& claims = *new PooledMap<c10::StorageImpl*, c10::SmallVector<Claim*, 2>>;
 
 std::atomic<size_t> claimed_count;  // to be read without the lock
 
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+auto& exported = *new std::unordered_map<c10::StorageImpl*, WeakStorage>;  // to another library or process
+
+// We read a borrowed storage later than eager would have. If a barrier has passed meanwhile, its owner
+// may take that read to be over, and write on another stream. Such a write must wait for this one.
+struct LateRead {
+  WeakStorage storage;
+  c10::Stream stream;
+};
+auto& late_reads = *new std::unordered_map<c10::StorageImpl*, LateRead>;
+std::atomic<int64_t> barrier_count;
+
 void on_write(c10::StorageImpl* storage);
+
+// Sets or clears a storage's trap, after its claims or its late read have changed.
+void update_trap(c10::StorageImpl* storage) {
+  claims.count(storage) || late_reads.count(storage) ? set_trap(storage) : clear_trap(storage);
+  claimed_count.store(claims.size() + late_reads.size(), std::memory_order_relaxed);
+}
+
+bool has_our_trap(c10::StorageImpl* storage) { return claims.count(storage) || late_reads.count(storage); }
 
 // In such a block, all that will be written is known and has been seen to. Kernels often ask for a
 // mutable pointer only to read.
@@ -35,20 +58,17 @@ class Trusted {
   }
 };
 
-void set_armed(c10::StorageImpl* storage, bool is_armed) {
-#if HAS_MATERIALIZER
-  storage->clear_materializer();
-  if (is_armed)  // it fires once
-    storage->set_materializer([](auto* own) { Trusted::is_on ? Trusted::arm_later(own) : on_write(own); });
-#endif
+void on_trap(c10::StorageImpl* storage) {
+  Trusted::is_on ? Trusted::arm_later(storage) : on_write(storage);
 }
 
 Trusted::~Trusted() {
   is_on = before;
   if (!std::exchange(has_disarmed, false)) return;
   Locked locked;
-  for (auto& storage : std::exchange(disarmed, {}))
-    if (claims.count(storage._unsafe_get_target())) set_armed(storage._unsafe_get_target(), true);
+  for (auto& storage : std::exchange(disarmed, {})) {
+    if (has_our_trap(storage._unsafe_get_target())) set_trap(storage._unsafe_get_target());
+  }
 }
 
 c10::StorageImpl* storage_of(const Tensor& tensor) {
@@ -93,13 +113,7 @@ struct Watched final : c10::TensorImpl {
                                                          bool may_change) const override {
     return settle(), TensorImpl::shallow_copy_and_detach(std::move(version), may_change);
   }
-  void release_resources() override {
-    if (key_set_.has(RECORDER)) {
-      Locked locked;
-      auto dropped = promises.extract(this);  // and its graph only after that
-    }
-    TensorImpl::release_resources();
-  }
+  void release_resources() override;
 
   // With the key, its calls reach the recorder from any thread and any place.
   void set_pending(bool is_pending) {
@@ -145,6 +159,7 @@ Tensor with_edge(const Tensor& tensor, const Edge& edge) {
 Tensor copy_of(const Tensor& x) {
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
   c10::InferenceMode normal(false);
+  HiddenModes unseen;
   Trusted reading;
   int64_t span = at::detail::computeStorageNbytes(x.sizes(), x.strides(), 1);
   Tensor flat = alias_of(x, false);
@@ -154,35 +169,66 @@ Tensor copy_of(const Tensor& x) {
   return copy;
 }
 
+// Of tensors, that is. Python's object for a storage lasts as long as the storage.
+int64_t owner_count(c10::StorageImpl* storage) {
+  return c10::raw::intrusive_ptr::use_count(storage) - bool(storage->pyobj_slot()->load_pyobj());
+}
+int64_t owner_count(const Tensor& x) { return owner_count(storage_of(x)); }
+
+void forget_late_read(c10::StorageImpl* storage) {
+  if (auto entry = late_reads.extract(storage)) update_trap(storage);
+}
+
+void note_late_read(const c10::intrusive_ptr<c10::StorageImpl>& storage, c10::Stream stream) {
+  // The allocator must not hand the memory to another stream before the read either.
+  if (has_our_trap(storage.get())) clear_trap(storage.get());
+  c10::impl::getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(storage->data_ptr(), stream);
+  std::vector<c10::StorageImpl*> freed;
+  for (auto& [address, read] : late_reads) {
+    if (read.storage.expired()) freed.push_back(address);
+  }
+  std::ranges::for_each(freed, forget_late_read);
+  late_reads.insert_or_assign(storage.get(), LateRead{WeakStorage(storage), stream});
+}
+
 // An interest in a storage's present contents: a graph's that will read it, or an alias's.
 class Claim : public Pooled<Claim> {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
 
  public:
   std::weak_ptr<Graph> reader, lingerer;
   Operand* operand = nullptr;
   WeakTensor borrower;
   int64_t version = 0;
-  bool is_passive = false;  // it only says that the alias is ours
+  bool is_passive = false;            // it only says that the alias is ours
+  std::optional<c10::Stream> stream;  // that a borrower on a GPU is read on
+  int64_t barriers_before = barrier_count;
+  bool is_captured = false;  // it is a CUDA graph that reads the borrower
+  bool is_packed = false;    // a saved-tensor hook has been handed the borrower
 
   explicit Claim(const Tensor& x)
       : storage(x.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()),
         borrower(x.getIntrusivePtr()) {
     Locked locked;
     claims[storage._unsafe_get_target()].push_back(this);
-    set_armed(storage._unsafe_get_target(), true);
-    claimed_count.store(claims.size(), std::memory_order_relaxed);
+    update_trap(storage._unsafe_get_target());
   }
   ~Claim() { withdraw(); }
+
+  bool is_loan() const { return !operand && !is_passive; }
 
   void withdraw() {
     Locked locked;
     auto found = claims.find(storage._unsafe_get_target());
-    if (found == claims.end()) return;
+    if (found == claims.end() || !std::ranges::count(found->second, this)) return;
+    if (stream && !is_captured && barriers_before != barrier_count) {
+      auto own = storage.lock();
+      if (own && owner_count(own.get()) > 1 + !borrower.expired()) note_late_read(own, *stream);
+    }
     auto& all = found->second;
     all.erase(std::remove(all.begin(), all.end(), this), all.end());
-    if (all.empty()) set_armed(found->first, false), claims.erase(found);
-    claimed_count.store(claims.size(), std::memory_order_relaxed);
+    if (all.empty()) claims.erase(found);
+    update_trap(storage._unsafe_get_target());
   }
 
   // The borrower moves to a copy, where no write reaches it. Those of the same elements share the `last`.
@@ -191,12 +237,25 @@ class Claim : public Pooled<Claim> {
       auto& [source, copy] = last;
       bool is_same = source.defined() && source.dtype() == alias.dtype() && source.sizes() == alias.sizes() &&
                      source.strides() == alias.strides() && source.storage_offset() == alias.storage_offset();
-      if (!is_same) last = {alias_of(alias), copy_of(alias)};
+      if (!is_same) last = {alias_of(alias), copy_on_own_stream(alias)};
       alias.unsafeGetTensorImpl()->set_storage_keep_dtype(copy.storage());
       alias.unsafeGetTensorImpl()->set_storage_offset(0);
       alias.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(version));
     }
     withdraw();
+  }
+
+ private:
+  // The write that is about to be made, on the current stream, then waits for the copy.
+  Tensor copy_on_own_stream(const Tensor& alias) const {
+    if (!stream || is_captured) return copy_of(alias);
+    c10::Stream writer = current_stream(stream->device());
+    c10::StreamGuard on_own(*stream);
+    Tensor copy = copy_of(alias);
+    wait_for(writer, *stream);
+    // An offloading hook may be reading the memory on a stream that we do not know.
+    if (is_packed) c10::impl::getDeviceGuardImpl(stream->device_type())->synchronizeDevice(stream->device_index());
+    return copy;
   }
 };
 
@@ -224,7 +283,45 @@ void on_write(c10::StorageImpl* storage) {
   }
   std::pair<Tensor, Tensor> last;
   for (Claim* claim : claims_on(storage))
-    if (!claim->operand && !claim->is_passive) claim->repay(last);
+    if (claim->is_loan()) claim->repay(last);
+  if (auto found = late_reads.find(storage); found != late_reads.end()) {
+    c10::Stream reader = found->second.stream;
+    wait_for(current_stream(reader.device()), reader);
+    forget_late_read(storage);
+  }
+}
+
+// Before its memory is freed or shared, or another user of the trap takes that over.
+void release_storage(c10::StorageImpl* storage) {
+  Locked locked;
+  on_write(storage);
+  for (Claim* claim : claims_on(storage)) {
+    if (claim->is_passive) claim->withdraw();
+  }
+}
+
+void export_storage(const c10::Storage& storage) {
+  Locked locked;
+  release_storage(storage.unsafeGetStorageImpl());
+  std::erase_if(exported, [](auto& entry) { return entry.second.expired(); });
+  exported.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+}
+
+// As if there were a write to each storage on a GPU that anyone but us holds.
+void before_unseen_writes() {
+  if (!claimed_count) return;
+  Locked locked;
+  std::vector<c10::intrusive_ptr<c10::StorageImpl>> written;
+  for (auto& [storage, own] : claims) {
+    auto is_ours = [](Claim* claim) { return !claim->operand && !claim->borrower.expired(); };
+    bool is_held = owner_count(storage) > std::ranges::count_if(own, is_ours);
+    bool is_captured = std::ranges::any_of(own, &Claim::is_captured);  // then a replay renews its contents
+    if (is_held && !is_captured && storage->device_type() != at::kCPU) {
+      written.push_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    }
+  }
+  for (auto& storage : written) on_write(storage.get());
+  while (!late_reads.empty()) on_write(late_reads.begin()->first);
 }
 
 void before_write(const Tensor& tensor) {
@@ -236,28 +333,35 @@ void Watched::settle() const {
   Locked locked;
   fulfil(this);
   auto* own = storage_.unsafeGetStorageImpl();
-  if (!Trusted::is_on) HAS_MATERIALIZER ? run_readers(own) : on_write(own);
+  if (!Trusted::is_on) run_readers(own);
   if (!promises.count(this) && !claims.count(own)) set(this, false);
 }
 
-// Of tensors, that is. Python's object for a storage lasts as long as the storage.
-int64_t owner_count(const Tensor& x) {
-  return x.unsafeGetTensorImpl()->unsafe_storage().use_count() -
-         bool(storage_of(x)->pyobj_slot()->load_pyobj());
+void Watched::release_resources() {
+  if (key_set_.has(RECORDER)) {
+    Locked locked;
+    auto dropped = promises.extract(this);  // and its graph only after that
+  }
+  if (!HAS_MATERIALIZER && storage_) {  // there a trap keeps the memory alive
+    Locked locked;
+    for (Claim* claim : claims_on(storage_.unsafeGetStorageImpl())) {
+      if (!claim->operand && claim->borrower._unsafe_get_target() == this) claim->withdraw();
+    }
+  }
+  TensorImpl::release_resources();
 }
 
 const at::TensorBase& base_of(const Tensor& x) { return x.is_view() ? x._base() : x; }
 
-// Not if it has another's materializer, as a copy-on-write storage does.
-bool can_be_claimed(const Tensor& x) {
-#if HAS_MATERIALIZER
-  if (storage_of(x)->has_materializer()) return claims.count(storage_of(x));
-#endif
-  return true;
-}
+// Not if it has another's trap, as a copy-on-write storage does.
+bool can_be_claimed(const Tensor& x) { return !has_trap(storage_of(x)) || has_our_trap(storage_of(x)); }
 
-// Others may write such memory with no word to PyTorch, as to a NumPy array.
-bool is_foreign(const Tensor& x) { return !storage_of(x)->resizable() || !can_be_claimed(x); }
+// Others may write such memory with no word to PyTorch: NumPy's, a file's, or that of several processes,
+// which has no allocator.
+bool is_foreign(const Tensor& x) {
+  c10::StorageImpl* storage = storage_of(x);
+  return !storage->resizable() || !storage->allocator() || !can_be_claimed(x) || exported.count(storage);
+}
 
 // Or free it, as FSDP does through another tensor on a parameter's storage.
 bool is_shared_parameter(const Tensor& x) {
@@ -268,14 +372,22 @@ bool is_shared_parameter(const Tensor& x) {
   return owner_count(x) - loans > 1 + x.is_view();
 }
 
+// A claim for an alias that only we and saved-tensor hooks hold.
+std::unique_ptr<Claim> claim_for_alias(const Tensor& alias) {
+  if (!HAS_MATERIALIZER) Watched::set(alias.unsafeGetTensorImpl(), true);
+  return std::make_unique<Claim>(alias);
+}
+
 // What the tensor holds now, for as long as the claim lasts. It is copied only if it must be.
 std::pair<Tensor, std::unique_ptr<Claim>> borrowed(const Tensor& x) {
   if (is_foreign(x) || is_shared_parameter(x)) return {copy_of(x), nullptr};
   Tensor alias = alias_of(x);
-  auto claim = std::make_unique<Claim>(alias);
+  auto claim = claim_for_alias(alias);
   claim->version = alias._version();
-  // With no materializer, any request for a leaf's memory is taken for a write.
-  if (!HAS_MATERIALIZER && base_of(x).is_leaf()) Watched::set(base_of(x).unsafeGetTensorImpl(), true);
+  if (!x.is_cpu()) {
+    claim->stream = current_stream(x.device());
+    claim->is_captured = is_capturing(*claim->stream);
+  }
   return {alias, std::move(claim)};
 }
 

@@ -27,6 +27,7 @@ template <PlaceCall CALL> py::object caller(const std::shared_ptr<Place>& place)
 struct Block {
   std::shared_ptr<Place> place;
   py::object report;
+  bool in_any_state;
   std::unique_ptr<OpenScope> open;
 };
 
@@ -137,11 +138,11 @@ void define_recorder(py::module_& module) {
       .def("add", &Twins::add)
       .def("redirect", &Twins::redirect);
   py::class_<Block>(module, "Block", py::module_local())
-      .def(py::init<std::shared_ptr<Place>, py::object>())
+      .def(py::init<std::shared_ptr<Place>, py::object, bool>())
       .def("__enter__",
            [](Block& block) {
              TORCH_CHECK(!block.open, "fusing: this block is open already");
-             if (!can_join_function()) block.open = std::make_unique<OpenScope>(block.place);
+             if (!can_join_function()) block.open = std::make_unique<OpenScope>(block.place, block.in_any_state);
              return block.report;
            })
       .def("__exit__",
@@ -161,6 +162,24 @@ void define_recorder(py::module_& module) {
   });
 }
 
+// For recorder/safety.
+void define_safety(py::module_& module) {
+  auto storage_in = [](py::handle storage) { return THPStorage_Unpack(storage.ptr()); };
+  module.def("set_state_functions", [](py::object judge, py::object refusal_label, py::object kind_of_mode) {
+    python_state = {judge.release(), refusal_label.release(), kind_of_mode.release()};
+  });
+  module.def("forget_modes", [] { mode_kinds.clear(); });
+  module.def("in_pristine_state", [](py::function body) { return ask_python(body); });
+  module.def("release_storage", torch::wrap_pybind_function([=](py::handle storage) {
+               release_storage(storage_in(storage).unsafeGetStorageImpl());
+             }));
+  module.def("export_storage",
+             torch::wrap_pybind_function([=](py::handle storage) { export_storage(storage_in(storage)); }));
+  module.def("before_barrier", [] { launch_before_barrier([](c10::Stream) { return true; }); });
+  module.def("before_graph_replay", torch::wrap_pybind_function(before_graph_replay));
+  module.def("before_graph_capture", torch::wrap_pybind_function(before_graph_capture));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(tritonops_native, module) {
@@ -169,9 +188,9 @@ PYBIND11_MODULE(tritonops_native, module) {
                    tables_lock.unlock(), Locked::renew();
                    python.main_thread = PyThread_get_thread_ident();
                  });
-  module.def("prepare", [](std::vector<double> classes, int traced, py::tuple needed) {
+  module.def("prepare", [](std::vector<double> classes, py::tuple needed) {
     auto kept = [&](int n) { return py::object(needed[n]).release(); };
-    number_classes = classes, traced_label = traced, python = {kept(0), kept(1), kept(2), kept(3), kept(4)};
+    number_classes = classes, python = {kept(0), kept(1), kept(2), kept(3), kept(4)};
     py::module_ signal = py::module_::import("_signal");  // `signal` wraps these in Python
     python.get_signal = py::object(signal.attr("getsignal")).release(),
     python.set_signal = py::object(signal.attr("signal")).release();
@@ -182,4 +201,5 @@ PYBIND11_MODULE(tritonops_native, module) {
   });
   define_router(module);
   define_recorder(module);
+  define_safety(module);
 }

@@ -92,6 +92,7 @@ class Numbering {
       held.push_back(promised.back().defined() ? BY_TENSOR : DROPPED);
     }
     find_observers();
+    keep_needed_calls();
     wiring.append({int64_t(first.size()), int64_t(last.size())});
     for (Operand* operand : first) {
       const Tensor& x = operand->tensor;
@@ -164,6 +165,20 @@ class Numbering {
       has_observers = call->is_observed = true;
       for (auto& result : call->results)
         if (result->edge.is_valid() && !held[result->number]) held[result->number] = BY_NODE;
+    }
+  }
+
+  // A checkpoint's recomputation must make each call that forward saved for, even if it drops the result.
+  void keep_needed_calls() {
+    if (!graph.scope->checkpoint) return;
+    c10::SmallVector<bool, 64> is_read(operands.size());
+    for (auto& call : graph.calls | std::views::reverse) {
+      auto is_used = [&](auto& result) { return held[result->number] || is_read[result->number]; };
+      if (std::ranges::none_of(call->results, is_used)) {
+        if (call->slot.need == Slot::NOTHING) continue;
+        held[call->results[0]->number] = BY_NODE;
+      }
+      for (auto& input : call->inputs) is_read[input->number] = true;
     }
   }
 

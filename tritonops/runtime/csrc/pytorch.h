@@ -11,22 +11,29 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/COW.h>
+#include <c10/core/impl/COWDeleter.h>
+#include <c10/core/impl/GPUTrace.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <signal.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
 #include <deque>
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <thread>
 
@@ -51,6 +58,7 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 // Keys that PyTorch leaves unused. See torch_state.py.
 constexpr auto RECORDER = c10::DispatchKey::DeferredInit;      // above autocast and autograd
 constexpr auto SUBSTITUTE = c10::DispatchKey::CustomRNGKeyId;  // below them
+constexpr auto PAUSED = c10::DispatchKey::TESTING_ONLY_GenericWrapper;  // a flag, when it is excluded
 
 template <class Node, class Pointer = NodePointer, class... Arguments>
 Pointer new_node(Arguments... arguments) {

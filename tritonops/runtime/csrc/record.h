@@ -1,5 +1,6 @@
 // The dispatcher's way in: each ATen call is deferred, or is made safe and then made.
 #pragma once
+#include "barriers.h"
 #include "recording.h"
 
 namespace {
@@ -20,14 +21,25 @@ Scope* scope_for(c10::ArrayRef<IValue> arguments) {
       Graph* graph = promise ? whole(promise->graph).get() : nullptr;
       if (graph && graph->lingers && graph->has_head && !graph->scope->is_open) scope = graph->scope.get();
     });
-  return scope && !scope->is_traced && !scope->place->is_excluded ? scope : nullptr;
+  return scope;
 }
 
-// A call that PyTorch makes, for the report.
+// A call that PyTorch makes at once.
 struct Left {
-  std::shared_ptr<Place> place;
+  std::shared_ptr<Place> place;  // that counts it for the report
   int label = 0;
+  Held checkpoint;  // in which it has the slot
+  Slot slot;
+  bool is_hidden_from_selective = false;
 };
+
+// Tells the report of a state that began inside a scope, such as a dispatch mode.
+void report_other_state(Scope& scope, const Surroundings& present) {
+  if (std::exchange(scope.reported, present) == present || present.is_ordinary()) return;
+  py::gil_scoped_acquire gil;
+  PausedDynamo paused;
+  scope.place->count(python_state.refusal_label(has_unknown_keys(), sees_barriers()).cast<int>());
+}
 
 // `logits[mask]` has a shape that no lesson can tell. PyTorch too begins by listing the mask's places.
 void list_masked_rows(c10::Stack& stack) {
@@ -56,11 +68,13 @@ bool cast_ahead(c10::Stack& stack, size_t count, c10::function_ref<bool(const Te
   return has_cast;
 }
 
+bool is_weight(const Tensor& x) { return x.requires_grad() && x.is_leaf(); }
+
 // Autocast keeps one copy of a weight for all the calls in its block.
 bool cast_weights(c10::Stack& stack, size_t count) {
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
   Trusted reading;
-  return cast_ahead(stack, count, [](const Tensor& x) { return x.requires_grad() && x.is_leaf(); });
+  return cast_ahead(stack, count, is_weight);
 }
 
 // What became of a call: DEFER if its results are on the stack.
@@ -70,7 +84,8 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
   auto arguments = torch::jit::last(stack, count);
   if (Scope* scope = current_scope; scope && !scope->policy->is_greedy) {
     bool reads_pending = count && arguments[0].isTensor() && arguments[0].toTensor().key_set().has(RECORDER);
-    if (known.is_never_deferred || (known.only_follows && !reads_pending)) return Lesson::RUN;
+    bool has_no_graph = known.only_follows && !reads_pending && !scope->is_selective;
+    if (known.is_never_deferred || has_no_graph) return Lesson::RUN;
   }
   Locked locked;
   Scope* scope = scope_for(arguments);
@@ -78,29 +93,54 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
   auto kept = scope->is_open ? nullptr : scope->shared_from_this();  // its graph may run meanwhile
   bool in_function = is_in_its_function(*scope);
   Surroundings present;
+  bool is_off = scope->refusal || scope->place->is_excluded;
   bool is_apart = present != scope->surroundings;
   if ((is_apart || in_function) && !scope->is_open) return Lesson::RUN;
-  if (is_apart &&
-      (scope->policy->is_greedy || scope->is_backward || present.modes != scope->surroundings.modes))
-    return Lesson::RUN;
   if (scope->is_backward && c10::GradMode::is_enabled()) return Lesson::RUN;  // as a checkpoint's does
-  std::optional<Tensors> results;
+  if (is_apart && !is_off) report_other_state(*scope, present);
+  // A checkpoint must see the same calls in both its runs, whether or not they are deferred in each.
+  bool is_checkpointed = scope->checkpoint && present.saving_hook == scope->surroundings.saving_hook;
+  if (!is_checkpointed && !scope->is_selective) {
+    bool is_worth_a_label = !scope->policy->is_greedy && !scope->is_backward && !present.paused &&
+                            present.modes == scope->surroundings.modes;
+    if (is_off || (is_apart && !is_worth_a_label)) return Lesson::RUN;
+  }
   Recording recording(*scope, op, arguments);
   if (!recording.look_up(known)) return Lesson::RUN;
   const Lesson& lesson = *recording.sized->lesson;
   known.is_never_deferred |= lesson.action == Lesson::NEVER;
   known.only_follows |= lesson.action == Lesson::DEFER && lesson.always_follows;
-  if (is_apart)
-    return left = {scope->place, lesson.action == Lesson::DEFER ? lesson.label_if_apart : 0}, Lesson::RUN;
-  if (lesson.action == Lesson::RETURN_INPUT) results = Tensors{recording.tensor(lesson.same)};
   if (lesson.action == Lesson::DEFER && lesson.is_autocast && cast_weights(stack, count))
     return try_to_defer(op, known, stack, left);
+  bool may_defer = !is_off && !is_apart;
+  // A selective checkpoint decides about matmuls. It sees no other call that we could defer.
+  bool is_cacheable = scope->is_selective && lesson.action == Lesson::DEFER && (lesson.is_matmul || lesson.is_head);
   // The cast of a deferred input is recorded, and so joins the kernel that computes it.
-  if (lesson.action == Lesson::RUN && lesson.is_autocast)
-    cast_ahead(stack, count, [](const Tensor& x) { return bool(promise_of(x)); });
-  if (lesson.action == Lesson::DEFER && !(lesson.draws && in_function)) results = recording.defer();
-  if (results && in_function && lesson.action == Lesson::DEFER) scope->place->has_function = true;
-  if (!results && lesson.label) left = {scope->place, lesson.label};
+  if (lesson.is_autocast && (lesson.action == Lesson::RUN || is_cacheable)) {
+    auto is_chosen = [&](const Tensor& x) { return scope->is_selective ? !is_weight(x) : bool(promise_of(x)); };
+    cast_ahead(stack, count, is_chosen);
+  }
+  std::optional<Tensors> results;
+  int label = lesson.label;
+  if (lesson.action == Lesson::RETURN_INPUT) results = Tensors{recording.tensor(lesson.same)};
+  if (lesson.action == Lesson::DEFER) {
+    if (is_checkpointed && lesson.saves) {
+      left.checkpoint = scope->checkpoint;
+      left.slot = take_slot(scope->checkpoint);
+      may_defer &= bool(left.slot);
+    }
+    left.is_hidden_from_selective = scope->is_selective && !is_cacheable;
+    // A recomputation may run plain, and must then draw the same. Logits could outlive it.
+    bool must_be_pytorchs = lesson.draws ? scope->may_be_recomputed || in_function : lesson.is_head && is_checkpointed;
+    if (must_be_pytorchs) label = lesson.label_if_recomputed;
+    if (is_apart) label = lesson.label_if_apart;
+    if (may_defer && !must_be_pytorchs && !is_cacheable) results = recording.defer(left.slot);
+    if (results && in_function) scope->place->has_function = true;
+  }
+  if (!results && label && !is_off) {
+    left.place = scope->place;
+    left.label = label;
+  }
   if (!results) return lesson.action == Lesson::DEFER ? Lesson::RUN : lesson.action;
   torch::jit::drop(stack, count);
   push(lesson, *results, stack);
@@ -121,15 +161,6 @@ void make_way(const c10::OperatorHandle& op, const Operator* known, c10::ArrayRe
   }
 }
 
-// With no materializer, a raw write through a new view of a claimed storage would go unseen.
-void watch_aliases(c10::ArrayRef<IValue> results) {
-  Locked locked;
-  for (auto& result : results)
-    for_each_tensor(result, [](const Tensor& x) {
-      if (claims.count(storage_of(x))) Watched::set(x.unsafeGetTensorImpl(), true);
-    });
-}
-
 void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   Operator* known = Operator::of(op);
   Left left;
@@ -144,17 +175,51 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
   }
   int64_t bytes = left.label ? bytes_in(torch::jit::last(*stack, known->is_variable.size())) : 0;
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
-  Trusted trusted(known && known->is_trusted && !known->writes);  // a subclass may write to what it wraps
-  if (current_scope && current_scope->hides_from_profiler) at::RecordFunctionGuard(true), op.callBoxed(stack);
-  else op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, RECORDER), stack);
-  auto results = [&] { return torch::jit::last(*stack, op.schema().returns().size()); };
-  if (left.label) Locked(), left.place->count(left.label, 1, bytes + bytes_in(results()));
-  if (!HAS_MATERIALIZER && claimed_count) watch_aliases(results());
+  // A subclass may write to what it wraps, and a dispatch mode to anything.
+  Trusted trusted(known && known->is_trusted && !known->writes && !has_mode(ModeKind::UNKNOWN));
+  NamedSaves named;
+  if (left.slot) {
+    Tensors inputs;
+    for (auto& argument : torch::jit::last(*stack, known->is_variable.size())) {
+      for_each_tensor(argument, [&](const Tensor& x) { inputs.push_back(x); });
+    }
+    named.begin_call(left.checkpoint, left.slot, inputs);
+  }
+  std::optional<HiddenModes> unseen;
+  if (left.is_hidden_from_selective) unseen.emplace({ModeKind::SELECTIVE_CHECKPOINT});
+  if (current_scope && current_scope->hides_from_profiler) {
+    at::RecordFunctionGuard seen(true);
+    op.callBoxed(stack);
+  } else if (unseen) {
+    op.callBoxed(stack);  // since `keys` has those of the modes
+  } else {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, RECORDER), stack);
+  }
+  if (!left.label) return;
+  Locked locked;
+  left.place->count(left.label, 1, bytes + bytes_in(torch::jit::last(*stack, op.schema().returns().size())));
+}
+
+// For an op that needs its first tensor's storage to have no trap of ours, in any thread and at any time.
+void without_trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  Tensor x = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
+  auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  Locked locked;
+  c10::StorageImpl* storage = x.has_storage() ? storage_of(x) : nullptr;
+  if (op.operator_name().name == "aten::_lazy_clone") release_storage(storage);  // it sets its own
+  bool had_trap = has_our_trap(storage);
+  if (had_trap) clear_trap(storage);
+  auto restore = c10::make_scope_exit([&] { had_trap ? set_trap(storage) : void(); });
+  op.redispatchBoxed(below, stack);
 }
 
 void install_recorder() {
   auto* library = new torch::Library(torch::Library::IMPL, "_", RECORDER, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
+  auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  aten->impl("_lazy_clone", torch::CppFunction::makeFromBoxedFunction<&without_trap>());
+  // The allocator would not know a trapped pointer for its own, and would ignore the call.
+  if (!HAS_MATERIALIZER) aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&without_trap>());
 }
 
 }  // namespace

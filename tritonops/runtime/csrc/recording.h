@@ -103,15 +103,15 @@ class Recording {
         if (result.get() == promise->operand) return result;
     auto input = make_pooled<Operand>();
     input->tensor = tensor, input->edge = autograd::impl::gradient_edge(tensor);
-    // A fused function's caller can do nothing to its arguments until it returns.
+    // An optimiser's rule is captured, and must not copy the parameters that it is given.
     auto is_same = [&](const Tensor& other) { return storage_of(other) == storage_of(tensor); };
     bool is_argument = std::any_of(scope.arguments.begin(), scope.arguments.end(), is_same);
     bool is_unsafe = is_argument
                          ? !can_be_claimed(tensor)
                          : is_foreign(tensor) || (!scope.policy->is_greedy && is_shared_parameter(tensor));
+    bool is_worth_copying = lesson().is_head || tensor.nbytes() <= SMALL_BYTES || scope.policy->is_greedy;
     if (!is_unsafe) claim_input(graph, *input);
-    else if (!lesson().is_view && (lesson().is_head || tensor.nbytes() <= SMALL_BYTES))
-      input->tensor = copy_of(tensor);
+    else if (!lesson().is_view && is_worth_copying) input->tensor = copy_of(tensor);
     else runs_at_once = true;
     return input;
   }
@@ -249,7 +249,7 @@ class Recording {
   const Tensor& tensor(int n) const { return *signature.tensors[n]; }
 
   // Its results, or nothing if it must be made now.
-  std::optional<Tensors> defer() {
+  std::optional<Tensors> defer(Slot slot) {
     auto& tensors = signature.tensors;
     c10::Stream stream = current_stream(sized->results[0].device);
     if (scope.policy->is_greedy && !scope.graphs.empty() && sized->results[0].device.is_cpu())
@@ -285,6 +285,7 @@ class Recording {
                 "a function that makes over 4,000 calls cannot be fused: fuse its parts");
     auto call = std::make_unique<Call>(op, sized, scope.place, state);
     call->scalars = signature.scalars;
+    call->slot = slot;
     take_inputs(*call);
     make_node(*call);
     Tensors results = give_results(*graph->calls.emplace_back(std::move(call)));

@@ -15,7 +15,6 @@ void claim_input(const GraphPointer& graph, Operand& input) {
   input.claim = std::make_unique<Claim>(input.tensor);
   input.claim->reader = graph, input.claim->operand = &input;
   Watched::set(input.tensor.unsafeGetTensorImpl(), true);
-  if (!HAS_MATERIALIZER) Watched::set(base_of(input.tensor).unsafeGetTensorImpl(), true);
 }
 
 // The state that a call was recorded in, for a block.
@@ -49,6 +48,7 @@ class Run {
     const Tensor& promised = numbering.promised[result.number];
     result.tensor = promised.defined() ? promised : made;
     if (!promised.defined()) return;
+    has_stored_late |= result.maker->has_missed_barrier;
     bool is_as_promised = made.sizes() == promised.sizes() && made.dtype() == promised.dtype();
     TORCH_INTERNAL_ASSERT(is_as_promised, "tritonops: ", result.maker->op.operator_name(), " gave ",
                           made.dtype(), made.sizes(), ", where its fake kernel gave ", promised.dtype(),
@@ -89,6 +89,8 @@ class Run {
       if (auto [argument, item] = call.slots[n]; item < 0) stack[argument] = inputs[n];
       else stack[argument].toList().set(item, inputs[n]);
     for (int n : call.lesson().updates) before_write(inputs[n]);
+    NamedSaves named;
+    if (call.slot && graph.scope->checkpoint) named.begin_call(graph.scope->checkpoint, call.slot, inputs);
     call.bytes = bytes_in(stack), call.op.callBoxed(stack), call.bytes += bytes_in(stack);
     Tensors results;
     for (auto& returned : stack) for_each_tensor(returned, [&](auto& x) { results.push_back(x); });
@@ -174,9 +176,23 @@ class Run {
       scalars.push_back(numbering.scalars[n]), values.push_back(value_of(scalars.back()));
     for (int n : step.stored) values.push_back(value_of(*operand(n).layout));
     for (int n : step.results) operands.push_back(&operand(n));
-    auto backward = step.derivative
-                        ? make_pooled<Backward>(step.derivative, operands, step.inputs.size(), scalars)
-                        : nullptr;
+    NamedSaves named;
+    std::optional<HiddenSavingHooks> unnamed;
+    Held region;
+    if (step.derivative && graph.scope->checkpoint) {
+      std::vector<int> slots;
+      for (int n : step.calls) slots.push_back(graph.calls[n]->slot.number);
+      if (std::ranges::max(slots) < 0) {
+        unnamed.emplace();  // eager saves nothing for these calls
+      } else {
+        region = named.begin_region(graph.scope->checkpoint, step.derivative->python, slots);
+        if (!region) return false;
+      }
+    }
+    std::shared_ptr<Backward> backward;
+    if (step.derivative) {
+      backward = make_pooled<Backward>(step.derivative, operands, step.inputs.size(), scalars, region);
+    }
     for (int n : step.targets)
       if (n >= 0) before_write(operands[n]->tensor);
     auto made = step.kernels->run(values, step.targets);
@@ -230,6 +246,8 @@ class Run {
   }
 
  public:
+  bool has_stored_late = false;  // a result that a barrier should have covered
+
   explicit Run(Graph& own) : graph(own), numbering(own) {}
 
   void operator()(const Demand& demand, bool is_in_other_backward) {
@@ -259,6 +277,8 @@ class Run {
 // From now on it runs only if its own memory is asked for. A write to an input costs a copy instead.
 void linger(const GraphPointer& graph) {
   graph->lingers = true;
+  c10::OptionalStreamGuard on_stream;
+  if (current_stream(graph->stream.device()) != graph->stream) on_stream.reset_stream(graph->stream);
   for (auto& call : graph->calls)
     for (auto& input : call->inputs) {
       if (!input->tensor.defined() || (input->claim && !input->claim->operand)) continue;
@@ -284,16 +304,21 @@ void run(GraphPointer graph, Demand demand) {
   Scope& scope = *graph->scope;
   scope.is_whole = false;
   std::erase(scope.graphs, graph);
+  // An offloading hook waits for streams, with gradients off, and must not be entered again meanwhile.
+  bool may_be_in_hook = demand.is_for_barrier && !c10::GradMode::is_enabled() && !scope.checkpoint;
   Surroundings present;
   std::optional<at::ThreadLocalStateGuard> restored;
   if (present != scope.surroundings) restored.emplace(scope.state ? *scope.state : pristine_state());
   c10::InferenceMode inference(graph->is_inference);
   c10::AutoGradMode untracked(false);
   c10::impl::ExcludeDispatchKeyGuard unrecorded(c10::autocast_dispatch_keyset.add(RECORDER));
-  c10::Stream asking = current_stream(graph->stream.device());
   c10::OptionalStreamGuard on_stream;
-  if (asking != graph->stream) on_stream.reset_stream(graph->stream);
+  if (current_stream(graph->stream.device()) != graph->stream) on_stream.reset_stream(graph->stream);
+  HiddenModes unseen;
+  std::optional<HiddenSavingHooks> unhooked;
+  if (may_be_in_hook) unhooked.emplace();
   Trusted trusted;
+  bool has_stored_late = false;
   Flags stays;
   std::exception_ptr failure;
   graph->is_running = true, graph->has_news = false;
@@ -308,12 +333,11 @@ void run(GraphPointer graph, Demand demand) {
       failure = std::current_exception();
     }
     stays = own.unfinished();
+    has_stored_late = own.has_stored_late;
   }
   keep_only(graph, stays);
   if (failure) std::rethrow_exception(failure);
-  if (asking == graph->stream) return;
-  c10::Event done(asking.device_type());  // whatever the user has waited for came before these launches
-  done.record(graph->stream), done.block(asking);
+  if (has_stored_late) graph->stream.synchronize();  // since any stream may have been told that it is ready
 }
 
 // Those that calls have joined while they linger. A loss that waited for good would keep its head's input.

@@ -4,16 +4,6 @@
 
 namespace {
 
-bool is_being_traced() {
-  using c10::DispatchKey;
-  using Modes = c10::impl::TorchDispatchModeTLS;
-  constexpr c10::DispatchKeySet tracers({DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::Tracer,
-                                         DispatchKey::PreDispatch, DispatchKey::Functionalize});
-  using Mode = c10::impl::TorchDispatchModeKey;
-  return c10::impl::tls_local_dispatch_key_set().included_.has_any(tracers) || Modes::get_mode(Mode::FAKE) ||
-         Modes::get_mode(Mode::PROXY) || Modes::get_mode(Mode::FUNCTIONAL);
-}
-
 bool is_recording() { return current_scope && !c10::impl::tls_is_dispatch_key_excluded(RECORDER); }
 bool is_in_fused_function() { return is_recording() && current_scope->policy->is_greedy; }
 
@@ -25,13 +15,28 @@ bool can_join_scope() {
 
 bool can_join_function() { return is_in_fused_function() && can_join_scope(); }
 
-int traced_label;
-
 std::shared_ptr<Scope> new_scope(const Policy& policy) {
-  if (policy.device == at::kCUDA && !is_cuda_initialized)
-    is_cuda_initialized = python.is_cuda_initialized().cast<bool>();
+  if (policy.device == at::kCUDA && !is_cuda_initialized && python.is_cuda_initialized().cast<bool>()) {
+    BarrierTrace::install();
+    is_cuda_initialized = true;
+  }
   if (!policy.is_greedy && !current_scope && !with_news.empty()) run_news();
   return make_pooled<Scope>();
+}
+
+// Asks thread_state.py what the thread's state allows the scope.
+void judge_state(Scope& scope) {
+  auto& state = scope.surroundings;
+  scope.may_be_recomputed = scope.began_in_function || state.backward_pass >= 0 ||
+                            at::SavedTensorDefaultHooks::get_tls_state().stack.size() > 1;
+  if (state.is_ordinary()) return;
+  py::tuple verdict = python_state.judge(has_unknown_keys(), sees_barriers());
+  scope.refusal = verdict[0].cast<int>();
+  scope.checkpoint = hold(verdict[1]);
+  scope.may_be_recomputed |= bool(scope.checkpoint);
+  scope.is_selective = (scope.checkpoint || !scope.refusal) && has_mode(ModeKind::SELECTIVE_CHECKPOINT);
+  Locked locked;
+  scope.place->count(scope.refusal);
 }
 
 class OpenScope {
@@ -44,9 +49,11 @@ class OpenScope {
  public:
   const std::shared_ptr<Scope> scope;
 
-  explicit OpenScope(const std::shared_ptr<Place>& place) : scope(new_scope(*place->policy)) {
+  // With `in_any_state`, the caller answers for the thread's modes and hooks.
+  explicit OpenScope(const std::shared_ptr<Place>& place, bool in_any_state = false)
+      : scope(new_scope(*place->policy)) {
     scope->place = place, scope->policy = place->policy.get();
-    if ((scope->is_traced = is_being_traced())) Locked(), place->count(traced_label);
+    if (!in_any_state) judge_state(*scope);
     if (scope->surroundings.modes || scope->surroundings.saving_hook)
       scope->state = std::make_unique<at::ThreadLocalState>();
     // A profiler that records shapes reads each input's address, which would run every call alone.
@@ -63,6 +70,7 @@ class OpenScope {
   void run_all() {
     Locked locked;
     at::RecordFunctionGuard seen(scope->hides_from_profiler || at::isRecordFunctionEnabled());
+    if (scope->failure) std::rethrow_exception(std::exchange(scope->failure, nullptr));
     while (!scope->graphs.empty()) {
       GraphPointer graph = scope->graphs.front();
       scope->graphs.erase(scope->graphs.begin());
@@ -84,6 +92,8 @@ class OpenScope {
     scope->is_open = false;
     scope->graphs.clear(), scope->arguments.clear(), scope->state.reset();
     scope->surroundings.saving_hook = nullptr;
+    scope->checkpoint = nullptr;
+    scope->failure = nullptr;
   }
 
  private:
@@ -158,8 +168,8 @@ py::object call_function(const std::shared_ptr<Place>& place, PyObject* function
   c10::SmallVector<Tensor, 6> tensors;
   if (can_join_function() || is_dynamo_on() || !take_arguments(tensors, place->policy->device, args, kwargs))
     return call(function, args, kwargs);
+  tensors.clear();  // `swap_tensors` allows no other reference
   OpenScope own(place);
-  own.scope->arguments = std::move(tensors);
   py::object result = call(function, args, kwargs);
   return own.run_all(), result;
 }

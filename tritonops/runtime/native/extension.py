@@ -1,5 +1,6 @@
 """Our C++ module is built once, in the background, and kept in Triton's cache."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -19,6 +20,7 @@ import triton
 from ..forking import at_fork
 
 SOURCES = Path(__file__).parents[1] / "csrc"
+FLAGS = ["-std=c++20", "-O2", "-g0", "-w", "-DNDEBUG"]
 
 
 def cache_folder() -> Path:
@@ -32,6 +34,18 @@ def is_whole(library: Path) -> bool:
     """A library ends in its own checksum, since loading a damaged one can kill the process."""
     content = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def has_python_headers() -> bool:
+    return Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 class Extension:
@@ -48,9 +62,20 @@ class Extension:
     @functools.cached_property
     def library(self) -> Path:
         versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
-        sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
-        key = hashlib.sha256(sources + repr(versions).encode()).hexdigest()
-        return cache_folder() / f"tritonops-{key[:32]}" / "tritonops_native.so"
+        sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
+        prefix, name = f"tritonops-{_digest(sources, versions, FLAGS)}", "tritonops_native.so"
+        if (compiler := shutil.which(compiler_name())) is None:
+            # As in an image that was built with a compiler, and shipped without it.
+            built = sorted(cache_folder().glob(f"{prefix}-*/{name}"))
+            return built[0] if built else cache_folder() / prefix / name
+        version = subprocess.run([compiler, "--version"], capture_output=True).stdout
+        tools = _digest(os.path.realpath(compiler), version, has_python_headers())
+        return cache_folder() / f"{prefix}-{tools}" / name
+
+    def forget_failure(self) -> None:
+        """So that a build that failed in an earlier process is tried again."""
+        with contextlib.suppress(OSError):  # there is none, or the cache is read-only
+            self.library.with_suffix(".failed").unlink()
 
     def get(self, waits: bool = False) -> ModuleType | None:
         """The module, if it is ready. The first call starts its build."""
@@ -69,22 +94,34 @@ class Extension:
         if self._build is None:
             if is_whole(self.library):
                 return self._load()
-            if not shutil.which(compiler := os.environ.get("CXX", "c++")):
-                self.failure = f"no C++ compiler: {compiler} was not found"
+            if obstacle := self._obstacle():
+                self.failure = obstacle
                 return
             self._build = self._start_build()
         if (self._build.wait() if waits else self._build.poll()) is None:
             return
         if is_whole(self.library):
             return self._load()
-        self.failure = f"it did not build: see {self.library.with_suffix('.log')}"
+        self.failure = self._failed_build()
+
+    def _obstacle(self) -> str | None:
+        """Why no build is to be started."""
+        if not shutil.which(compiler_name()):
+            return f"{compiler_name()} was not found. Install a C++ compiler, such as g++"
+        if not has_python_headers():
+            return "Python.h was not found. Install Python's headers, such as python3-dev"
+        return self._failed_build() if self.library.with_suffix(".failed").exists() else None
+
+    def _failed_build(self) -> str:
+        log = self.library.with_suffix(".log")
+        return f"it did not build: see {log}. `python -m tritonops` tries again"
 
     def _start_build(self) -> subprocess.Popen[bytes]:
         self.library.parent.mkdir(parents=True, exist_ok=True)
         if self.library.exists() and not is_whole(self.library):
             self.library.unlink(missing_ok=True)
         script = Path(__file__).with_name("build.py")
-        command = [sys.executable, "-P", script, SOURCES / "module.cpp", self.library]
+        command = [sys.executable, "-P", script, SOURCES / "module.cpp", self.library, *FLAGS]
         with self.library.with_suffix(".log").open("a") as log:
             return subprocess.Popen(
                 [str(word) for word in command],

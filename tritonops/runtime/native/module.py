@@ -17,7 +17,6 @@ from ...compat.dispatcher import note_dispatch_modes
 from ...compat.jit import INTERPRETED
 from ...compat.tracers import dynamo_callback, set_eval_frame
 from ...ir.tensors import TensorSpec
-from ...report import label_of
 from .. import torch_state
 from ..device import device_type, drivers
 from ..loading import launch_hooks
@@ -25,12 +24,11 @@ from ..scalars import SCALAR_CLASSES
 from .extension import Extension
 
 _Result = TypeVar("_Result")
-TRACED = "it is being traced or transformed"
 
 
 def _prepare(module: ModuleType) -> None:
     needed = TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
-    module.prepare(SCALAR_CLASSES, label_of("forward", TRACED), needed)
+    module.prepare(SCALAR_CLASSES, needed)
     torch_state.is_in_fused_function = module.is_in_fused_function
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
     _on_change_of_knobs(lambda: module.set_hooks(launch_hooks()))
@@ -86,21 +84,19 @@ def recorder() -> ModuleType | None:
     """The module, for what cannot fuse without it. None if nothing can fuse here."""
     if INTERPRETED or device_type() is None:
         return None
+    if torch_state.is_paused():
+        return extension.module  # a checkpoint must still be told of the calls, if it is loaded
     if extension.get() is None and not extension.failure:
         message = "tritonops: building its C++ module, which takes a minute or two, and is kept"
         print(message, file=sys.stderr, flush=True)
     if (module := extension.get(waits=True)) is None:
-        _warn_once(extension.failure)
+        warn_of_running_plain(f"its C++ module is missing: {extension.failure}")
     return module
 
 
 @functools.cache
-def _warn_once(failure: str) -> None:
-    warnings.warn(
-        f"tritonops runs this as plain PyTorch, since its C++ module is missing: {failure}. "
-        "Install a C++ compiler and Python's headers, such as g++ and python3-dev",
-        stacklevel=4,
-    )
+def warn_of_running_plain(reason: str) -> None:
+    warnings.warn(f"tritonops runs this as plain PyTorch, since {reason}", stacklevel=4)
 
 
 def uninterrupted(function: Callable[[], _Result]) -> _Result:

@@ -1,0 +1,39 @@
+"""The inside of `torch.utils.checkpoint`, without `use_reentrant`."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+Pack = Callable[[Tensor], object]
+Unpack = Callable[[object], Tensor]
+_Pack = TypeVar("_Pack", bound=Pack)
+
+Frame = checkpoint._CheckpointFrame  # one call of `checkpoint`
+StopRecomputation = checkpoint._StopRecomputationError
+SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+
+
+def saving_hooks() -> tuple[Pack, Unpack] | None:
+    """The saved-tensor hooks that are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[return-value]
+
+
+def frame_of(pack: Pack) -> Frame | None:
+    """The checkpoint whose forward pass has this hook. None if it is not as we know it."""
+    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    captured = [cell.cell_contents for cell in getattr(pack, "__closure__", None) or ()]
+    frame = next((value for value in captured if isinstance(value, Frame)), None)
+    fields = "recompute_fn", "weak_holders", "early_stop"
+    return frame if all(hasattr(frame, name) for name in fields) else None
+
+
+def marked_like(pack: _Pack, checkpoints_pack: Pack) -> _Pack:
+    """From torch 2.14 on, a selective checkpoint looks past the hooks that have these marks."""
+    for name in ("_checkpoint_internal", "_user_hooks"):
+        if hasattr(checkpoints_pack, name):
+            setattr(pack, name, getattr(checkpoints_pack, name))
+    return pack

@@ -1,0 +1,1 @@
+"""The Python half of the recorder's invariants. See docs/recorder.md."""

@@ -1,0 +1,159 @@
+"""Checks, on a few CPU elements, that this PyTorch behaves as the recorder assumes.
+
+The recorder swaps a live tensor's vtable, sets traps on storages and rewires autograd's edges. A
+later PyTorch could compile all that and give stale values. Nothing here traces or compiles, and no
+backward pass runs, since after one the process could not fork.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ...compat.dispatcher import excluding_key
+from ...passes.tape import Kind
+from ...runtime.plan import Values
+from ...runtime.torch_state import RECORDER
+from ...sizes import SizeProgram
+from ..graphs import Calls
+from ..lessons import Action, Lesson, TracedCall, call_of
+from ..outcomes import Outcome, ResultKind
+from ..programs import Program, ProgramBuilder
+from ..tapes import Tapes
+from ..teacher import Teacher
+
+VALUES, NEGATED = [1.0, 2.0], [-1.0, -2.0]
+Probe = Callable[[], bool]
+
+# Each must compute a lazy tensor.
+_READS: dict[str, Callable[[Tensor], object]] = {
+    "data_ptr": Tensor.data_ptr,
+    "untyped_storage": Tensor.untyped_storage,
+    "data": lambda x: x.data,
+    "tolist": Tensor.tolist,
+    "an op": Tensor.clone,
+}
+# Each must run the deferred calls that read a tensor, though it is given another alias of it.
+_WRITES: dict[str, Callable[[Tensor], object]] = {
+    "data_ptr": Tensor.data_ptr,
+    "an op": Tensor.zero_,
+    "freeing the storage": lambda x: x.untyped_storage().resize_(0),
+}
+
+
+class _DefersNegation(Teacher):
+    """And has PyTorch make it when it is wanted."""
+
+    tapes = Tapes("probe", lambda scalar, graph: True)
+
+    def lesson(
+        self, name: str, overload: str, given: Values, state: Values, vocabularies: Sequence[int]
+    ) -> Lesson:
+        if name != "aten::neg":
+            return Lesson(Action.RUN, SizeProgram())
+        call = call_of(name, overload, given, state)
+        (x,) = call.specs
+        outcome = Outcome(
+            op=call.op,
+            entry=call.entry(is_traced=False),
+            kinds=(Kind.of(x),),
+            ranks=(1,),
+            results=(ResultKind(x.dtype, x.device, 1, x.requires_grad),),
+            returns=(-1,),
+            same=-1,
+            is_view=False,
+            creation=-1,
+            writes=False,
+            updates=(),
+            draws=False,
+            flows=(x.requires_grad,),
+            saves_input=(False,),
+            saves_result=(False,),
+            saves=False,
+        )
+        return TracedCall(call, vocabularies).taking(outcome, [len(VALUES), 1, 0])
+
+    def program_of(self, graph: Calls) -> Program:
+        builder = ProgramBuilder(graph, self.tapes)
+        builder.replay(builder.pending(builder.wanted))
+        return builder.finish()
+
+
+class _Probes:
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.place = module.Place(module.Policy(_DefersNegation(), False, "cpu"), False, [])
+
+    def __iter__(self) -> Iterator[tuple[str, Probe]]:
+        """Each with what we rely on."""
+        for name, read in _READS.items():
+            yield f"a lazy tensor is computed for {name}", functools.partial(self._sees_read, read)
+        for name, write in _WRITES.items():
+            probe = functools.partial(self._sees_write, write)
+            yield f"a storage reports {name}, through any alias", probe
+        yield "a tensor's autograd node can be replaced", self._replaces_a_node
+        yield "an autograd node's edges can be rewired", self._rewires_edges
+
+    def _deferring(self) -> AbstractContextManager[None]:
+        return self.module.Block(self.place, None, True)  # type: ignore[no-any-return]
+
+    def _sees_read(self, read: Callable[[Tensor], object]) -> bool:
+        x = _input()
+        with self._deferring():
+            y = x.neg()
+            was_lazy = self.module.is_pending(y)
+            read(y)
+            return was_lazy and not self.module.is_pending(y) and y.tolist() == NEGATED
+
+    def _sees_write(self, write: Callable[[Tensor], object]) -> bool:
+        x = _input()
+        alias = x.data
+        with self._deferring():
+            y = x.neg()
+            was_lazy = self.module.is_pending(y)
+            with excluding_key(RECORDER, True):  # as in a thread that does not record
+                write(alias)
+            return was_lazy and not self.module.is_pending(y) and y.tolist() == NEGATED
+
+    def _replaces_a_node(self) -> bool:
+        x = _input().requires_grad_()
+        with self._deferring():
+            y = x.neg()
+        return y.grad_fn is not None and _gradient_below(y.grad_fn) == NEGATED
+
+    def _rewires_edges(self) -> bool:
+        x = _input().requires_grad_()
+        with self._deferring():
+            y = x.neg()
+            node = y.grad_fn  # which must go on leading to `x`, now that we hold it
+        return node is not None and y.grad_fn is node and _gradient_below(node) == NEGATED
+
+
+def _input() -> Tensor:
+    return torch.tensor(VALUES, dtype=torch.float32, device="cpu")
+
+
+def _gradient_below(node: torch.autograd.graph.Node) -> list[float]:
+    """What a chain of nodes passes on to its leaf."""
+    gradient = _input()
+    while not hasattr(node, "variable"):
+        gradient = node(gradient)  # type: ignore[operator]
+        below = node.next_functions[0][0]
+        assert below is not None
+        node = below
+    return gradient.tolist()
+
+
+def broken_reliance(module: ModuleType) -> str | None:
+    """The first thing that we rely on, and that does not hold."""
+    for reliance, probe in _Probes(module):
+        try:
+            holds = module.in_pristine_state(probe)
+        except Exception as error:
+            return f"{reliance} ({type(error).__name__}: {error})"
+        if not holds:
+            return reliance
+    return None
