@@ -1,6 +1,5 @@
 """What PyTorch does only for device tensors. With no GPU, `test_stand_in.py` runs these."""
 
-import os
 import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 inside = pytest.mark.skipif(not cuda_stand_in.IS_ACTIVE, reason="looks inside the CUDA stand-in")
 if cuda_stand_in.IS_ACTIVE:
-    from tests.cuda_stand_in import aten, kernels
+    from tests.cuda_stand_in import kernels
 
 
 @each_kind
@@ -50,7 +49,6 @@ def test_every_launch_is_on_the_tensors_current_stream(kind, index):
     assert {*seen} == {(index, stream.cuda_stream)}
 
 
-@pytest.mark.skipif(cuda_stand_in.IS_ACTIVE, reason="the stand-in's streams never lag")
 def test_a_side_stream_orders_our_launch_after_pytorchs():
     x, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
     tritonops.add(x, 1)
@@ -175,7 +173,7 @@ def test_dropout_follows_the_devices_generator_and_a_graph_draws_on_the_device()
         found = op(x)
     masks = [(graph.replay(), found.cpu())[1] for _ in range(2)]
     assert ("randint", "cuda") in seen.calls
-    assert "CUDA_STAND_IN" in os.environ or not masks[0].equal(masks[1])  # it replays no ATen op
+    assert not masks[0].equal(masks[1])
 
 
 def test_transfers_each_way_under_the_switch():
@@ -192,7 +190,7 @@ def test_transfers_each_way_under_the_switch():
 @inside
 def test_other_threads_run_while_the_switch_waits_for_a_transfer():
     x, is_busy, waiting = rand(8), kernels.counter("is_busy"), kernels.counter("waiting")
-    with aten.own_copies(), tritonops.enabled(), ThreadPoolExecutor(1) as pool:
+    with tritonops.enabled(), ThreadPoolExecutor(1) as pool:
         is_busy.value = 1
         transfer = pool.submit(x.cpu)
         while not waiting.value and not transfer.done():
@@ -220,8 +218,9 @@ def test_the_stand_in_faults_on_a_pointer_that_is_not_the_devices(place):
 
     own, foreign = rand(1), torch.zeros(1, device=place)
     through_table[(1,)](torch.tensor([own.data_ptr()], device="cuda"))
+    through_table[(1,)](torch.tensor([foreign.data_ptr()], device="cuda"))
     with pytest.raises(RuntimeError, match="illegal memory access"):
-        through_table[(1,)](torch.tensor([foreign.data_ptr()], device="cuda"))
+        torch.cuda.synchronize()
     with pytest.raises(ValueError, match="cpu tensor"):
         through_table[(1,)](torch.tensor([own.data_ptr()]))
     assert (own.item(), foreign.item()) == (1, 0)
@@ -380,7 +379,9 @@ def test_a_deferred_call_runs_on_the_stream_that_it_was_made_on():
     x, first, second = rand(8), torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(first), kernels.watched() as seen, tritonops.fusing():
         y = x.sin() * 2
+        second.wait_stream(first)
         with torch.cuda.stream(second):
             z = y + 1
     assert {*seen} == {(0, first.cuda_stream)}
+    torch.cuda.synchronize()
     assert_same(z, x.cpu().sin() * 2 + 1, exact=False)

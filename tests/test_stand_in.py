@@ -13,11 +13,12 @@ pytestmark = [
     pytest.mark.nvidia,
     pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch"),
 ]
+FILES = ["test_cuda.py", "test_stand_in_races.py"]
 
 
-def test_the_cuda_path():
-    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_cuda.py"]
-    summary = run_python(
-        *command, TEST_TIMEOUT="240", TRITONOPS_ROUTER="native", **environment()
-    ).splitlines()[-1]
-    assert re.match(r"\d+ passed, 1 skipped", summary)
+@pytest.mark.parametrize("file", FILES)
+def test_on_the_stand_in(file):
+    command = ["-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", ROOT / "tests" / file]
+    output = run_python(*command, TEST_TIMEOUT="240", TRITONOPS_ROUTER="native", **environment())
+    summary = output.splitlines()[-1]
+    assert re.match(r"\d+ passed(, \d+ warnings?)? in ", summary), output  # and nothing skipped

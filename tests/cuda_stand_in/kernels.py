@@ -1,4 +1,4 @@
-"""What Triton's own launcher hands to CUDA runs on the simulator, with that device's memory."""
+"""Prepare each kernel that Triton loads, so that csrc/kernels.cpp can run it on the simulator."""
 
 import contextlib
 import ctypes
@@ -6,16 +6,14 @@ import functools
 import json
 import os
 import re
-import traceback
-from ctypes import POINTER, c_int, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
 
-ILLEGAL_ADDRESS = 700
 cuda = ctypes.CDLL(os.environ["CUDA_STAND_IN"])
-_loaded, _watchers = {}, []
+_watchers = []
 
 
 class Seen(NamedTuple):
@@ -23,53 +21,100 @@ class Seen(NamedTuple):
     stream: int
 
 
+@ctypes.CFUNCTYPE(None, c_int, c_void_p)
+def _on_launch(device, stream):
+    for seen in _watchers:
+        seen.append(Seen(device, stream or 0))
+
+
 @contextlib.contextmanager
 def watched():
-    """Where each kernel of a block ran."""
+    """Where each of Triton's kernels in a block was launched."""
+    callback = c_void_p.in_dll(cuda, "on_launch")
     _watchers.append(seen := [])
+    callback.value = _address(_on_launch)
     try:
         yield seen
     finally:
         _watchers.pop()
+        if not _watchers:
+            callback.value = None
 
 
 def counter(name):
-    """One of cuda.cpp's: `is_busy`, `waiting` or `synchronisations`."""
+    """One of csrc/streams.cpp's: `is_busy`, `waiting` or `synchronisations`."""
     return c_int.in_dll(cuda, name)
 
 
-def _on_load(module, function, name, files, hash):
-    text = {Path(path).suffix: Path(path) for path in files.values()}
-    ptx, metadata = text[".ptx"].read_text(), json.loads(text[".json"].read_text())
-    parameters = re.search(r"\.entry[^(]*\((.*?)\)", ptx, re.DOTALL)[1]
-    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.\D(\d+)", parameters)]
-    cuda.set_parameters(c_void_p(function), (c_int * len(sizes))(*sizes), len(sizes))
-    _loaded[function] = (name, ptx, 32 * metadata["num_warps"], metadata["shared"]), len(sizes)
+class Simulated(ctypes.Structure):
+    """The same as `Simulated` in csrc/kernels.cpp."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("map_memory", c_void_p),
+        ("run_grid", c_void_p),
+        ("request", c_char_p),
+        ("request_size", c_size_t),
+        ("arguments_offset", c_size_t),
+        ("grid_offset", c_size_t),
+        ("error_offset", c_size_t),
+        ("tables", POINTER(c_uint64 * 2)),
+        ("table_count", c_size_t),
+        ("parameter_sizes", POINTER(c_size_t)),
+        ("parameter_count", c_size_t),
+        ("threads", c_size_t),
+    )
+
+
+def _address(function):
+    return ctypes.cast(function, c_void_p).value
+
+
+# The list, and not the cache, keeps them alive: two threads may prepare one kernel at once.
+_prepared = []
 
 
 @functools.cache
-def _program(name, ptx, threads, shared):
+def _simulated(name, ptx, threads, shared):
     from tritonops.simulator import machine, translate
 
-    return machine.Program(name, translate.code_of(ptx), threads, shared)
+    code = translate.code_of(ptx)
+    request = machine.Request(
+        kernel=_address(code.library.simulated_kernel),
+        threads=threads,
+        warp=32,
+        shared=shared,
+        sites=code.sites,
+        synchronizes=code.synchronizes,
+        find_more_memory=ctypes.cast(cuda.find_no_more_memory, machine.Callback),
+    )
+    parameters = re.search(r"\.entry[^(]*\((.*?)\)", ptx, re.DOTALL)[1]
+    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.\D(\d+)", parameters)]
+    simulated = Simulated(
+        name=name.encode(),
+        map_memory=_address(machine.machine().map_memory),
+        run_grid=_address(machine.machine().run_grid),
+        request=bytes(request),
+        request_size=ctypes.sizeof(request),
+        arguments_offset=machine.Request.arguments.offset,
+        grid_offset=machine.Request.grid.offset,
+        error_offset=machine.Request.error.offset,
+        tables=(c_uint64 * 2 * len(code.tables))(*code.tables),
+        table_count=len(code.tables),
+        parameter_sizes=(c_size_t * len(sizes))(*sizes),
+        parameter_count=len(sizes),
+        threads=threads,
+    )
+    _prepared.append((simulated, code))
+    return simulated
 
 
-@ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_uint), c_void_p, c_int, c_void_p)
-def _run(function, shape, arguments, device, stream):
-    for seen in _watchers:
-        seen.append(Seen(device, stream or 0))
-    try:
-        description, count = _loaded[function]
-        program, memory = _program(*description), (ctypes.c_uint64 * 2 * 4096)()
-        assert shape[3] == program.threads
-        memory = memory[: cuda.list_allocations(device, memory, len(memory))]
-        program.run((*shape[:3],), ctypes.string_at(arguments, 8 * count), memory)
-    except Exception:
-        traceback.print_exc()
-        return ILLEGAL_ADDRESS
-    return 0
+def _on_load(module, function, name, files, hash):
+    paths = {Path(path).suffix: Path(path) for path in files.values()}
+    ptx, metadata = paths[".ptx"].read_text(), json.loads(paths[".json"].read_text())
+    simulated = _simulated(name, ptx, 32 * metadata["num_warps"], metadata["shared"])
+    cuda.set_simulated(c_void_p(function), ctypes.byref(simulated))
 
 
 def install():
-    c_void_p.in_dll(cuda, "run_kernel").value = ctypes.cast(_run, c_void_p).value
     triton.knobs.runtime.kernel_load_end_hook.add(_on_load)
