@@ -1,6 +1,6 @@
 """The CUDA stand-in shows the races that a GPU could have, and refuses what CUDA refuses.
 
-Each racing program takes `is_right`. Without it, one line is left out, and some seed must show that.
+Each racing program takes `is_right`. If it is false a line is left out, which some seed must show.
 """
 
 import contextlib
