@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tritonops
 from tests.support import (
@@ -182,15 +183,103 @@ def test_a_diagonal_off_the_main_one(offset):
         assert_same(tritonops.batch_diag(x, offset), x.diagonal(offset, -2, -1))
 
 
-def test_values_are_cast_to_the_matrix():
+def test_a_fill_casts_values_to_the_matrix():
     counts, x = rand(4, 4, dtype=torch.int32), rand(4, 4, dtype=torch.float64)
-    with launches(5):
+    with launches(3):
         assert tritonops.diag_fill(counts, 2.7).diagonal().tolist() == [2] * 4
-        assert_same(tritonops.diag_add(counts, x[0] * 9), added(counts, (x[0] * 9).int()))
-        assert_same(tritonops.diag_add_(counts.clone(), 2.7), added(counts, 2))
         assert_same(tritonops.diag_fill(x, 1 / 3), filled(x, torch.tensor(1 / 3, dtype=x.dtype)))
         assert_same(tritonops.diag_fill(x, torch.tensor(5)), filled(x, 5))  # a CPU scalar
-    assert_same(references.diag_add(counts, 2.7, 0), added(counts, 2))
+
+
+# A matrix's dtype, and its values: a number, or a tensor's dtype and shape.
+SUMS = {
+    "a fraction to integers": (torch.int32, 0.5),
+    "a count to bools": (torch.bool, 2),
+    "a bool to bools": (torch.bool, True),
+    "a complex number to floats": (torch.float32, 1 + 2j),
+    "a number that wraps": (torch.int8, 300),
+    "floats to integers": (torch.int64, (torch.float16, (4,))),
+    "a 0-dim float to integers": (torch.int16, (torch.float64, ())),
+    "a 0-dim float to narrower floats": (torch.float32, (torch.float64, ())),
+    "wider floats": (torch.float32, (torch.float64, (2, 4))),
+    "signed to unsigned": (torch.uint8, (torch.int8, (4,))),
+    "complex to floats": (torch.float64, (torch.complex64, (4,))),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_sums_promote_as_add_does(name):
+    dtype, values = SUMS[name]
+    x = rand(2, 5, 4, dtype=dtype).mT
+    if isinstance(values, tuple):
+        values = rand(*values[1], dtype=values[0])
+    promoted = torch.result_type(x, values)
+    expected = added(x.to(promoted), values, 1)
+    with launches(1 + (promoted != dtype)):
+        assert_same(tritonops.diag_add(x, values, 1), expected, strides=True)
+    assert_same(references.diag_add(x, values, 1), expected, strides=True)
+    assert_same(tritonops.diag_add(x, 0.5, 9), x.to(torch.result_type(x, 0.5)))  # no such diagonal
+
+    ours, defined = x.clone(), x.clone()
+    if torch.can_cast(promoted, dtype):
+        with launches(1):
+            assert_same(tritonops.diag_add_(ours, values, 1), added(x, values, 1))
+        assert_same(references.diag_add_(defined, values, 1), added(x, values, 1))
+        return
+    for add_, matrix in [(tritonops.diag_add_, ours), (references.diag_add_, defined)]:
+        with pytest.raises(RuntimeError, match="can't be cast"):
+            add_(matrix, values, 1)
+        assert_same(matrix, x)
+
+
+def test_one_matrix_takes_each_kind_of_number_in_turn():
+    x = rand(3, 3, dtype=torch.bool)
+    for number in [True, 1, 1.0, 1 + 0j] * 3:  # equal, so a cache could confuse them
+        with launches():
+            assert tritonops.diag_add(x, number).dtype == torch.result_type(x, number)
+
+
+@pytest.mark.parametrize("add", [tritonops.diag_add, references.diag_add])
+def test_float8_ranks_between_integers_and_other_floats(add):
+    small, wide = rand(4, 4, dtype=torch.float8_e5m2), rand(4, 4)
+    counts = rand(4, 4, dtype=torch.int8).sign()
+    pairs = [(small, wide, wide.dtype), (wide, small, wide.dtype), (counts, small, small.dtype)]
+    for x, other, dtype in pairs:
+        assert_same(add(x, other[0], 0), added(x.float(), other[0].float()).to(dtype))
+    assert_same(add(small, 0.5, 0), added(small.float(), 0.5).to(small.dtype))
+    for add_ in (tritonops.diag_add_, references.diag_add_):
+        with pytest.raises(RuntimeError, match="can't be cast"):
+            add_(counts, small[0], 0)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.int32, torch.float32),
+        (torch.float32, torch.float64),
+        (torch.float64, torch.float32),
+        (torch.float32, torch.complex64),
+    ],
+)
+def test_derivatives_of_a_promoted_sum(dtypes):
+    def derivatives(add, n):
+        def with_input(input):
+            return add(*args[:n], input, *args[n + 1 :])
+
+        leaf = args[n].clone().requires_grad_()
+        result = with_input(leaf)
+        with forward_ad.dual_level():
+            dual = with_input(forward_ad.make_dual(args[n], 2 * args[n]))
+            tangent = forward_ad.unpack_dual(dual).tangent
+        return *torch.autograd.grad(result, leaf, result), tangent.to(result.dtype), tangent.dtype
+
+    args = [rand(3, 3, dtype=dtypes[0]), rand(3, dtype=dtypes[1])]
+    for n in range(not args[0].is_floating_point(), 2):
+        with launches():
+            *found, dtype = derivatives(tritonops.diag_add, n)
+        *expected, _ = derivatives(lambda x, values: x + values.diag_embed(), n)
+        torch.testing.assert_close(found, expected)
+        assert dtype == torch.result_type(*args)
 
 
 @pytest.mark.parametrize("offset", [2**63 - 1, -(2**63), 2**31, -(2**32)])

@@ -1,11 +1,14 @@
 """The diagonal ops that PyTorch lacks. Matrices are the last two dimensions; the rest is batch."""
 
-import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ...dispatch.builtin import BuiltinOp, builtin
+from ...dispatch.gradients import Derivative
+from ...dispatch.op import Op
+from ...ir.tensors import TensorSpec
 from ...refusals import require
 from ...runtime.plan import Values
 from . import planners, references
@@ -29,13 +32,16 @@ def diag_fill_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
 
 @builtin
 def diag_add(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
-    """A copy of `x` with `values`, as for `diag_fill`, added to its diagonal `offset`."""
+    """A copy of `x` with `values`, as for `diag_fill`, added to its diagonal `offset`.
+
+    The result has the dtype that `torch.add(x, values)` would have.
+    """
     return _DIAG_ADD((x, values), (integer("diag_add", "offset", offset),))
 
 
 @builtin
 def diag_add_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
-    """`diag_add` in place. It touches only the diagonal."""
+    """`diag_add` in place, on the diagonal alone. As `add_`, it refuses a sum of a higher kind."""
     return _DIAG_ADD_((x, values), (integer("diag_add_", "offset", offset),))
 
 
@@ -77,8 +83,26 @@ def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -
     return of_x, batch_diag(grad, offset) if needs[1] else None
 
 
-def _add_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
-    return grad if needs[0] else None, batch_diag(grad, offset) if needs[1] else None
+class _AddDerivative(Derivative):
+    """The dtype of the result, and so of its tangent, depends on both values."""
+
+    saves_inputs = False
+
+    def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Values:
+        grad = grads[0]
+        found = {n: batch_diag(grad, *options) if n else grad for n in wanted}
+        return tuple(x if values[n].dtype.is_complex else x.real for n, x in found.items())
+
+    def jvp(self, op: Op, values: Values, options: Values, tangents: Values) -> Tensor:
+        pairs = zip(values, tangents, strict=True)
+        return _DIAG_ADD(tuple(_zero_like(x) if t is None else t for x, t in pairs), options)
+
+
+def _zero_like(value: TensorSpec | complex) -> Tensor | complex:
+    """A zero that promotes as `value` does."""
+    if isinstance(value, TensorSpec):
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    return type(value)(0)
 
 
 def _fill_band_adjoint(grad: Tensor, needs: Sequence[bool], _: object, *counts: int) -> Values:
@@ -104,12 +128,11 @@ _EMBED = BuiltinOp(
     _embedded,
     lambda grad, _, __, shape, offset: (batch_diag(grad, offset),),
 )
-_fill, _add = (functools.partial(planners.update, adds=adds) for adds in (False, True))
-_fill_, _add_ = (functools.partial(planners.update_in_place, adds=adds) for adds in (False, True))
-_DIAG_FILL = BuiltinOp("diag_fill", _fill, references.diag_fill, _fill_adjoint)
-_DIAG_ADD = BuiltinOp("diag_add", _add, references.diag_add, _add_adjoint)
-_DIAG_FILL_ = BuiltinOp("diag_fill_", _fill_, references.diag_fill_)
-_DIAG_ADD_ = BuiltinOp("diag_add_", _add_, references.diag_add_)
+_DIAG_FILL = BuiltinOp("diag_fill", planners.diag_fill, references.diag_fill, _fill_adjoint)
+_DIAG_ADD = BuiltinOp("diag_add", planners.diag_add, references.diag_add)
+_DIAG_ADD.derivative = _AddDerivative()
+_DIAG_FILL_ = BuiltinOp("diag_fill_", planners.diag_fill_, references.diag_fill_)
+_DIAG_ADD_ = BuiltinOp("diag_add_", planners.diag_add_, references.diag_add_)
 _DIAG_FILL_BAND = BuiltinOp(
     "diag_fill_band", planners.diag_fill_band, references.diag_fill_band, _fill_band_adjoint
 )

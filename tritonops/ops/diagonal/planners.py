@@ -12,15 +12,15 @@ import torch
 
 from ...codegen.scalars import plus
 from ...ir.operations import Arithmetic
-from ...ir.promotion import category
+from ...ir.promotion import category, common_dtype, require_castable
 from ...ir.scalar_function import ScalarFunction
 from ...ir.tensors import Scalar, View
 from ...ir.tiles import Stream
 from ...refusals import require
 from ...runtime.plan import Plan
 from ...runtime.scalars import as_scalar
-from ...schedule.builder import PlanBuilder
-from ...schedule.pointwise import Output, copy_calls, pointwise_calls, require_fits, warn_if_lossy
+from ...schedule.builder import KernelCall, PlanBuilder
+from ...schedule.pointwise import Output, copy_calls, pointwise_calls, require_fits
 from ...strides import contiguous_strides, has_self_overlap, is_dense, result_strides
 from . import checks
 from .passes import Cycle, band_calls, diagonal_of, set_diagonal_calls, sum_calls
@@ -70,24 +70,56 @@ def _values(builder: PlanBuilder, diagonal: View) -> View | Scalar:
     return values
 
 
-def update(builder: PlanBuilder, offset: int, adds: bool) -> Plan:
+def _addend(builder: PlanBuilder, diagonal: View) -> tuple[View | Scalar, torch.dtype]:
+    """The call's second value, and the dtype that `add` gives its sum with `diagonal`."""
+    values = builder.operand(1, "values")
+    dtype = common_dtype([diagonal, values], "default")
+    return values.expand(diagonal.shape) if isinstance(values, View) else values, dtype
+
+
+def _add_calls(
+    builder: PlanBuilder, diagonal: View, values: View | Scalar, dtype: torch.dtype
+) -> list[KernelCall]:
+    """Add to `diagonal` in place, computing in `dtype`."""
+    arithmetic = Arithmetic(dtype, rounds="nothing", counts_bools=True)
+    output = Output(diagonal, diagonal.dtype)
+    return pointwise_calls(builder, PLUS, [diagonal, values], [output], arithmetic)
+
+
+def diag_fill(builder: PlanBuilder, offset: int) -> Plan:
     checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
     x = builder.tensor(0, "x")
     values, out = _values(builder, diagonal_of(x, offset)), _like_clone(builder, x)
-    return builder.plan(set_diagonal_calls(builder, out, x, values, offset, adds=adds), out)
+    return builder.plan(set_diagonal_calls(builder, out, x, values, offset), out)
 
 
-def update_in_place(builder: PlanBuilder, offset: int, adds: bool) -> Plan:
+def diag_fill_(builder: PlanBuilder, offset: int) -> Plan:
     checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
     x = builder.destination(0, "x")
     diagonal = diagonal_of(x, offset)
-    values = _values(builder, diagonal)
-    if not adds:
-        return builder.plan(copy_calls(builder, diagonal, values), x)
-    warn_if_lossy(builder.name, values.dtype, x.dtype)
-    arithmetic = Arithmetic(x.dtype, rounds="nothing", counts_bools=True)
-    output = Output(diagonal, x.dtype)
-    return builder.plan(pointwise_calls(builder, PLUS, [diagonal, values], [output], arithmetic), x)
+    return builder.plan(copy_calls(builder, diagonal, _values(builder, diagonal)), x)
+
+
+def diag_add(builder: PlanBuilder, offset: int) -> Plan:
+    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    x = builder.tensor(0, "x")
+    values, dtype = _addend(builder, diagonal_of(x, offset))
+    out = _like_clone(builder, replace(x, dtype=dtype))
+    if dtype == x.dtype:
+        return builder.plan(set_diagonal_calls(builder, out, x, values, offset, adds=True), out)
+    # `SetDiagonal` moves a matrix's bits, and so cannot cast it.
+    calls = copy_calls(builder, out, x)
+    calls += _add_calls(builder, diagonal_of(out, offset), values, dtype)
+    return builder.plan(calls, out)
+
+
+def diag_add_(builder: PlanBuilder, offset: int) -> Plan:
+    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    x = builder.destination(0, "x")
+    diagonal = diagonal_of(x, offset)
+    values, dtype = _addend(builder, diagonal)
+    require_castable(builder.name, dtype, x.dtype)
+    return builder.plan(_add_calls(builder, diagonal, values, dtype), x)
 
 
 def diag_fill_band(builder: PlanBuilder, num_lower: int, num_upper: int) -> Plan:

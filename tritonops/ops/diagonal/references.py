@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.promotion import category
+from ...ir.promotion import common_dtype, require_castable
+from ...ir.tensors import View
 from ...runtime.scalars import as_scalar
 from . import checks
 
@@ -33,23 +34,20 @@ def _cast(values: Any, x: Tensor) -> Tensor:
     return torch.full((), _plain(values), dtype=x.dtype, device=x.device)
 
 
-def _addend(values: Any, x: Tensor) -> Any:
-    """Values keep their precision for a sum, unless they would change its kind of dtype."""
-    if isinstance(values, Tensor):
-        return values if category(values.dtype) <= category(x.dtype) else _cast(values, x)
-    return (
-        _plain(values)
-        if x.is_floating_point() and not isinstance(values, complex)
-        else _cast(values, x)
-    )
+def _is_float8(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype.itemsize == 1
 
 
-def _sum(diagonal: Tensor, addend: Any) -> Tensor:
-    if diagonal.is_floating_point() and diagonal.dtype.itemsize == 1:  # PyTorch cannot add float8
-        return (diagonal.float() + (addend.float() if isinstance(addend, Tensor) else addend)).to(
-            diagonal.dtype
-        )
-    return (diagonal + addend).to(diagonal.dtype)  # type: ignore[no-any-return]
+def _sum(diagonal: Tensor, values: Any) -> Tensor:
+    """`diagonal + values`, for float8 too, which PyTorch can neither add nor promote."""
+    if not _is_float8(diagonal) and not _is_float8(values):
+        return diagonal + values  # type: ignore[no-any-return]
+    wide = [x.float() if _is_float8(x) else x for x in (diagonal, values)]
+    total: Tensor = wide[0] + wide[1]
+    if not isinstance(values, Tensor):
+        return total if total.is_complex() else total.to(diagonal.dtype)
+    operands = [View(0, x.dtype, x.shape, x.stride()) for x in (diagonal, values)]
+    return total.to(common_dtype(operands, "default"))
 
 
 def _with_diagonal(x: Tensor, diagonal: Tensor, offset: int) -> Tensor:
@@ -74,14 +72,17 @@ def diag_fill_(x: Tensor, values: Any, offset: int) -> Tensor:
 
 def diag_add(x: Tensor, values: Any, offset: int) -> Tensor:
     checks.diagonal_update("diag_add", x, values, offset)
-    return _with_diagonal(x, _sum(_diagonal(x, offset), _addend(values, x)), offset)
+    total = _sum(_diagonal(x, offset), _plain(values))
+    return _with_diagonal(x.to(total.dtype), total, offset)
 
 
 def diag_add_(x: Tensor, values: Any, offset: int) -> Tensor:
     checks.diagonal_update("diag_add_", x, values, offset)
-    diagonal, addend = _diagonal(x, offset), _addend(values, x)
-    if x.is_floating_point() and x.dtype.itemsize == 1:
-        diagonal.copy_(_sum(diagonal, addend))
+    diagonal, addend = _diagonal(x, offset), _plain(values)
+    if _is_float8(x) or _is_float8(addend):
+        total = _sum(diagonal, addend)
+        require_castable("diag_add_", total.dtype, x.dtype)
+        diagonal.copy_(total)
     else:
         diagonal.add_(addend)
     return x
