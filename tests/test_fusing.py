@@ -25,6 +25,35 @@ def test_a_block_fuses_and_reports():
         F.silu(x) * y
 
 
+def test_a_recurrence_over_rows_saves_its_products():
+    a, b, h = leaves((128, 64), (128, 64), (64,), dtype=torch.float32)
+    with launches(128), tritonops.fusing() as report:
+        for i in range(128):
+            h = a[i] * h + b[i]
+            (h @ h).item()
+    assert report.bytes_saved == 128 * 2 * h.nbytes  # each product's store and load
+
+
+# Of an 8 x 16 matrix, and the elements that fusing saves.
+VIEWED = {
+    "a slice": (lambda x: x[:2].sin() * 2, 2 * 32),
+    "a slice, read twice": (lambda x: (part := x[:2]).sin() * part, 3 * 32),
+    "both halves": (lambda x: x[:4].sin() * x[4:], 2 * 64),
+    "the whole and a row": (lambda x: x.sin() * x[0], 2 * 128 + 16),
+    "a broadcast row": (lambda x: x[0].expand(8, 16).sin() * 2, 2 * 128),
+}
+
+
+@pytest.mark.parametrize("name", VIEWED)
+def test_a_view_counts_for_the_bytes_that_it_covers(name):
+    function, elements = VIEWED[name]
+    (x,) = leaves((8, 16))
+    with launches(1), tritonops.fusing() as report:
+        y = function(x)
+    torch.testing.assert_close(y, function(x))
+    assert report.bytes_saved == elements * x.itemsize
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_an_average_of_weights_is_one_launch_in_place(mode):
     with mode():

@@ -153,10 +153,19 @@ class ProgramBuilder:
         matmuls = [graph[n] for n in calls if graph[n].outcome.is_matmul]
         fused = [graph[n] for n in calls if not graph[n].outcome.is_matmul]
         made = {x for call in fused for x in call.results}
-        read = {graph.behind_views(x, self.done) for call in fused for x in call.inputs} - made
+        read = {x for call in fused for x in call.inputs if graph.behind_views(x) not in made}
         written = {*stored, *(graph.behind_views(x) for call in matmuls for x in call.inputs)}
         apart = [x for call in fused for x in (*call.inputs, *call.results)]
-        return self.bytes_of(apart) - self.bytes_of([*read, *written & made])
+        return self.bytes_of(apart) - self._bytes_read(read) - self.bytes_of(written & made)
+
+    def _bytes_read(self, operands: Iterable[int]) -> int:
+        """Views count for their own elements, and together for no more than their base."""
+        views_of: dict[int, list[int]] = {}
+        for x in operands:
+            views_of.setdefault(self.graph.behind_views(x), []).append(x)
+        return sum(
+            min(self.bytes_of([base]), self.bytes_of(views)) for base, views in views_of.items()
+        )
 
     def bytes_of(self, operands: Iterable[int]) -> int:
         return sum(self.graph.guarded[x].distinct_bytes for x in operands)
