@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.support import (
     rand,
 )
 from tritonops import fused, simulator
+from tritonops.fused.sums import add_matmul
 
 bf16, f64 = torch.bfloat16, torch.float64
 ANY = {"forward": None, "backward": None}
@@ -403,3 +405,44 @@ def test_a_narrow_weights_gradient_is_made_over_its_own_sum(reduction):
     x, weight = leaves((64, 256), (2048, 256), dtype=bf16)  # which are too large to be computed
     with simulator.dry(), Hollow().as_on_a_gpu():
         assert peak_bytes(ours) < 2.3 * weight.nbytes
+
+
+def add_matmul_when_cuda_raises(error):
+    """The sum that it leaves, and the right one."""
+    total, a, b = torch.ones(3, 5), torch.randn(3, 4, dtype=bf16), torch.randn(4, 5, dtype=bf16)
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(torch, "addmm", side_effect=error) as addmm,
+    ):
+        add_matmul(total, a, b, beta=1)
+    addmm.assert_called_once()
+    return total, 1 + a.float() @ b.float()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "gemm input type at::BFloat16 and output type float is only supported for CUDA devices "
+        "with compute capability 8.0 or higher",
+        "gemm input type at::Half and output type float is not supported with "
+        "allowFP16AccumulationCuBLAS",
+        "gemm input type at::BFloat16 and output type float is not supported for ROCm",
+        "Tunable GEMM is not supported for float output with reduced float input",
+        "float output with half input is not enabled for ROCm",
+    ],
+)
+def test_a_refused_wide_matmul_is_done_in_float32(message):
+    torch.testing.assert_close(*add_matmul_when_cuda_raises(RuntimeError(message)))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"),
+    ],
+)
+def test_any_other_error_of_a_wide_matmul_propagates(error):
+    with pytest.raises(type(error)) as raised:
+        add_matmul_when_cuda_raises(error)
+    assert raised.value is error

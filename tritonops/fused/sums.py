@@ -1,11 +1,19 @@
 """A weight's gradient, summed over chunks in float32 however narrow the weight is."""
 
-import contextlib
+import re
 
 import torch
 from torch import Tensor
 
 from ..frontend.fuse import fuse
+
+# PyTorch's refusals of a 16-bit matmul with a float32 result, each raised before any write: for
+# bfloat16 before sm_80, with float16 accumulation or TunableOp on, and by some ROCm back ends.
+_NO_WIDE_RESULT = re.compile(
+    r"gemm input type at::\w+ and output type float is (not|only) supported"
+    r"|Tunable GEMM is not supported for float output"
+    r"|float output with half input is not enabled"
+)
 
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
@@ -13,12 +21,13 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=beta)
         return
-    if total.is_cuda:
-        # Refused, before any write, for bfloat16 before sm_80, with float16 accumulation on, and
-        # by ROCm's CK back end.
-        with contextlib.suppress(RuntimeError):
+    if total.is_cuda and total.dtype == torch.float32 and a.dtype == b.dtype:
+        try:
             torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
             return
+        except RuntimeError as error:
+            if not _NO_WIDE_RESULT.search(str(error)):
+                raise
     wide = b.to(total.dtype)
     for part, rows in zip(total.split(2048), a.split(2048), strict=True):
         part.addmm_(rows.to(total.dtype), wide, beta=beta)
