@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -29,6 +30,14 @@ class Case:
     def timed_arguments(self):
         least = 2 if self.kind == "rows" else self.small  # whose counts need thousands
         return self.make(least if IS_REHEARSAL else self.full)
+
+    def label(self, args):
+        """Its name, with the size of these arguments instead of the size that is counted."""
+        name = re.sub(r", \d+ x \d+$", "", self.name)
+        if isinstance(members := args[0], list):
+            return f"{name}, {len(members)} tensors of {sum(map(torch.numel, members)):,} in all"
+        largest = max((x for x in args if isinstance(x, torch.Tensor)), key=torch.numel)
+        return f"{name}, {' x '.join(map(str, largest.shape))}"
 
     def calling(self, function):
         def both_ways(*args):

@@ -1,18 +1,25 @@
-"""usage: python -m perf.peers
+"""usage: python -m perf.peers [training | kernels]
 
-The implementations that a case is timed with. Running this compiles them all ahead, on every core.
+The implementations that a case is timed with. Running this compiles them ahead, on every core: for
+one part of tools/gpu_check.py, or for both.
 """
 
+import gc
 import multiprocessing
 import os
+import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
-from .cases import CASES
+from .cases import CASES, ROWS
+
+WORKERS = max(min(os.cpu_count() - 1, 14), 1)  # a core is left for the C++ build
 
 
 def implementations(case):
@@ -42,21 +49,47 @@ def quacks_for(case):
     )
 
 
-def compile_ahead(index):
+def compile_case(index, is_ours):
     case = CASES[index]
     args = case.timed_arguments()
-    for function, context in implementations(case).values():
-        with suppress(Exception), context():  # the benchmark reports it, for that case alone
-            function(*args)
-    del args
+    for name, (function, context) in implementations(case).items():
+        if (name == "tritonops") == is_ours:
+            with context():
+                function(*args)
+
+
+def compilations(part):
+    """The peers' come first, since our fused functions wait for the C++ build."""
+    is_training = part == "training"
+    cases = [n for n, case in enumerate(CASES) if (case in ROWS) == is_training]
+    peers = [partial(compile_case, n, False) for n in cases]
+    ours = [partial(compile_case, n, True) for n in cases]
+    if not is_training:
+        return peers + ours
+    from .training import LOSSES, MODELS, compile_head, compile_step
+
+    # Steps take longest. Liger Kernel's are the last of them, since its patch stays in a worker.
+    ways = ["torch.compile", "fuse_model"] + ["Liger"] * bool(find_spec("liger_kernel"))
+    steps = [partial(compile_step, name, way) for way in ways for name in MODELS]
+    heads = [partial(compile_head, who) for who in ("torch.compile", "Liger") if who in LOSSES]
+    return [*steps, *heads, *peers, partial(compile_head, "tritonops"), *ours]
+
+
+def attempt(compilation):
+    try:
+        compilation()
+    except Exception:  # its timing meets the error again, and fails for that case alone
+        traceback.print_exc()
+    gc.collect()
     torch.cuda.empty_cache()
 
 
-def on_every_core(function, indices):
+def on_every_core(function, items):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(min(os.cpu_count(), 14), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(function, indices))
+    with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(function, items))
 
 
 if __name__ == "__main__" and torch.cuda.is_available():
-    on_every_core(compile_ahead, range(len(CASES)))
+    for part in sys.argv[1:] or ["training", "kernels"]:
+        on_every_core(attempt, compilations(part))

@@ -250,18 +250,38 @@ def first_call(results):
     )
 
 
+def timed_whole(row):
+    seconds = row["seconds"]
+    return f"{seconds * 1e3:.1f}", f"{row['tokens'] / seconds:,.0f}", f"{row['peak'] / 1e9:.2f}"
+
+
 def training(results):
     return (
-        "A bfloat16 training step of four layers on 16 x 1024 tokens.",
-        ["model", "ms", "first loss", "tenth loss"],
+        "A bfloat16 training step with PyTorch's fused AdamW, host time included. The peak is "
+        "beyond the weights and the optimiser's state.",
+        ["model", "ms", "tokens/s", "peak GB", "first loss", "tenth loss"],
         [
-            [name, f"{row['seconds'] * 1e3:.1f}", *(f"{loss:.3f}" for loss in row["losses"])]
-            for name, row in results["training"].items()
+            [name, *timed_whole(row), *(f"{loss:.3f}" for loss in row["losses"])]
+            for name, row in sorted(results["training"].items())
+        ],
+    )
+
+
+def head(results):
+    return (
+        "A bfloat16 head and its cross-entropy, forward and backward, host time included. The "
+        "peak is beyond the input and the weight.",
+        ["tokens x width", "ms", "tokens/s", "peak GB", "loss"],
+        [
+            [name, *timed_whole(row), f"{row['losses'][0]:.3f}"]
+            for name, row in results["head"].items()
         ],
     )
 
 
 TABLES = [
+    ("training", training),
+    ("head", head),
     ("kernels", kernels),
     ("steps", steps),
     ("peaks", peaks),
@@ -272,7 +292,6 @@ TABLES = [
     ("host", host),
     ("recorder", recorder),
     ("first call", first_call),
-    ("training", training),
     *(
         ("counts", make)
         for make in (multiples, contest, beside("torch.compile"), beside("Liger"), amd)
@@ -311,11 +330,12 @@ SUMMARY = {
 
 
 def summary(results):
-    chosen = {
-        key: {name: results[key][name] for name in names if name in results[key]}
-        for key, names in SUMMARY.items()
-        if key in results
-    }
+    def named(rows, names):
+        """A timed row's label has its size, so it keeps its case's name apart."""
+        labels = {row.get("case", label): label for label, row in rows.items()}
+        return {labels[name]: rows[labels[name]] for name in names if name in labels}
+
+    chosen = {key: named(results[key], names) for key, names in SUMMARY.items() if key in results}
     tables = [(key, make) for key, make in TABLES if key != "counts" or make is multiples]
     return text(results | chosen, [pair for pair in tables if pair[1] is not limits_by_kernel])
 

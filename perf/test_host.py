@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 
 import tritonops
+from tests.support import launches
+from tritonops import simulator
 from tritonops.runtime import router
 
 from .case import DEVICE
@@ -81,13 +83,19 @@ for label, members in [("1,000", thousand), ("10,000", ten_thousand)]:
         theirs,
     )
     CALLS[f"pack of {label}"] = functools.partial(tritonops.pack, members), theirs
+PYTORCHS = {"add, through the switch, left to PyTorch", "gelu in eager", "gelu under torch.compile"}
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_host_time(name, save):
     switch = functools.partial(tritonops.enabled, include=["add"])
     count, context = 2 if ",000" in name else 200, switch if "switch" in name else nullcontext
-    save("host", name, **host_ratio(*CALLS[name], count, context))
+    ours, theirs = CALLS[name]
+    figures = host_ratio(ours, theirs, count, context)
+    # Afterwards, since counting launches takes host time.
+    with context(), simulator.dry(), launches(any_number=name in PYTORCHS):
+        ours()
+    save("host", name, **figures)
 
 
 def test_host_time_without_the_router(save):
@@ -95,6 +103,8 @@ def test_host_time_without_the_router(save):
     op = tritonops.elementwise(add.__wrapped__)  # which the router has not seen
     with mock.patch.object(router, "native", lambda waits=False: None):
         ratio = host_ratio(lambda: op(x, y), plain, 200)
+        with launches(1):
+            op(x, y)
     save("host", "a user's op, without the router", **ratio)
 
 
@@ -105,8 +115,12 @@ torch.cuda.is_available() or tritonops.simulator.install()
 x = torch.randn(1024, device="{device}")
 start = time.perf_counter()
 with tritonops.simulator.dry():
-    {wrapper}(gelu)(x)
+    function = {wrapper}(gelu)
+    function(x)
 print(time.perf_counter() - start)
+from tests.support import launches
+with tritonops.simulator.dry(), launches(any_number={wrapper} is torch.compile):
+    function(x)
 """
 
 

@@ -6,13 +6,13 @@ import os
 import random
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import tritonops
+from tests.support import launches
 from tritonops import simulator
 
 from . import limits, steps
@@ -22,6 +22,7 @@ from .hollow import Hollow
 from .list_cases import gpt2
 from .memory import peak_bytes
 from .timing import cold_cache, host_ratio
+from .training import LOSSES
 
 
 @pytest.mark.simulator
@@ -67,26 +68,6 @@ def test_first_step_with_cold_caches(layers, tmp_path, save):
     save("first call", f"fuse_model, a step of {layers} layers", seconds=float(printed))
 
 
-def plain_loss(x, weight, target):
-    return F.cross_entropy(F.linear(x, weight).float(), target)
-
-
-def chunked_by_pytorch(x, weight, target):
-    return F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
-
-
-def ligers(x, weight, target):
-    from .liger import linear_cross_entropy
-
-    return linear_cross_entropy(x, weight, target)
-
-
-LOSSES = {"eager": plain_loss, "torch.compile": torch.compile(plain_loss)}
-LOSSES |= {"PyTorch's chunks": chunked_by_pytorch} if hasattr(F, "linear_cross_entropy") else {}
-LOSSES |= {"Liger": ligers} if find_spec("liger_kernel") else {}
-LOSSES |= {"tritonops": tritonops.fused.linear_cross_entropy}
-
-
 @pytest.mark.simulator
 @pytest.mark.parametrize("who", LOSSES)
 def test_linear_cross_entropy(who, save):
@@ -129,6 +110,8 @@ def test_host_time_of_adamw(save):
     """On GPT-2's list, shrunk so that PyTorch's kernel takes no time on the CPU."""
     shapes = [[4] * param.ndim for param in gpt2(96)]
     ours, theirs = adamw(tritonops.optim, shapes), adamw(torch.optim, shapes, fused=True)
+    with launches():
+        ours.step()
     save("host", "AdamW's step", **host_ratio(ours.step, theirs.step, 5))
 
 

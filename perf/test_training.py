@@ -1,6 +1,7 @@
-"""Whole training steps, host time included."""
+"""Whole training steps, and a head with its loss, on a GPU. Host time is included."""
 
 import contextlib
+import math
 import statistics
 import timeit
 
@@ -8,29 +9,13 @@ import pytest
 import torch
 
 import tritonops
-from tritonops.frontend.backend import compile_graph
+from tests.support import launches
 
-from .case import IS_REHEARSAL
+from . import training
+from .memory import peak_bytes
 
-transformers = pytest.importorskip("transformers")
-
-
-def gpt2():
-    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    return transformers.GPT2Config(n_layer=4, use_cache=False, **dropouts)
-
-
-def llama():
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}
-    return transformers.LlamaConfig(num_attention_heads=16, use_cache=False, **sizes)
-
-
-def sized(config):
-    if IS_REHEARSAL:
-        sizes = {"hidden_size": 48, "intermediate_size": 64, "head_dim": 4, "vocab_size": 64}
-        config.update({**sizes, "num_hidden_layers": 1})
-    return config
-
+# Slow, since torch.compile may take longer over a model than the watchdog allows.
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # By the names that select them. Liger Kernel comes last, since its patch stays.
 WAYS = {
@@ -41,31 +26,51 @@ WAYS = {
     "backend": 'backend="tritonops"',
     "liger": "Liger",
 }
+PEERS = {"eager", "torch.compile", "Liger"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("config", [gpt2, llama])
+def measure(run, who):
+    """`run` gives a loss, and reading that waits for the device."""
+    losses = []
+
+    def once():
+        losses.append(run().item())
+
+    times = timeit.repeat(once, number=1, repeat=10)[3:]
+    figures = {"seconds": statistics.median(times), "losses": [losses[0], losses[-1]]}
+    with contextlib.nullcontext() if who in PEERS else launches():
+        figures["peak"] = peak_bytes(once)
+    assert all(map(math.isfinite, losses)), losses
+    return figures
+
+
+@pytest.mark.parametrize("name", training.MODELS)
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-def test_training_step(config, way, save):
-    if way == "Liger" and not pytest.importorskip("perf.liger").patch(config().model_type):
-        pytest.skip("Liger Kernel has no patch for it")
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(sized(config())).bfloat16()
-        tokens = torch.randint(model.config.vocab_size, (1, 8) if IS_REHEARSAL else (16, 1024))
-    optimiser, losses = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
-    if way == "fuse_model":
-        tritonops.fuse_model(model)
-    elif way == "torch.compile" or "backend" in way:
-        model = torch.compile(model, backend=compile_graph if "backend" in way else "inductor")
+def test_step(name, way, save):
+    if way == "Liger":
+        pytest.importorskip("liger_kernel")
+    if (model := training.build(name, way)) is None:
+        pytest.skip(f"Liger Kernel has no patch for {name}")
+    forward_and_backward = training.forward_and_backward(model)
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step():
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        optimiser.step(), optimiser.zero_grad()
-        losses.append(loss.item())
+        loss = forward_and_backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss
 
     with tritonops.enabled() if way == "enable()" else contextlib.nullcontext():
-        times = timeit.repeat(step, number=1, repeat=10)[3:]
-    row = f"{config.__name__}, {way}"
-    save("training", row, seconds=statistics.median(times), losses=[losses[0], losses[-1]])
+        figures = measure(step, way)
+    sequences, length = training.BATCH
+    size = f"{model.config.num_hidden_layers} layers, {sequences} x {length} tokens"
+    save("training", f"{name}, {size}: {way}", tokens=sequences * length, **figures)
+
+
+@pytest.mark.parametrize("who", ["tritonops", "eager", "Liger", "torch.compile"])
+def test_head(who, save):
+    if who == "Liger":
+        pytest.importorskip("liger_kernel")
+    tokens, width, classes = training.HEAD
+    figures = measure(training.head_and_loss(who), who)
+    save("head", f"{tokens} x {width}, {classes} classes: {who}", tokens=tokens, **figures)
