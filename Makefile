@@ -1,6 +1,9 @@
 # Each target sets up .venv by itself. PYTHON=... names an existing environment instead.
 OUT ?= build
-MINUTES ?= 9
+PARTS ?= training tests kernels
+OLDEST = .venv-oldest
+# pyenv's shim needs the variable, and any other Python ignores it.
+OLDEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
 PYTEST = $(PYTHON) -m pytest -q
 NATIVE_TESTS = $(patsubst %,tests/test_%.py,random_programs deferred_state deferring fusing whole_gradients router)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -11,13 +14,16 @@ ENVIRONMENT = .venv/ready
 MODELS = .venv/models
 endif
 
-.PHONY: demo test test-sanitized test-full mutants lint docs perf gpu-check
+.PHONY: demo test test-oldest test-sanitized test-full mutants lint docs perf gpu-check
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/demo.py
 
 test: $(ENVIRONMENT)
 	$(PYTEST) -n auto --dist worksteal -m "not slow"
+
+test-oldest: $(OLDEST)/ready
+	$(MAKE) test PYTHON=$(OLDEST)/bin/python
 
 # The sanitizer's runtime must come first in a process, and finds C++'s exceptions only if that is there.
 test-sanitized: $(ENVIRONMENT)
@@ -48,7 +54,8 @@ perf: $(MODELS)
 
 # It installs nothing, as a machine with a GPU may have no network.
 gpu-check:
-	$(if $(ENVIRONMENT),$(if $(wildcard $(ENVIRONMENT)),$(PYTHON),python3),$(PYTHON)) -m tools.gpu_check $(OUT) $(MINUTES)
+	$(if $(ENVIRONMENT),$(if $(wildcard $(ENVIRONMENT)),$(PYTHON),python3),$(PYTHON)) -m tools.gpu_check \
+		$(PARTS) --out $(OUT) $(if $(MINUTES),--minutes $(MINUTES))
 
 .venv/ready: pyproject.toml
 	python3 -m venv .venv
@@ -57,4 +64,9 @@ gpu-check:
 
 .venv/models: .venv/ready
 	.venv/bin/pip install -q -e ".[triton,dev,models]" "torch<=2.14.1"
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q -e ".[triton,dev]" "torch==2.11.*" "triton==3.6.*"
 	touch $@
