@@ -150,6 +150,7 @@ def test_a_host_scalar_gets_its_gradient():
         assert_same(grad, x.cpu().sum(), exact=False)
 
 
+@tritonops.fuse_under
 class Ops(TorchDispatchMode):
     def __init__(self):
         super().__init__()

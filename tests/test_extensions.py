@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import triton
 
-from tritonops.runtime.native.extension import Extension
+from tritonops.runtime.native import extension as extension_module
+from tritonops.runtime.native.extension import Extension, is_whole
 
 
 @pytest.fixture
@@ -23,13 +24,15 @@ def elsewhere(built, tmp_path, monkeypatch):
     """An extension in an empty cache, whose build is a copy of the real one."""
 
     def build(command, **_):
-        library = Path(command[-1])
+        library = Path(command[4])
         library.exists() or shutil.copy(built, library)
         return mock.Mock()
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    extension = Extension(lambda _: None)
+    assert extension.library.is_relative_to(tmp_path)  # which asks the compiler for its version
     monkeypatch.setattr(subprocess, "Popen", mock.Mock(side_effect=build))
-    return Extension(lambda _: None)
+    return extension
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])
@@ -58,3 +61,45 @@ def test_a_cache_manager_with_no_folder(built):
     with triton.knobs.cache.scope():
         triton.knobs.cache.manager_class = lambda *_, **__: object()
         assert Extension(lambda _: None).get(waits=True)
+
+
+def test_the_compiler_and_the_flags_are_in_the_key(tmp_path, monkeypatch):
+    def library_with(name, version):
+        (compiler := tmp_path / name).write_text(f"#!/bin/sh\necho {version}\n")
+        compiler.chmod(0o755)
+        monkeypatch.setenv("CXX", str(compiler))
+        return Extension(lambda _: None).library
+
+    libraries = [library_with("one", 1), library_with("other", 1), library_with("one", 2)]
+    monkeypatch.setattr(extension_module, "FLAGS", ["-O1"])
+    assert len({*libraries, library_with("one", 1)}) == 4
+
+
+def test_a_library_serves_where_the_compiler_has_gone(built, monkeypatch):
+    monkeypatch.setenv("CXX", "missing")
+    assert Extension(lambda _: None).library.parent.name[:26] == built.parent.name[:26]
+    assert is_whole(Extension(lambda _: None).library)
+
+
+def test_a_build_that_failed_is_not_tried_again_until_that_is_asked_for(tmp_path, monkeypatch):
+    (compiler := tmp_path / "c++").write_text('#!/bin/sh\n[ "$1" = --version ] && echo 12.0.0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    first, second, third = (Extension(lambda _: None) for _ in range(3))
+    assert first.get(waits=True) is None and second.get(waits=True) is None
+    assert first._build and not second._build and first.failure == second.failure
+    assert (
+        str(first.library.with_suffix(".log")) in first.failure and "Install" not in first.failure
+    )
+    third.forget_failure()
+    with mock.patch.object(Extension, "_start_build") as start:
+        third.get()
+    assert start.call_count == 1
+
+
+def test_missing_headers_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(extension_module, "has_python_headers", lambda: False)
+    assert (extension := Extension(lambda _: None)).get(waits=True) is None
+    assert "python3-dev" in extension.failure and "compiler" not in extension.failure

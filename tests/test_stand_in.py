@@ -13,7 +13,7 @@ pytestmark = [
     pytest.mark.nvidia,
     pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch"),
 ]
-FILES = ["test_cuda.py", "test_stand_in_races.py", "test_stacks.py"]
+FILES = ["test_cuda.py", "test_stand_in_races.py", "test_barriers.py", "test_stacks.py"]
 
 
 @pytest.mark.parametrize("file", FILES)
