@@ -1,4 +1,7 @@
-"""Fine-tune a pretrained model through `fuse_model` and `tritonops.optim`, beside the plain one."""
+"""Fine-tune a pretrained model through `fuse_model` and `tritonops.optim`, beside the plain one.
+
+Both checkpoint their layers, and offload the checkpoints' inputs to the host.
+"""
 
 import copy
 
@@ -13,7 +16,7 @@ TEXT = "A kernel that is bound by memory gets faster only by moving fewer bytes.
 
 def backward(model, tokens):
     model.zero_grad()
-    loss = model(tokens, labels=tokens).loss
+    loss = model(tokens, labels=tokens, use_cache=False).loss
     loss.backward()
     return loss.item()
 
@@ -26,7 +29,7 @@ def worst_gradient(model, plain):
 
 def continuation(model, tokenizer, prompt):
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 12, "do_sample": False}
-    return tokenizer.decode(model.generate(prompt, **options)[0])
+    return tokenizer.decode(model.eval().generate(prompt, **options)[0])
 
 
 def main(device, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=3):
@@ -34,6 +37,8 @@ def main(device, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=3):
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids.to(device)
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     model = copy.deepcopy(plain)
+    for each in (plain, model):
+        each.train().activation_checkpointing_enable({"use_reentrant": False}, offload=True)
 
     report = tritonops.fuse_model(model)
     ours = tritonops.optim.AdamW(model.parameters(), 5e-5, max_grad_norm=1.0)

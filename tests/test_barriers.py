@@ -74,6 +74,7 @@ BARRIERS = {
     "torch.cuda.synchronize": lambda main, side: torch.cuda.synchronize(),
     "torch.accelerator.synchronize": lambda main, side: torch.accelerator.synchronize(),
     "a stream's query": lambda main, side: polling(main.query),
+    "torch.Stream.query": lambda main, side: polling(as_torch_stream(main).query),
     "item": lambda main, side: torch.zeros(1, device="cuda").item(),
     "another thread's wait": on_another_thread,
 }

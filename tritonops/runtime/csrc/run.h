@@ -312,8 +312,9 @@ void run(GraphPointer graph, Demand demand) {
   c10::InferenceMode inference(graph->is_inference);
   c10::AutoGradMode untracked(false);
   c10::impl::ExcludeDispatchKeyGuard unrecorded(c10::autocast_dispatch_keyset.add(RECORDER));
+  c10::Stream asking = current_stream(graph->stream.device());
   c10::OptionalStreamGuard on_stream;
-  if (current_stream(graph->stream.device()) != graph->stream) on_stream.reset_stream(graph->stream);
+  if (asking != graph->stream) on_stream.reset_stream(graph->stream);
   HiddenModes unseen;
   std::optional<HiddenSavingHooks> unhooked;
   if (may_be_in_hook) unhooked.emplace();
@@ -338,6 +339,9 @@ void run(GraphPointer graph, Demand demand) {
   keep_only(graph, stays);
   if (failure) std::rethrow_exception(failure);
   if (has_stored_late) graph->stream.synchronize();  // since any stream may have been told that it is ready
+  // The reader may have waited by a way that we cannot see, such as an extension's own call to CUDA.
+  bool is_other_reader = asking != graph->stream && !demand.is_for_barrier;
+  if (is_other_reader && is_capturing(asking) == is_capturing(graph->stream)) wait_for(asking, graph->stream);
 }
 
 // Those that calls have joined while they linger. A loss that waited for good would keep its head's input.
