@@ -17,6 +17,7 @@ import tritonops
 from tests import cuda_stand_in, models
 from tests.cuda_stand_in import SEEDS, seeded
 from tests.support import launches
+from tests.test_stacks import LanguageModel
 
 
 def history(model, batches):
@@ -24,7 +25,7 @@ def history(model, batches):
     optimiser, steps = torch.optim.SGD(model.parameters(), 0.1), []
     for tokens in batches:
         optimiser.zero_grad()
-        logits, loss = model(tokens, tokens)
+        logits, loss = model(tokens)
         loss.backward()
         optimiser.step()
         grads = {name: weight.grad for name, weight in model.named_parameters()}
@@ -38,8 +39,8 @@ def own_part(whole, rank):
 
 
 def check(rank, seed, is_fused):
-    model, _ = models.handwritten()
-    reference, batches = copy.deepcopy(model), torch.randint(96, (2, 4, 16)).cuda()
+    model = LanguageModel().cuda()
+    reference, batches = copy.deepcopy(model), torch.randint(96, (2, 32)).cuda()
     if is_fused:
         tritonops.fuse_model(model)
     mesh = DeviceMesh("cuda", [0, 1])

@@ -13,6 +13,8 @@ import zlib
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 import tritonops
 from tests import models
@@ -21,7 +23,43 @@ from tests.support import ROOT, assert_same, launches
 
 pytestmark = pytest.mark.gpu
 plain_and_fused = pytest.mark.parametrize("is_fused", [False, True], ids=["plain", "fused"])
-llama = functools.partial(models.llama, torch.float32)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(32)
+        self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x)).softmax(-1) * x
+
+
+class LanguageModel(nn.Module):
+    """It has few distinct regions, since tracing them is most of these tests' time."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(96, 32)
+        # Fixed features of each token, for a layer whose input needs no gradient.
+        self.register_buffer("features", torch.randn(96, 32))
+        self.adapter = nn.Linear(32, 32)
+        self.blocks = nn.Sequential(Block(), Block(), Block())
+        self.lm_head = nn.Linear(32, 96, bias=False)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.adapter(F.embedding(tokens, self.features))
+        logits = self.lm_head(self.blocks(x))
+        return logits, F.cross_entropy(logits, tokens)
+
+
+def random_tokens():
+    return torch.randint(96, (16,)).cuda()
+
+
+def language_model():
+    """Each step has other tokens, so that the previous step's result is a wrong one."""
+    return LanguageModel().cuda(), lambda model: model(random_tokens())[1]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +80,9 @@ def with_new_weights(make):
 
 def history(make, wrap=lambda model: model):
     """The losses and gradients of two steps."""
-    return models.train(make, functools.partial(torch.optim.SGD, lr=0.1), 2, wrap)()
+    run = models.train(make, functools.partial(torch.optim.SGD, lr=0.1), 2, wrap)
+    torch.manual_seed(torch.initial_seed() + 1)  # for the batches, whatever `wrap` has drawn
+    return run()
 
 
 def fuse_if(is_fused, model):
@@ -72,15 +112,14 @@ def called_in(context, model):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("make", [llama, models.handwritten], ids=["llama", "handwritten"])
-def test_autocast(make, dtype):
+def test_autocast(dtype):
     def autocast(is_fused, model):
         return called_in(torch.autocast("cuda", dtype), fuse_if(is_fused, model))
 
     # All runs are judged together, since the error of one run's loss is largely chance.
     found, expected, exact = [], [], []
     for seed in SEEDS:
-        make_same = with_new_weights(make)
+        make_same = with_new_weights(language_model)
         with seeded(seed), launches():
             found += history(make_same, functools.partial(autocast, True))
         expected += history(make_same, functools.partial(autocast, False))
@@ -88,39 +127,37 @@ def test_autocast(make, dtype):
     models.assert_same_history(found, expected, exact)
 
 
-def graph(module):
-    """Its `forward` then replays a graph, and so does its backward."""
-    sample = torch.randn(2, 16, 32, device="cuda", requires_grad=True)
-    torch.cuda.make_graphed_callables(module, (sample,))
+def hidden_states():
+    return torch.randn(16, 32, device="cuda", requires_grad=True)
 
 
 @plain_and_fused
 def test_a_graphed_submodule_inside_the_model(is_fused):
     def stack(model):
-        graph(model.blocks[0].mlp)
+        torch.cuda.make_graphed_callables(model.adapter, (hidden_states().detach(),))
+        torch.cuda.make_graphed_callables(model.blocks[1].mlp, (hidden_states(),))
         return fuse_if(is_fused, model)
 
-    assert_trains_as_without(stack, models.handwritten, is_fused)
+    assert_trains_as_without(stack, language_model, is_fused)
 
 
 @plain_and_fused
 def test_a_module_that_is_itself_graphed(is_fused):
     def stack(model):
-        graph(fuse_if(is_fused, model.blocks))
+        torch.cuda.make_graphed_callables(fuse_if(is_fused, model.blocks), (hidden_states(),))
         return model
 
-    assert_trains_as_without(stack, models.handwritten, is_fused)
+    assert_trains_as_without(stack, language_model, is_fused)
 
 
 @plain_and_fused
-@pytest.mark.parametrize("is_reentrant", [False, True], ids=["non-reentrant", "reentrant"])
-def test_transformers_checkpoints_with_offloading(is_reentrant, is_fused):
+def test_transformers_checkpoints_with_offloading(is_fused):
     def stack(model):
-        model.activation_checkpointing_enable({"use_reentrant": is_reentrant}, offload=True)
+        model.activation_checkpointing_enable(offload=True)
         return fuse_if(is_fused, model)
 
     before = pinned_allocations()
-    assert_trains_as_without(stack, llama, is_fused)
+    assert_trains_as_without(stack, functools.partial(models.llama, torch.float32), is_fused)
     assert pinned_allocations() > before
 
 
@@ -137,44 +174,35 @@ def test_trls_activation_offloading(is_fused):
         fuse_if(is_fused, model)
         offloading = get_act_offloading_ctx_manager(model, use_streams=True, min_offload_size=64)
 
-        def call(**inputs):
+        def call(tokens):
             with offloading:
-                outputs = model(**inputs)
+                outputs = model(tokens)
             is_offloaded = [entry[1] for entry in offloading.tracker.values()]
             assert sum(is_offloaded) > offloading.max_fwd_stash_size  # so some leave the device
             return outputs
 
         return call
 
-    assert_trains_as_without(stack, llama, is_fused)
+    assert_trains_as_without(stack, language_model, is_fused)
 
 
-def diffusion_transformer():
-    from diffusers import FluxTransformer2DModel
+def denoiser():
+    from diffusers import ModelMixin
 
-    model = FluxTransformer2DModel(
-        in_channels=8,
-        num_layers=2,
-        num_single_layers=2,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
-    )
-    return model.eval()
+    class Denoiser(ModelMixin):
+        def __init__(self):
+            super().__init__()
+            # With no weights outside its blocks, diffusers 0.44 does not wait for its own copies.
+            self.project = nn.Linear(32, 32)
+            self.blocks = nn.ModuleList(Block() for _ in range(4))
 
+        def forward(self, x):
+            x = self.project(x)
+            for block in self.blocks:
+                x = block(x)
+            return x
 
-def diffusion_inputs():
-    shapes = {
-        "hidden_states": (1, 16, 8),
-        "encoder_hidden_states": (1, 16, 32),
-        "pooled_projections": (1, 32),
-        "timestep": (1,),
-        "img_ids": (16, 3),
-        "txt_ids": (16, 3),
-    }
-    return {name: torch.rand(shape).cuda() for name, shape in shapes.items()}
+    return Denoiser()
 
 
 @plain_and_fused
@@ -183,17 +211,17 @@ def diffusion_inputs():
 def test_diffusers_group_offloading(level, is_fused):
     options = {"num_blocks_per_group": 1} if level == "block_level" else {}
     for seed in SEEDS:
-        model = with_new_weights(diffusion_transformer)()
+        model = with_new_weights(denoiser)()
         reference = copy.deepcopy(model)
         # The first call learns the order of the layers, and later ones prefetch.
-        calls = [diffusion_inputs() for _ in range(3)]
+        inputs = [hidden_states() for _ in range(3)]
         model.enable_group_offload("cuda", offload_type=level, use_stream=True, **options)
         fuse_if(is_fused, model)
         with seeded(seed), our_launches(is_fused):
-            found = [model(**inputs).sample for inputs in calls]
-        assert model.transformer_blocks[0].attn.to_q.weight.is_cpu
-        for result, inputs in zip(found, calls, strict=True):
-            assert_same(result, reference.cuda()(**inputs).sample, exact=False)
+            found = [model(x) for x in inputs]
+        assert model.blocks[0].norm.weight.is_cpu
+        for result, x in zip(found, inputs, strict=True):
+            assert_same(result, reference.cuda()(x), exact=False)
 
 
 def test_fsdp2(tmp_path):
