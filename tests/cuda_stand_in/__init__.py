@@ -26,9 +26,11 @@ def seeded(seed):
     earlier = _exchange_seed(seed)
     try:
         yield
-        _synchronise_all()
     finally:
-        _exchange_seed(earlier)
+        try:
+            _synchronise_all()  # after an error too, or a fault would be blamed on the next block
+        finally:
+            _exchange_seed(earlier)
 
 
 def _exchange_seed(seed):
