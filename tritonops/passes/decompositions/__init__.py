@@ -4,7 +4,8 @@ To add one, write its function in the file of its family. Sizes may be symbols t
 gives `NotImplemented` for a call that it leaves as it is.
 """
 
-from . import indexing, norms, positions, reductions, views, windows  # noqa: F401 - for the tables
+# For the tables.
+from . import indexing, matmuls, norms, positions, reductions, views, windows  # noqa: F401
 from .table import RESTATED, decompositions
 
 __all__ = ["RESTATED", "decompositions"]
