@@ -162,6 +162,22 @@ def test_a_second_stream_overwrites_what_only_our_backward_reads(barrier, write_
     assert_as_plain(program)
 
 
+def test_memory_that_only_our_backward_reads_goes_back_to_its_stream():
+    def program(fused):
+        (main, side), x = streams(), rand(64, 8, requires_grad=True)
+        with torch.cuda.stream(side):
+            term = rand(8)
+        y = fused(Calls(lambda x, term: (x + term).sin() * 2))(x, term)
+        side.wait_stream(main)
+        del term
+        y.sum().backward()
+        with torch.cuda.stream(side):
+            torch.zeros(8, device="cuda")
+        return [x.grad]
+
+    assert_as_plain(program)
+
+
 def language_model(fused):
     model = nn.Sequential(nn.Embedding(16, 4), nn.LayerNorm(4), nn.Linear(4, 16)).cuda()
     return model[2].weight.detach, fused(model)(torch.arange(16, device="cuda"))

@@ -164,7 +164,7 @@ def test_a_checkpoint_draws_the_same_dropout_again(reentrant):
         (found := module(x)).sum().backward()
     torch.testing.assert_close(x.grad * x, found)
     assert 30 < found.count_nonzero() < 100 and report.fused["drop", "dropout"] == 1
-    assert report.fallbacks["dropout", SAME_MASK] == 2
+    assert report.fallbacks["dropout", SAME_MASK] == 1 + reentrant  # or it stops in the second
 
 
 def test_an_exception_leaves_nothing_behind():

@@ -233,6 +233,25 @@ def test_a_pause_inside_forward_and_around_backward():
     torch.testing.assert_close(found, torch.autograd.grad(gated(x.sin() * 2).sum(), x))
 
 
+def test_a_paused_backward_has_forwards_mask():
+    (x,) = leaves((64,))
+    with launches(1):
+        y = tritonops.fuse(lambda x: F.dropout(x * 2, 0.5))(x)
+    with tritonops.paused():
+        y.sum().backward()
+    torch.testing.assert_close(x.grad * x, y)
+
+
+def test_a_dispatch_modes_handler_is_no_pause():
+    class Negates(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return tritonops.neg(*args)
+
+    x = rand(8)
+    with launches(1), Negates():
+        x.sin()
+
+
 UNCHANGED_PROGRAM = """
 import contextlib, sys, warnings, torch, tritonops
 from tests.kinds import shifted

@@ -231,10 +231,12 @@ def test_rand_like_is_uniform_and_each_call_its_own(dtype):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_sees_the_same_mask(reentrant):
+    op = fuse(lambda x: F.dropout(x, 0.5).abs() * 2)
     x = torch.ones(300, device=DEVICE, requires_grad=True)
-    with launches(3):
-        (y := checkpoint(lambda x: dropout(x).abs(), x, use_reentrant=reentrant)).sum().backward()
+    with launches():
+        (y := checkpoint(op, x, use_reentrant=reentrant)).sum().backward()
     assert_same(x.grad, y)
+    assert 100 < y.count_nonzero() < 200
 
 
 def test_a_second_derivative_sees_the_same_mask():

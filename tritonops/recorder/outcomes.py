@@ -191,7 +191,7 @@ def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
     return [
         cast(int, number)
         for x in results
-        for number in (*x.shape, *x.stride(), x.storage_offset() * x.itemsize * is_view)
+        for number in (*x.shape, *x.stride(), x.storage_offset() * x.itemsize * int(is_view))
     ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..compat.dispatcher import pytree
+from ..compat.dispatcher import excluding_key, pytree
 from ..dispatch.foreach import Foreach
 from ..dispatch.op import Op
 from ..dispatch.sized import Kernels, Results, SizedOp
@@ -16,6 +16,7 @@ from ..passes.tape import Cut, Tape
 from ..passes.tracing import gradients
 from ..runtime.native.module import extension
 from ..runtime.plan import Plan, Values
+from ..runtime.torch_state import PAUSED, is_paused
 from ..strides import span
 from .planning import TapePlanner
 
@@ -86,7 +87,8 @@ class TapeOp(Op):
             twins.add(x, connect(count + n, x.detach()))
             return x
 
-        with torch.enable_grad():
+        # Only our kernel draws forward's mask again.
+        with torch.enable_grad(), excluding_key(PAUSED, is_paused() and not tape.draws):
             inputs = [joined(n, _or_zeros(x)) for n, x in enumerate(given[:count])]
             cuts = [
                 Cut(place, functools.partial(stand_in, n)) for n, place in enumerate(tape.results)

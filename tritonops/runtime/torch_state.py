@@ -34,7 +34,8 @@ SUBSTITUTE_NAME = "CustomRNGKeyId"
 SUBSTITUTE = dispatcher.parse_key(SUBSTITUTE_NAME)
 RECORDER = dispatcher.parse_key("DeferredInit")  # above autograd, and as unused
 # Excluded inside `paused()`. As a key, that flag follows a backward pass to autograd's threads.
-PAUSED = dispatcher.parse_key("TESTING_ONLY_GenericWrapper")
+# It is a phone's backend, and below the keys that a dispatch mode's handler excludes.
+PAUSED = dispatcher.parse_key("Metal")
 IS_DISABLED = os.environ.get("TRITONOPS_DISABLE", "0") not in ("", "0")
 # Our own ops give way to PyTorch's there, as for any tracer. The C++ module replaces this.
 is_in_fused_function: Callable[[], bool] = bool

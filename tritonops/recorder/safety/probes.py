@@ -116,7 +116,9 @@ class _Probes:
             was_lazy = self.module.is_pending(y)
             with excluding_key(RECORDER, True):  # as in a thread that does not record
                 write(alias)
-            return was_lazy and not self.module.is_pending(y) and y.tolist() == NEGATED
+            has_run = was_lazy and not self.module.is_pending(y) and y.tolist() == NEGATED
+            del y  # or the block's end would compute it, perhaps from memory that has been freed
+        return has_run
 
     def _replaces_a_node(self) -> bool:
         x = _input().requires_grad_()

@@ -67,7 +67,7 @@ struct Saved {
   std::vector<std::unique_ptr<Claim>> claims;
   std::map<size_t, Tensor> in_place_of_hooks;  // borrowed tensors of which a hook kept only another alias
   Held region;                                 // under a checkpoint
-  std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
+  std::map<int, Tensors> unpacked;             // by backward pass, in which a checkpoint gives each only once
 };
 
 class Backward : public std::enable_shared_from_this<Backward> {

@@ -58,9 +58,7 @@ class Trusted {
   }
 };
 
-void on_trap(c10::StorageImpl* storage) {
-  Trusted::is_on ? Trusted::arm_later(storage) : on_write(storage);
-}
+void on_trap(c10::StorageImpl* storage) { Trusted::is_on ? Trusted::arm_later(storage) : on_write(storage); }
 
 Trusted::~Trusted() {
   is_on = before;
@@ -179,10 +177,12 @@ void forget_late_read(c10::StorageImpl* storage) {
   if (auto entry = late_reads.extract(storage)) update_trap(storage);
 }
 
-void note_late_read(const c10::intrusive_ptr<c10::StorageImpl>& storage, c10::Stream stream) {
-  // The allocator must not hand the memory to another stream before the read either.
-  if (has_our_trap(storage.get())) clear_trap(storage.get());
+// `is_shared` says that someone else holds the storage, and so may write it.
+void note_late_read(const c10::intrusive_ptr<c10::StorageImpl>& storage, c10::Stream stream, bool is_shared) {
+  // Nor may the allocator hand the memory to another stream before the read.
+  clear_trap(storage.get());
   c10::impl::getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(storage->data_ptr(), stream);
+  if (!is_shared) return;
   std::vector<c10::StorageImpl*> freed;
   for (auto& [address, read] : late_reads) {
     if (read.storage.expired()) freed.push_back(address);
@@ -221,9 +221,10 @@ class Claim : public Pooled<Claim> {
     Locked locked;
     auto found = claims.find(storage._unsafe_get_target());
     if (found == claims.end() || !std::ranges::count(found->second, this)) return;
-    if (stream && !is_captured && barriers_before != barrier_count) {
-      auto own = storage.lock();
-      if (own && owner_count(own.get()) > 1 + !borrower.expired()) note_late_read(own, *stream);
+    bool is_late = stream && !is_captured && barriers_before != barrier_count;
+    if (auto own = is_late ? storage.lock() : nullptr) {
+      bool has_alias = borrower._unsafe_get_target()->unsafe_storage().unsafeGetStorageImpl() == own.get();
+      note_late_read(own, *stream, owner_count(own.get()) > 1 + has_alias);
     }
     auto& all = found->second;
     all.erase(std::remove(all.begin(), all.end(), this), all.end());
@@ -254,7 +255,8 @@ class Claim : public Pooled<Claim> {
     Tensor copy = copy_of(alias);
     wait_for(writer, *stream);
     // An offloading hook may be reading the memory on a stream that we do not know.
-    if (is_packed) c10::impl::getDeviceGuardImpl(stream->device_type())->synchronizeDevice(stream->device_index());
+    if (is_packed)
+      c10::impl::getDeviceGuardImpl(stream->device_type())->synchronizeDevice(stream->device_index());
     return copy;
   }
 };

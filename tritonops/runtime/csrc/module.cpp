@@ -142,7 +142,8 @@ void define_recorder(py::module_& module) {
       .def("__enter__",
            [](Block& block) {
              TORCH_CHECK(!block.open, "fusing: this block is open already");
-             if (!can_join_function()) block.open = std::make_unique<OpenScope>(block.place, block.in_any_state);
+             if (!can_join_function())
+               block.open = std::make_unique<OpenScope>(block.place, block.in_any_state);
              return block.report;
            })
       .def("__exit__",

@@ -58,7 +58,7 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 // Keys that PyTorch leaves unused. See torch_state.py.
 constexpr auto RECORDER = c10::DispatchKey::DeferredInit;      // above autocast and autograd
 constexpr auto SUBSTITUTE = c10::DispatchKey::CustomRNGKeyId;  // below them
-constexpr auto PAUSED = c10::DispatchKey::TESTING_ONLY_GenericWrapper;  // a flag, when it is excluded
+constexpr auto PAUSED = c10::DispatchKey::Metal;               // a flag, when it is excluded
 
 template <class Node, class Pointer = NodePointer, class... Arguments>
 Pointer new_node(Arguments... arguments) {

@@ -114,10 +114,13 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
     return try_to_defer(op, known, stack, left);
   bool may_defer = !is_off && !is_apart;
   // A selective checkpoint decides about matmuls. It sees no other call that we could defer.
-  bool is_cacheable = scope->is_selective && lesson.action == Lesson::DEFER && (lesson.is_matmul || lesson.is_head);
+  bool is_cacheable =
+      scope->is_selective && lesson.action == Lesson::DEFER && (lesson.is_matmul || lesson.is_head);
   // The cast of a deferred input is recorded, and so joins the kernel that computes it.
   if (lesson.is_autocast && (lesson.action == Lesson::RUN || is_cacheable)) {
-    auto is_chosen = [&](const Tensor& x) { return scope->is_selective ? !is_weight(x) : bool(promise_of(x)); };
+    auto is_chosen = [&](const Tensor& x) {
+      return scope->is_selective ? !is_weight(x) : bool(promise_of(x));
+    };
     cast_ahead(stack, count, is_chosen);
   }
   std::optional<Tensors> results;
@@ -131,7 +134,8 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
     }
     left.is_hidden_from_selective = scope->is_selective && !is_cacheable;
     // A recomputation may run plain, and must then draw the same. Logits could outlive it.
-    bool must_be_pytorchs = lesson.draws ? scope->may_be_recomputed || in_function : lesson.is_head && is_checkpointed;
+    bool must_be_pytorchs =
+        lesson.draws ? scope->may_be_recomputed || in_function : lesson.is_head && is_checkpointed;
     if (must_be_pytorchs) label = lesson.label_if_recomputed;
     if (is_apart) label = lesson.label_if_apart;
     if (may_defer && !must_be_pytorchs && !is_cacheable) results = recording.defer(left.slot);
@@ -216,10 +220,12 @@ void without_trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
 void install_recorder() {
   auto* library = new torch::Library(torch::Library::IMPL, "_", RECORDER, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
-  auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  auto* aten =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   aten->impl("_lazy_clone", torch::CppFunction::makeFromBoxedFunction<&without_trap>());
   // The allocator would not know a trapped pointer for its own, and would ignore the call.
-  if (!HAS_MATERIALIZER) aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&without_trap>());
+  if (!HAS_MATERIALIZER)
+    aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&without_trap>());
 }
 
 }  // namespace

@@ -109,7 +109,7 @@ class Recording {
     bool is_unsafe = is_argument
                          ? !can_be_claimed(tensor)
                          : is_foreign(tensor) || (!scope.policy->is_greedy && is_shared_parameter(tensor));
-    bool is_worth_copying = lesson().is_head || tensor.nbytes() <= SMALL_BYTES || scope.policy->is_greedy;
+    bool is_worth_copying = lesson().is_head || tensor.nbytes() <= SMALL_BYTES;
     if (!is_unsafe) claim_input(graph, *input);
     else if (!lesson().is_view && is_worth_copying) input->tensor = copy_of(tensor);
     else runs_at_once = true;
