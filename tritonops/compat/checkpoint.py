@@ -18,7 +18,7 @@ SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchD
 
 def saving_hooks() -> tuple[Pack, Unpack] | None:
     """The saved-tensor hooks that are in force."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[return-value]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def frame_of(pack: Pack) -> Frame | None:
