@@ -37,7 +37,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no
 PARALLEL = ["-n", str(WORKERS), "--dist", "worksteal", "--max-worker-restart=99"]
 PARALLEL *= find_spec("xdist") is not None
 QUICK = ["-m", "not slow and not offline and not simulator"]
-CUDA_TESTS = "tests/test_cuda.py"
+CUDA_TESTS = ["tests/test_cuda.py", "tests/test_barriers.py"]
 # Built-in ops launch from Python until the C++ module is built.
 BUILT_IN_TESTS = [f"tests/test_{x}.py" for x in ("diagonal", "library", "elementwise", "packing")]
 LOAD_MODULE = """
@@ -82,8 +82,8 @@ PARTS = {
         [*PYTEST, *PARALLEL, *QUICK, *BUILT_IN_TESTS],
         0,
         [
-            Step("CUDA", 0.6, [*PARALLEL, CUDA_TESTS]),
-            Step("quick suite", 1, [*PARALLEL, *QUICK, f"--ignore={CUDA_TESTS}"]),
+            Step("CUDA", 0.6, [*PARALLEL, *CUDA_TESTS]),
+            Step("quick suite", 1, [*PARALLEL, *QUICK, *(f"--ignore={x}" for x in CUDA_TESTS)]),
         ],
         is_timed=False,
     ),

@@ -77,6 +77,72 @@ bool cast_weights(c10::Stack& stack, size_t count) {
   return cast_ahead(stack, count, is_weight);
 }
 
+// Before a matmul or attention that PyTorch makes. A recorded cast joins the kernel that computes its
+// input. A selective checkpoint must not see a cast in one run only, so there all are recorded.
+void cast_inputs(const Scope& scope, c10::Stack& stack, size_t count) {
+  cast_ahead(stack, count,
+             [&](const Tensor& x) { return scope.is_selective ? !is_weight(x) : bool(promise_of(x)); });
+}
+
+// How the thread's state at one call stands to its scope.
+struct Situation {
+  bool is_off;           // the scope defers nothing, or the module is excluded
+  bool is_apart;         // the state has changed since the scope opened
+  bool is_checkpointed;  // what the call saves goes to the scope's checkpoint
+  bool is_in_function;   // an `autograd.Function`
+};
+
+// Nothing if PyTorch is to make the call, whatever it is, and nobody need be told.
+std::optional<Situation> situation_in(Scope& scope) {
+  Surroundings present;
+  Situation situation{
+      .is_off = scope.refusal || scope.place->is_excluded,
+      .is_apart = present != scope.surroundings,
+      .is_checkpointed = scope.checkpoint && present.saving_hook == scope.surroundings.saving_hook,
+      .is_in_function = is_in_its_function(scope),
+  };
+  if (!scope.is_open && (situation.is_apart || situation.is_in_function)) return {};
+  if (scope.is_backward && c10::GradMode::is_enabled()) return {};  // as a reentrant checkpoint's does
+  if (situation.is_apart && !situation.is_off) report_other_state(scope, present);
+  // A checkpoint must be told of the same calls in both its runs, whether or not they are deferred.
+  if (situation.is_checkpointed || scope.is_selective) return situation;
+  if (situation.is_off) return {};
+  bool is_worth_a_label = !scope.policy->is_greedy && !scope.is_backward && !present.paused &&
+                          present.modes == scope.surroundings.modes;
+  if (situation.is_apart && !is_worth_a_label) return {};
+  return situation;
+}
+
+// A selective checkpoint decides about matmuls. It sees no other call that we could defer.
+bool is_for_selective_checkpoint(const Scope& scope, const Lesson& lesson) {
+  return scope.is_selective && lesson.action == Lesson::DEFER && (lesson.is_matmul || lesson.is_head);
+}
+
+// For a call whose lesson says to defer it. Its results, or else `left` says how PyTorch is to make it.
+std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situation situation, Left& left) {
+  const Lesson& lesson = *recording.sized->lesson;
+  left.is_hidden_from_selective = scope.is_selective && !is_for_selective_checkpoint(scope, lesson);
+  if (situation.is_checkpointed && lesson.saves) {
+    left.checkpoint = scope.checkpoint;
+    left.slot = take_slot(scope.checkpoint);
+    if (!left.slot) return {};
+  }
+  if (situation.is_off || is_for_selective_checkpoint(scope, lesson)) return {};
+  if (situation.is_apart) {
+    left.label = lesson.label_if_apart;
+    return {};
+  }
+  bool must_draw_as_pytorch = lesson.draws && (scope.may_be_recomputed || situation.is_in_function);
+  bool could_outlive_checkpoint = lesson.is_head && situation.is_checkpointed;
+  if (must_draw_as_pytorch || could_outlive_checkpoint) {
+    left.label = lesson.label_if_recomputed;
+    return {};
+  }
+  std::optional<Tensors> results = recording.defer(left.slot);
+  if (results && situation.is_in_function) scope.place->has_function = true;
+  return results;
+}
+
 // What became of a call: DEFER if its results are on the stack.
 Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10::Stack& stack, Left& left) {
   size_t count = known.is_variable.size();
@@ -91,61 +157,29 @@ Lesson::Action try_to_defer(const c10::OperatorHandle& op, Operator& known, c10:
   Scope* scope = scope_for(arguments);
   if (!scope) return Lesson::RUN;
   auto kept = scope->is_open ? nullptr : scope->shared_from_this();  // its graph may run meanwhile
-  bool in_function = is_in_its_function(*scope);
-  Surroundings present;
-  bool is_off = scope->refusal || scope->place->is_excluded;
-  bool is_apart = present != scope->surroundings;
-  if ((is_apart || in_function) && !scope->is_open) return Lesson::RUN;
-  if (scope->is_backward && c10::GradMode::is_enabled()) return Lesson::RUN;  // as a checkpoint's does
-  if (is_apart && !is_off) report_other_state(*scope, present);
-  // A checkpoint must see the same calls in both its runs, whether or not they are deferred in each.
-  bool is_checkpointed = scope->checkpoint && present.saving_hook == scope->surroundings.saving_hook;
-  if (!is_checkpointed && !scope->is_selective) {
-    bool is_worth_a_label = !scope->policy->is_greedy && !scope->is_backward && !present.paused &&
-                            present.modes == scope->surroundings.modes;
-    if (is_off || (is_apart && !is_worth_a_label)) return Lesson::RUN;
-  }
+  std::optional<Situation> situation = situation_in(*scope);
+  if (!situation) return Lesson::RUN;
   Recording recording(*scope, op, arguments);
   if (!recording.look_up(known)) return Lesson::RUN;
   const Lesson& lesson = *recording.sized->lesson;
   known.is_never_deferred |= lesson.action == Lesson::NEVER;
   known.only_follows |= lesson.action == Lesson::DEFER && lesson.always_follows;
-  if (lesson.action == Lesson::DEFER && lesson.is_autocast && cast_weights(stack, count))
-    return try_to_defer(op, known, stack, left);
-  bool may_defer = !is_off && !is_apart;
-  // A selective checkpoint decides about matmuls. It sees no other call that we could defer.
-  bool is_cacheable =
-      scope->is_selective && lesson.action == Lesson::DEFER && (lesson.is_matmul || lesson.is_head);
-  // The cast of a deferred input is recorded, and so joins the kernel that computes it.
-  if (lesson.is_autocast && (lesson.action == Lesson::RUN || is_cacheable)) {
-    auto is_chosen = [&](const Tensor& x) {
-      return scope->is_selective ? !is_weight(x) : bool(promise_of(x));
-    };
-    cast_ahead(stack, count, is_chosen);
+  if (lesson.is_autocast) {
+    if (lesson.action == Lesson::DEFER && cast_weights(stack, count)) {
+      return try_to_defer(op, known, stack, left);
+    }
+    if (lesson.action == Lesson::RUN || is_for_selective_checkpoint(*scope, lesson)) {
+      cast_inputs(*scope, stack, count);
+    }
   }
   std::optional<Tensors> results;
-  int label = lesson.label;
+  left.label = situation->is_off ? 0 : lesson.label;
   if (lesson.action == Lesson::RETURN_INPUT) results = Tensors{recording.tensor(lesson.same)};
-  if (lesson.action == Lesson::DEFER) {
-    if (is_checkpointed && lesson.saves) {
-      left.checkpoint = scope->checkpoint;
-      left.slot = take_slot(scope->checkpoint);
-      may_defer &= bool(left.slot);
-    }
-    left.is_hidden_from_selective = scope->is_selective && !is_cacheable;
-    // A recomputation may run plain, and must then draw the same. Logits could outlive it.
-    bool must_be_pytorchs =
-        lesson.draws ? scope->may_be_recomputed || in_function : lesson.is_head && is_checkpointed;
-    if (must_be_pytorchs) label = lesson.label_if_recomputed;
-    if (is_apart) label = lesson.label_if_apart;
-    if (may_defer && !must_be_pytorchs && !is_cacheable) results = recording.defer(left.slot);
-    if (results && in_function) scope->place->has_function = true;
+  if (lesson.action == Lesson::DEFER) results = defer_if_allowed(recording, *scope, *situation, left);
+  if (!results) {
+    if (left.label) left.place = scope->place;
+    return lesson.action == Lesson::DEFER ? Lesson::RUN : lesson.action;
   }
-  if (!results && label && !is_off) {
-    left.place = scope->place;
-    left.label = label;
-  }
-  if (!results) return lesson.action == Lesson::DEFER ? Lesson::RUN : lesson.action;
   torch::jit::drop(stack, count);
   push(lesson, *results, stack);
   return Lesson::DEFER;
