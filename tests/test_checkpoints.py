@@ -178,16 +178,87 @@ def test_a_model_is_plain_again_after_the_recomputation():
 
 
 @pytest.mark.parametrize("early", [[], [0], [1]])
-def test_a_module_that_is_fused_only_after_forward(early):
+@pytest.mark.parametrize("kind", ["by position", "saving what we fuse"])
+def test_a_module_that_is_fused_only_after_forward(kind, early):
     def outcome(fuses):
         torch.manual_seed(0)
-        parts, (x,) = [Block().to(DEVICE, torch.float64) for _ in range(2)], leaves((8, 8))
+        parts, (x,) = [Block().to(DEVICE, torch.float64) for _ in range(3)], leaves((8, 8))
         [tritonops.fuse_model(parts[n]) for n in early if fuses]
-        y = plainly(lambda x: parts[1](parts[0](x)), x)
+        y = KINDS[kind](nn.Sequential(*parts), x)
         [tritonops.fuse_model(parts[n]) for n in range(2) if fuses and n not in early]
         return torch.autograd.grad(y.sum(), x)
 
-    torch.testing.assert_close(outcome(True), outcome(False))
+    with launches(any_number=not early):
+        found = outcome(True)
+    torch.testing.assert_close(found, outcome(False))
+
+
+def test_a_block_that_fuses_only_in_the_recomputation():
+    def forward(x):
+        with next(blocks)():
+            h = x.sin().cos()
+        return inner(h.sort().values)
+
+    blocks, (x,) = iter([contextlib.nullcontext, tritonops.fusing]), leaves((8,))
+    tritonops.fuse_model(inner := Calls(lambda x: x.sin() * 2))
+    with launches():
+        found = torch.autograd.grad(plainly(forward, x).sum(), x)
+    expected = torch.autograd.grad((x.sin().cos().sort().values.sin() * 2).sum(), x)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("run", ["in_forward", "in_backward"])
+def test_offloading_inside_a_selective_checkpoint(run):
+    class Offloads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.watched = Block(), Block()
+
+        def forward(self, x):
+            with torch.autograd.graph.save_on_cpu():
+                h = self.inner(x)
+            return self.watched(h)
+
+    assert_as_plain(Offloads, "saving what we fuse", **{run: OBSERVERS["a pause"]})
+
+
+@pytest.mark.parametrize("kind", ["by position", "to the end", "saving matmuls"])
+def test_a_write_after_the_last_saved_tensor_is_repeated_only_as_in_eager(kind):
+    def outcome(is_fused):
+        def forward(x):
+            before.add_(1)
+            y = x.sin() * 2
+            after.add_(y.detach())
+            return y
+
+        torch.manual_seed(0)
+        (x,), module = leaves((8,)), Calls(forward)
+        before, after = torch.zeros_like(x), torch.zeros_like(x)
+        is_fused and tritonops.fuse_model(module)
+        KINDS[kind](module, x).sum().backward()
+        return before, after, x.grad
+
+    with launches():
+        found = outcome(True)
+    torch.testing.assert_close(found, outcome(False))
+
+
+def test_a_gradient_inside_is_right_or_refused_by_name():
+    def outcome(is_fused, reads_in_forward):
+        def forward(x):
+            h = x.sin() * 2
+            h.data_ptr() if next(reads, False) else None
+            return torch.autograd.grad((h.sin() * 2).sum(), x, create_graph=True)[0] * h
+
+        module, reads = Calls(forward), iter([reads_in_forward])
+        is_fused and tritonops.fuse_model(module)
+        return torch.autograd.grad(plainly(module, x).sum(), x)
+
+    (x,) = leaves((8,))
+    with launches():
+        torch.testing.assert_close(outcome(True, False), outcome(False, False))
+    with pytest.raises(CheckpointError, match="Keep those the same in both runs"):
+        outcome(True, True)
 
 
 def test_a_loss_that_only_forwards_hook_collects():

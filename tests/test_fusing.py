@@ -197,3 +197,21 @@ def test_a_rate_that_changes_is_followed_with_the_same_draws():
         assert abs(found[rate].eq(0).float().mean() - rate) < 0.03
     assert found[0.5].max() == 2 and found[0.25].max() == 1 / torch.tensor(0.75)
     assert found[0.5][found[0.25] == 0].eq(0).all()
+
+
+WRONG_DTYPES = {
+    "a narrow index": lambda x, index: x.index_select(0, index.short()),
+    "a float index": lambda x, index: x.index_select(0, index.double()),
+    "a narrower source": lambda x, index: x.index_add(0, index, x.float()),
+    "a narrow index to add at": lambda x, index: x.index_add(0, index.short(), x),
+    "int32 targets": lambda x, index: torch.nn.functional.cross_entropy(x, index.int()),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_DTYPES)
+def test_an_index_of_the_wrong_dtype_raises_at_its_call(name):
+    (x,), index = leaves((4, 4)), torch.arange(4, device=DEVICE)
+    with pytest.raises(RuntimeError) as eagers:
+        WRONG_DTYPES[name](x, index)
+    with launches(), tritonops.fusing(), pytest.raises(eagers.type):
+        WRONG_DTYPES[name](x.sin() * 2, index)

@@ -150,6 +150,17 @@ def test_a_hook_that_is_vouched_for_fuses_and_leaves_inputs_free(pack):
     torch.testing.assert_close(x.grad, expected)
 
 
+def test_a_method_can_be_vouched_for():
+    class Offloader:
+        @tritonops.fuse_under
+        def pack(self, x):
+            return x.cpu()
+
+    (x,) = leaves((8,))
+    with launches(1), saved_tensors_hooks(Offloader().pack, lambda x: x.to(DEVICE)):
+        tritonops.fuse(gated)(x)
+
+
 def test_a_mode_can_be_vouched_for_later():
     class Watches(Logs):
         pass

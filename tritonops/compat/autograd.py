@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 _engine = torch._C._autograd
 
 retains_graph = _engine._get_current_graph_task_keep_graph
+backward_pass = torch._C._current_graph_task_id  # a number for each, or -1
 hide_saved_tensor_hooks = _engine._saved_tensors_hooks_set_tracing  # and says if they were hidden
 
 

@@ -13,12 +13,28 @@ _Pack = TypeVar("_Pack", bound=Pack)
 
 Frame = checkpoint._CheckpointFrame  # one call of `checkpoint`
 StopRecomputation = checkpoint._StopRecomputationError
+CheckpointError = checkpoint.CheckpointError
 SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 
 
 def saving_hooks() -> tuple[Pack, Unpack] | None:
     """The saved-tensor hooks that are in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def stack_of_saving_hooks() -> list[tuple[Pack, Unpack]]:
+    """Outermost first. PyTorch shows only the top one, so this takes each off and puts it back."""
+    stack = list[tuple[Pack, Unpack]]()
+    while hooks := saving_hooks():
+        stack.insert(0, hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    for pack, unpack in stack:
+        torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return stack
+
+
+def is_recomputations(pack: Pack) -> bool:
+    return str(getattr(pack, "__qualname__", "")).startswith("_recomputation_hook.")
 
 
 def frame_of(pack: Pack) -> Frame | None:

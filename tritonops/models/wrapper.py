@@ -58,6 +58,7 @@ class Forward:
         self._install_protocols()
 
     def install(self) -> None:
+        around_recomputations(self._taken_out)
         vars(self.module).update({"forward": self, REPLICATE: self.replicate})
         self._install_protocols()
 
@@ -74,7 +75,7 @@ class Forward:
 
     @contextlib.contextmanager
     def _put_back(self, call: Caller) -> Iterator[None]:
-        """For a checkpoint whose forward pass was fused: its recomputation must be seen too."""
+        """To recompute for a checkpoint whose forward pass came before `remove`."""
         module = self._module()
         attributes = vars(module) if module is not None else {}
         is_unwrapped = attributes.get("forward") is self.inner
@@ -87,6 +88,23 @@ class Forward:
             self._call = before
             if is_unwrapped:
                 self._restore_forward(attributes)
+
+    @contextlib.contextmanager
+    def _taken_out(self) -> Iterator[None]:
+        """To recompute for a checkpoint whose forward pass came before `install`."""
+        module = self._module()
+        attributes = vars(module) if module is not None else {}
+        is_wrapping = attributes.get("forward") is self
+        before = self.reason, self._call
+        self.reason, self._call = "undone", None
+        if is_wrapping:
+            self._restore_forward(attributes)
+        try:
+            yield
+        finally:
+            self.reason, self._call = before
+            if is_wrapping:
+                attributes["forward"] = self
 
     def _restore_forward(self, attributes: dict[str, Any]) -> None:
         del attributes["forward"]

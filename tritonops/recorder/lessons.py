@@ -152,6 +152,21 @@ def is_question(op: OpOverload) -> bool:
     return name in _QUESTIONS or name.startswith("sym_")
 
 
+def has_wrong_index_dtypes(call: Call) -> bool:
+    """PyTorch's kernels refuse these, and its fake kernels do not."""
+    names = (argument.name for argument in schema_of(call.op).arguments)
+    given = zip(names, call.arguments, strict=True)
+    dtypes = {name: call.specs[place].dtype for name, place in given if isinstance(place, int)}
+    if "index" in dtypes:
+        sources = {dtypes[name] for name in ("self", "source", "src") if name in dtypes}
+        return dtypes["index"] not in (torch.int32, torch.int64) or len(sources) > 1
+    if call.name.startswith(("cross_entropy", "nll_loss")):
+        target = dtypes["target"]
+        has_probabilities = target.is_floating_point and call.name == "cross_entropy_loss"
+        return target not in (torch.int64, torch.uint8) and not has_probabilities
+    return False
+
+
 def is_recordable(op: OpOverload) -> bool:
     """It returns tensors, and writes none but perhaps the elements of its first."""
     schema = schema_of(op)

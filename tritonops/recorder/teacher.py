@@ -10,7 +10,15 @@ from ..runtime.plan import Values
 from ..runtime.torch_state import is_composite
 from ..sizes import SizeProgram
 from .graphs import Calls, Demand, Described
-from .lessons import Action, Lesson, TracedCall, call_of, is_question, is_recordable
+from .lessons import (
+    Action,
+    Lesson,
+    TracedCall,
+    call_of,
+    has_wrong_index_dtypes,
+    is_question,
+    is_recordable,
+)
 from .outcomes import Aliases, Call, Outcome, outcome_of
 from .programs import Program
 from .stages import Stage, stages_of
@@ -42,7 +50,7 @@ class Teacher:
         traced = TracedCall(call, vocabularies)
         if (early := self.at_a_glance(call, traced)) is not None:
             return early
-        if not all(map(is_near, call.specs)):
+        if not all(map(is_near, call.specs)) or has_wrong_index_dtypes(call):
             return Lesson(Action.RUN, SizeProgram())
         if any(0 in spec.shape for spec in call.specs):
             return Lesson(Action.RUN, traced.sizes)

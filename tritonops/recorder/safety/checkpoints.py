@@ -18,6 +18,7 @@ for what the region saved, and PyTorch takes its gradient too. See csrc/checkpoi
 import contextlib
 import enum
 import functools
+import itertools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,14 +29,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from ...compat.autograd import backward_pass
 from ...compat.checkpoint import (
+    CheckpointError,
     Frame,
     Pack,
     StopRecomputation,
     Unpack,
     frame_of,
+    is_recomputations,
     marked_like,
     saving_hooks,
+    stack_of_saving_hooks,
 )
 from ...ir.tensors import TensorSpec
 from ...runtime.torch_state import unobserved
@@ -86,6 +91,7 @@ class ForwardLog:
     )
     unnamed_before: list[int] = field(default_factory=list)  # each slot
     choices: list[bool] = field(default_factory=list)
+    # Each undoes, for a recomputation, a change to what is fused that came after forward.
     contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
 
     @property
@@ -123,17 +129,21 @@ class ForwardLog:
         self.choices.append(choice)
         return choice
 
+    def is_past_the_end(self) -> bool:
+        return False
+
     def __call__(self, *args: object) -> None:
         """Recompute. The checkpoint's hook is in force, and raises when it has had all."""
         hooks = saving_hooks()
         assert hooks is not None
         recomputation = Recomputation(self, *hooks)
         with contextlib.ExitStack() as stack:
-            for context in self.contexts:
+            for context in reversed(self.contexts):
                 stack.enter_context(context())
             stack.enter_context(contextlib.suppress(StopRecomputation))
             stack.enter_context(saved_tensors_hooks(*recomputation.hooks_for(None)))
             self.recompute(*args)
+        recomputation.require_comparable()
         for tensor in recomputation.in_forwards_order():
             hooks[0](tensor)
 
@@ -147,6 +157,8 @@ class Recomputation:
         self.missing = Counter(self.order)
         self.tensors = defaultdict[Name, list[Tensor]](list)
         self.slot_count = self.unnamed_count = 0
+        self.backward_pass = backward_pass()
+        self.has_other_regions = self.has_saved_in_backward = False
         self.choices = iter(log.choices)
         self.inputs: dict[int, Sequence[Tensor]] = {}  # by slot
         self.key_by_slot = {slot: key for key in log.specs for slot in _slots_in(key)}
@@ -168,6 +180,7 @@ class Recomputation:
             if region := self.log.regions.get(key):
                 region.call_inputs = None
         elif any(slot in self.key_by_slot or slot in self.missing for slot in slots):
+            self.has_other_regions = True
             return None
         return Region(slots), key
 
@@ -180,12 +193,14 @@ class Recomputation:
         if tensor.requires_grad:
             tensor = tensor.detach()  # or a node that saves its result would keep itself alive
         self.unnamed_count += name is None
+        self.has_saved_in_backward |= backward_pass() != self.backward_pass
         if name is None or name in self.missing:
             self._collect(name, [tensor])
         return tensor
 
     def give_inputs(self, slot: int, inputs: Sequence[Tensor]) -> None:
         """Those of a call that PyTorch makes here, and that forward fused."""
+        self.has_other_regions = True
         self.inputs[slot] = inputs
         key = self.key_by_slot[slot]
         if not all(each in self.inputs for each in _slots_in(key)):
@@ -208,6 +223,20 @@ class Recomputation:
 
     def choose(self, choice: bool) -> bool:
         return next(self.choices, choice)
+
+    def is_past_the_end(self) -> bool:
+        """Whether eager's would have stopped by now. Ours goes on until its graphs have run."""
+        has_all_slots = self.slot_count == len(self.log.unnamed_before)
+        return self.stops_early and has_all_slots and None not in self.missing
+
+    def require_comparable(self) -> None:
+        """What a backward pass saves has no name, and depends on the regions that it meets."""
+        if self.has_other_regions and self.has_saved_in_backward:
+            raise CheckpointError(
+                "tritonops: this checkpointed function takes a gradient with create_graph=True, "
+                "and a hook or a mode made its recomputation fuse other calls than forward did. "
+                "Keep those the same in both runs, or run the function under tritonops.paused()"
+            )
 
     def in_forwards_order(self) -> Iterator[Tensor]:
         """If there are too few or too many, the checkpoint raises its usual error."""
@@ -242,20 +271,29 @@ def _recomputation_of(pack: Pack) -> Recomputation | None:
 
 
 def is_checkpoints(pack: Pack) -> bool:
-    """Not of a recomputation whose forward pass had nothing of ours: that must run plain too."""
     return frame_of(pack) is not None or _recomputation_of(pack) is not None
 
 
-def present_run() -> Run | None:
-    """That of the checkpoint whose hooks are in force. A forward pass is logged from now on."""
-    if (hooks := saving_hooks()) is None:
-        return None
-    if (frame := frame_of(hooks[0])) is None:
-        return _recomputation_of(hooks[0])
+def _log_of(frame: Frame) -> ForwardLog:
     if not isinstance(frame.recompute_fn, ForwardLog):
         frame.recompute_fn = ForwardLog(weakref.ref(frame), frame.recompute_fn)
         _logs.add(frame.recompute_fn)
     return frame.recompute_fn
+
+
+def present_run() -> Run | None:
+    """That of the checkpoint whose hooks are in force. All that are open are logged from now on."""
+    run: Run | None = None
+    for pack, _ in stack_of_saving_hooks():
+        run = _log_of(frame) if (frame := frame_of(pack)) else _recomputation_of(pack)
+    return run
+
+
+def is_in_plain_recomputation() -> bool:
+    """One whose forward pass had nothing of ours, since our hook would follow the checkpoint's."""
+    packs = [pack for pack, _ in stack_of_saving_hooks()]
+    pairs = itertools.zip_longest(packs, packs[1:])
+    return any(is_recomputations(pack) and not _recomputation_of(after) for pack, after in pairs)
 
 
 def as_in_forward(choice: bool) -> bool:
@@ -266,5 +304,5 @@ def as_in_forward(choice: bool) -> bool:
 
 def around_recomputations(context: Callable[[], AbstractContextManager[None]]) -> None:
     """The checkpoints that are still to be recomputed will be so inside this context."""
-    for log in _logs:
+    for log in list(_logs):
         log.contexts.append(context)

@@ -9,10 +9,9 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TypeVar, overload
+from typing import NamedTuple, TypeVar, overload
 
 import torch
-from torch import Tensor
 
 from ...compat.checkpoint import SELECTIVE_MODES, Pack, saving_hooks
 from ...compat.dispatcher import TorchDispatchMode, dispatch_modes
@@ -23,6 +22,7 @@ from . import checkpoints
 
 TRACED = "it is being traced or transformed"
 PAUSED = "tritonops is paused"
+PLAIN_FORWARD = "it is recomputed for a checkpoint whose forward pass was plain"
 UNSEEN_BARRIERS = "PyTorch's GPU trace does not report events to tritonops, or another tool has it"
 # Each keeps what it is handed, and gives that back. By module, and the start of the hook's name.
 _OFFLOADING_HOOKS = {
@@ -30,9 +30,10 @@ _OFFLOADING_HOOKS = {
     ("trl.models.activation_offloading", "OffloadActivations"),
     ("trl.models.activation_offloading", "NoOpManager"),
 }
+_VOUCHED_FOR = "tritonops_fuses_under_it"  # an attribute of a pack hook
 _watching_modes = weakref.WeakSet[type[TorchDispatchMode]]()
 _Mode = TypeVar("_Mode", bound=type[TorchDispatchMode])
-_Packed = TypeVar("_Packed")
+_Pack = TypeVar("_Pack", bound=Callable[..., object])
 
 
 class ModeKind(enum.IntEnum):
@@ -41,14 +42,10 @@ class ModeKind(enum.IntEnum):
     SELECTIVE_CHECKPOINT = 2
 
 
-class _VouchedPack(functools.partial[_Packed]):
-    pass
-
-
 @overload
 def fuse_under(observer: _Mode) -> _Mode: ...
 @overload
-def fuse_under(observer: Callable[[Tensor], _Packed]) -> Callable[[Tensor], _Packed]: ...
+def fuse_under(observer: _Pack) -> _Pack: ...
 def fuse_under(observer: Callable[..., object]) -> Callable[..., object]:
     """Let code fuse under a pack hook or a class of dispatch modes, where it would run plain.
 
@@ -64,7 +61,13 @@ def fuse_under(observer: Callable[..., object]) -> Callable[..., object]:
         raise TypeError(
             f"fuse_under: needs a pack hook or a subclass of TorchDispatchMode, got {observer!r}"
         )
-    return _VouchedPack(observer)
+
+    @functools.wraps(observer)
+    def pack(*args: object) -> object:
+        return observer(*args)
+
+    vars(pack)[_VOUCHED_FOR] = True
+    return pack
 
 
 def kind_of_mode(mode: type[TorchDispatchMode]) -> ModeKind:
@@ -73,10 +76,23 @@ def kind_of_mode(mode: type[TorchDispatchMode]) -> ModeKind:
     return ModeKind.WATCHING if mode in _watching_modes else ModeKind.UNKNOWN
 
 
-def judge(has_unknown_keys: bool, sees_barriers: bool) -> tuple[int, checkpoints.Run | None]:
-    """For a scope that opens now: its refusal's label, and the checkpoint's run that it is in."""
-    run = None if is_traced() else checkpoints.present_run()
-    return refusal_label(has_unknown_keys, sees_barriers), run
+class Verdict(NamedTuple):
+    """csrc/scope.h reads these."""
+
+    refusal: int  # the report's label for why the scope defers nothing, or 0
+    checkpoint: checkpoints.Run | None = None  # that what it saves goes to
+    is_selective: bool = False  # it hides the calls that we could defer from a selective checkpoint
+
+
+def judge(has_unknown_keys: bool, sees_barriers: bool) -> Verdict:
+    """For a scope that opens now. A checkpoint is told of its calls even if it defers none."""
+    refusal = refusal_label(has_unknown_keys, sees_barriers)
+    if is_traced():
+        return Verdict(refusal)
+    if checkpoints.is_in_plain_recomputation():
+        return Verdict(label_of("forward", PLAIN_FORWARD))
+    is_selective = any(type(mode) in SELECTIVE_MODES for mode in dispatch_modes())
+    return Verdict(refusal, checkpoints.present_run(), is_selective)
 
 
 def refusal_label(has_unknown_keys: bool, sees_barriers: bool) -> int:
@@ -111,4 +127,4 @@ def _refusal(has_unknown_keys: bool, sees_barriers: bool) -> str | None:
 def _is_listed(pack: Pack) -> bool:
     owner = getattr(pack, "__qualname__", "").partition(".")[0]
     is_offloading = (getattr(pack, "__module__", ""), owner) in _OFFLOADING_HOOKS
-    return is_offloading or isinstance(pack, _VouchedPack) or checkpoints.is_checkpoints(pack)
+    return is_offloading or hasattr(pack, _VOUCHED_FOR) or checkpoints.is_checkpoints(pack)

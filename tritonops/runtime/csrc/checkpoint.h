@@ -17,6 +17,11 @@ Slot take_slot(const Held& checkpoint) {
   return {number, Slot::Need(need)};
 }
 
+bool is_past_the_end(const Held& checkpoint) {
+  py::gil_scoped_acquire gil;
+  return ask_checkpoint(checkpoint, "is_past_the_end").cast<bool>();
+}
+
 // For a block, what autograd saves goes to the checkpoint under the name of a call or of a region.
 class NamedSaves {
   bool has_hooks = false;

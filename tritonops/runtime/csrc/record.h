@@ -199,7 +199,20 @@ void make_way(const c10::OperatorHandle& op, const Operator* known, c10::ArrayRe
   }
 }
 
+// Eager's recomputation stops at its last saved tensor, and ours when its graphs have run. A write that
+// comes in between, as to a counter, must not be made a second time. So the graphs run now, and that raises.
+void stop_before_late_write(Scope& scope, c10::ArrayRef<IValue> arguments) {
+  Locked locked;
+  Promise* target = arguments[0].isTensor() ? promise_of(arguments[0].toTensor()) : nullptr;
+  bool is_temporary = target && target->operand->memory().maker;
+  if (is_temporary || !is_past_the_end(scope.checkpoint)) return;
+  for (auto& graph : std::vector(scope.graphs)) run(graph);
+}
+
 void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  if (current_scope && current_scope->checkpoint && op.schema().is_mutable()) {
+    stop_before_late_write(*current_scope, torch::jit::last(*stack, op.schema().arguments().size()));
+  }
   Operator* known = Operator::of(op);
   Left left;
   auto action = known ? try_to_defer(op, *known, *stack, left) : Lesson::RUN;

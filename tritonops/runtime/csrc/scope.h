@@ -30,11 +30,11 @@ void judge_state(Scope& scope) {
   scope.may_be_recomputed = scope.began_in_function || state.backward_pass >= 0 ||
                             at::SavedTensorDefaultHooks::get_tls_state().stack.size() > 1;
   if (state.is_ordinary()) return;
-  py::tuple verdict = python_state.judge(has_unknown_keys(), sees_barriers());
-  scope.refusal = verdict[0].cast<int>();
-  scope.checkpoint = hold(verdict[1]);
+  py::object verdict = python_state.judge(has_unknown_keys(), sees_barriers());
+  scope.refusal = field<int>(verdict, "refusal");
+  scope.checkpoint = hold(verdict.attr("checkpoint"));
+  scope.is_selective = field<bool>(verdict, "is_selective");
   scope.may_be_recomputed |= bool(scope.checkpoint);
-  scope.is_selective = (scope.checkpoint || !scope.refusal) && has_mode(ModeKind::SELECTIVE_CHECKPOINT);
   Locked locked;
   scope.place->count(scope.refusal);
 }
