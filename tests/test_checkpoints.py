@@ -223,12 +223,15 @@ def test_offloading_inside_a_selective_checkpoint(run):
 
 
 @pytest.mark.parametrize("kind", ["by position", "to the end", "saving matmuls"])
-def test_a_write_after_the_last_saved_tensor_is_repeated_only_as_in_eager(kind):
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.add_, lambda total, y: torch.add(y, total, out=total)]
+)
+def test_a_write_after_the_last_saved_tensor_is_repeated_only_as_in_eager(kind, write):
     def outcome(is_fused):
         def forward(x):
             before.add_(1)
             y = x.sin() * 2
-            after.add_(y.detach())
+            write(after, y.detach())
             return y
 
         torch.manual_seed(0)

@@ -33,7 +33,7 @@ def stack_of_saving_hooks() -> list[tuple[Pack, Unpack]]:
     return stack
 
 
-def is_recomputations(pack: Pack) -> bool:
+def is_recomputation_hook(pack: Pack) -> bool:
     return str(getattr(pack, "__qualname__", "")).startswith("_recomputation_hook.")
 
 

@@ -26,6 +26,7 @@ STORAGE_RELEASES: list[Entry] = [
 REFERENCE_COUNTS: list[Entry] = [(Tensor, "_use_count")]
 CAPTURE_BEGINNINGS: list[Entry] = [(graph, "capture_begin") for graph in _GRAPHS]
 REPLAYS: list[Entry] = [(graph, "replay") for graph in _GRAPHS]
-# PyTorch's GPU trace reports an event too late for one that a graph is to record for the outside.
+# The GPU trace reports no query and no capture. It does report an event, but afterwards, and an
+# external event that a capture has recorded cannot be recorded again.
 BARRIERS: list[Entry] = [(torch.cuda.Event, "record"), (torch.cuda.Stream, "query")]
 BARRIERS += [(graph, name) for graph in _GRAPHS for name in ("capture_end", "capture_end_pre")]

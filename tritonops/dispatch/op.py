@@ -25,7 +25,7 @@ from .guards import guard_of
 from .outs import copy_out, require_no_gradient
 
 TRACED = Refusal(NeedsTracing, "tracing or transform")
-PAUSED = Refusal(NeedsTracing, "paused")
+PAUSED_REFUSAL = Refusal(NeedsTracing, "paused")
 Verdict = Replay | Refusal
 # The native router's cache for one op. It gives the results, or `NotImplemented` for a miss.
 FastPath = Callable[[object, Values, Values], Any]
@@ -83,7 +83,7 @@ class Op:
     def find(self, values: Values, options: Values = (), is_direct: bool = True) -> Verdict:
         """`is_direct` is false below autograd, which has seen to gradients and versions."""
         if (state := eager_state(self.has_definition)) is None:
-            return PAUSED if self.has_definition and is_paused() else TRACED
+            return PAUSED_REFUSAL if self.has_definition and is_paused() else TRACED
         key = (state, options, is_direct, *self.guards(values))
         if (verdict := self.known.get(key)) is None:
             try:

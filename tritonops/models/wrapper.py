@@ -17,6 +17,7 @@ from ..recorder.safety.checkpoints import around_recomputations
 from ..report import Tally
 from .policy import model_policy
 
+_UNDONE = "undone"  # the `reason` of a `Forward` that has been removed. Pickles may hold it
 _STORED = "name", "reason", "vocabularies", "tally", "inner"
 _UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
 STEPS = "training_step", "validation_step", "test_step", "predict_step"  # as Lightning has them
@@ -70,14 +71,13 @@ class Forward:
     def remove(self) -> None:
         if self._call is not None:
             around_recomputations(functools.partial(self._put_back, self._call))
-        self.reason, self._call = "undone", None  # in case another has wrapped this
+        self.reason, self._call = _UNDONE, None  # in case another has wrapped this
         self._take_out_of(vars(self.module))
 
     @contextlib.contextmanager
     def _put_back(self, call: Caller) -> Iterator[None]:
         """To recompute for a checkpoint whose forward pass came before `remove`."""
-        module = self._module()
-        attributes = vars(module) if module is not None else {}
+        attributes = self._attributes_if_alive()
         is_unwrapped = attributes.get("forward") is self.inner
         before, self._call = self._call, call
         if is_unwrapped:
@@ -92,11 +92,10 @@ class Forward:
     @contextlib.contextmanager
     def _taken_out(self) -> Iterator[None]:
         """To recompute for a checkpoint whose forward pass came before `install`."""
-        module = self._module()
-        attributes = vars(module) if module is not None else {}
+        attributes = self._attributes_if_alive()
         is_wrapping = attributes.get("forward") is self
         before = self.reason, self._call
-        self.reason, self._call = "undone", None
+        self.reason, self._call = _UNDONE, None
         if is_wrapping:
             self._restore_forward(attributes)
         try:
@@ -105,6 +104,10 @@ class Forward:
             self.reason, self._call = before
             if is_wrapping:
                 attributes["forward"] = self
+
+    def _attributes_if_alive(self) -> dict[str, Any]:
+        module = self._module()
+        return vars(module) if module is not None else {}
 
     def _restore_forward(self, attributes: dict[str, Any]) -> None:
         del attributes["forward"]
@@ -175,7 +178,7 @@ class Forward:
         return call(function, args, kwargs)
 
     def _start(self) -> Caller | None:
-        if self.reason == "undone":
+        if self.reason == _UNDONE:
             return None
         if (policy := model_policy()) is None:
             self.tally.left["", "forward", why_plain()] += 1

@@ -57,7 +57,7 @@ def _is_sound(module: ModuleType) -> bool:
 def why_plain() -> str:
     """For the report, if nothing can be recorded."""
     if is_paused():
-        return thread_state.PAUSED
+        return thread_state.PAUSED_REASON
     if extension.module:
         return "this PyTorch fails a check of the recorder"
     return "its C++ module is missing" if extension.failure else "there is no GPU"

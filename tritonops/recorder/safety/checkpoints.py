@@ -37,7 +37,7 @@ from ...compat.checkpoint import (
     StopRecomputation,
     Unpack,
     frame_of,
-    is_recomputations,
+    is_recomputation_hook,
     marked_like,
     saving_hooks,
     stack_of_saving_hooks,
@@ -89,7 +89,8 @@ class ForwardLog:
     regions: weakref.WeakValueDictionary[RegionKey, Region] = field(
         default_factory=weakref.WeakValueDictionary
     )
-    unnamed_before: list[int] = field(default_factory=list)  # each slot
+    # For each slot, how many unnamed tensors were saved before it.
+    unnamed_before: list[int] = field(default_factory=list)
     choices: list[bool] = field(default_factory=list)
     # Each undoes, for a recomputation, a change to what is fused that came after forward.
     contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
@@ -164,7 +165,7 @@ class Recomputation:
         self.key_by_slot = {slot: key for key in log.specs for slot in _slots_in(key)}
 
     def take_slot(self) -> tuple[int, Need]:
-        """None if the call had none in forward, as in a module that has been fused since."""
+        """`NO_SLOT` if the call had none in forward, as in a block that only this run fuses."""
         slot, expected = self.slot_count, self.log.unnamed_before
         if slot == len(expected) or self.unnamed_count < expected[slot]:
             return NO_SLOT, Need.NOTHING
@@ -270,7 +271,7 @@ def _recomputation_of(pack: Pack) -> Recomputation | None:
     return owner if isinstance(owner, Recomputation) else None
 
 
-def is_checkpoints(pack: Pack) -> bool:
+def is_checkpoint_hook(pack: Pack) -> bool:
     return frame_of(pack) is not None or _recomputation_of(pack) is not None
 
 
@@ -290,10 +291,12 @@ def present_run() -> Run | None:
 
 
 def is_in_plain_recomputation() -> bool:
-    """One whose forward pass had nothing of ours, since our hook would follow the checkpoint's."""
+    """Whether a checkpoint is being recomputed whose forward pass never used tritonops."""
     packs = [pack for pack, _ in stack_of_saving_hooks()]
-    pairs = itertools.zip_longest(packs, packs[1:])
-    return any(is_recomputations(pack) and not _recomputation_of(after) for pack, after in pairs)
+    pairs = itertools.zip_longest(packs, packs[1:])  # otherwise our hook follows the checkpoint's
+    return any(
+        is_recomputation_hook(pack) and not _recomputation_of(after) for pack, after in pairs
+    )
 
 
 def as_in_forward(choice: bool) -> bool:
@@ -303,6 +306,6 @@ def as_in_forward(choice: bool) -> bool:
 
 
 def around_recomputations(context: Callable[[], AbstractContextManager[None]]) -> None:
-    """The checkpoints that are still to be recomputed will be so inside this context."""
+    """Have this context entered whenever a checkpoint that exists now is recomputed."""
     for log in list(_logs):
         log.contexts.append(context)

@@ -21,7 +21,7 @@ from ...runtime.torch_state import in_forward_mode, is_paused, is_traced
 from . import checkpoints
 
 TRACED = "it is being traced or transformed"
-PAUSED = "tritonops is paused"
+PAUSED_REASON = "tritonops is paused"
 PLAIN_FORWARD = "it is recomputed for a checkpoint whose forward pass was plain"
 UNSEEN_BARRIERS = "PyTorch's GPU trace does not report events to tritonops, or another tool has it"
 # Each keeps what it is handed, and gives that back. By module, and the start of the hook's name.
@@ -49,7 +49,7 @@ def fuse_under(observer: _Pack) -> _Pack: ...
 def fuse_under(observer: Callable[..., object]) -> Callable[..., object]:
     """Let code fuse under a pack hook or a class of dispatch modes, where it would run plain.
 
-    The hook must keep what it is handed, and not recompute it. Use the hook that this returns.
+    The hook must store the tensor or a copy, and not recompute it. Use the hook that this returns.
     The mode must only watch. It sees the calls that PyTorch makes, and not those that are fused.
     """
     if isinstance(observer, type) and issubclass(observer, TorchDispatchMode):
@@ -80,7 +80,7 @@ class Verdict(NamedTuple):
     """csrc/scope.h reads these."""
 
     refusal: int  # the report's label for why the scope defers nothing, or 0
-    checkpoint: checkpoints.Run | None = None  # that what it saves goes to
+    checkpoint: checkpoints.Run | None = None  # the run that receives the saved tensors
     is_selective: bool = False  # it hides the calls that we could defer from a selective checkpoint
 
 
@@ -103,7 +103,7 @@ def refusal_label(has_unknown_keys: bool, sees_barriers: bool) -> int:
 
 def _refusal(has_unknown_keys: bool, sees_barriers: bool) -> str | None:
     if is_paused():
-        return PAUSED
+        return PAUSED_REASON
     if is_traced():
         return TRACED
     if not sees_barriers:
@@ -127,4 +127,4 @@ def _refusal(has_unknown_keys: bool, sees_barriers: bool) -> str | None:
 def _is_listed(pack: Pack) -> bool:
     owner = getattr(pack, "__qualname__", "").partition(".")[0]
     is_offloading = (getattr(pack, "__module__", ""), owner) in _OFFLOADING_HOOKS
-    return is_offloading or hasattr(pack, _VOUCHED_FOR) or checkpoints.is_checkpoints(pack)
+    return is_offloading or hasattr(pack, _VOUCHED_FOR) or checkpoints.is_checkpoint_hook(pack)

@@ -65,9 +65,10 @@ struct Derivative {
 struct Saved {
   std::vector<autograd::SavedVariable> tensors;  // for each value, and then what the kernels kept
   std::vector<std::unique_ptr<Claim>> claims;
-  std::map<size_t, Tensor> in_place_of_hooks;  // borrowed tensors of which a hook kept only another alias
-  Held region;                                 // under a checkpoint
-  std::map<int, Tensors> unpacked;             // by backward pass, in which a checkpoint gives each only once
+  std::map<size_t, Tensor>
+      aliases_overriding_unpack;    // borrowed tensors of which a hook kept only another alias
+  Held region;                      // under a checkpoint
+  std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
 };
 
 class Backward : public std::enable_shared_from_this<Backward> {
@@ -112,7 +113,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     saving->claims.push_back(std::move(claim));
     saving->tensors[place] = {alias, false};
     // A write would move our alias to a copy, and leave the hook's behind.
-    if (owner_count(alias) > owners) saving->in_place_of_hooks[place] = alias;
+    if (owner_count(alias) > owners) saving->aliases_overriding_unpack[place] = alias;
   }
 
   // What the kernels kept may lie in a result, which the user is free to write.
@@ -129,7 +130,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     if (Locked locked; is_shared && saved->unpacked.count(pass)) return saved->unpacked[pass];
     Tensors tensors;
     for (auto& each : saved->tensors) tensors.push_back(each.unpack());
-    for (auto& [place, alias] : saved->in_place_of_hooks) tensors[place] = alias;
+    for (auto& [place, alias] : saved->aliases_overriding_unpack) tensors[place] = alias;
     if (!is_shared) return tensors;
     if (autograd::get_current_graph_task_keep_graph())
       autograd::Engine::get_default_engine().queue_callback([pass, weak = std::weak_ptr(saved)] {

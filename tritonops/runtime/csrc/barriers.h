@@ -20,7 +20,8 @@ std::vector<GraphPointer> live_graphs() {
 // Whether anything was launched. It runs inside PyTorch's destructors too, and so cannot raise: an error
 // is kept for the end of the scope, or else comes again when a result is read.
 bool launch_before_barrier(c10::function_ref<bool(c10::Stream)> is_ordered) {
-  if (Locked::is_held()) return false;  // it is ours, or a saved-tensor hook's for a tensor that is ready
+  // Then the barrier is our own, or that of a saved-tensor hook, whose tensor has been computed.
+  if (Locked::is_held()) return false;
   barrier_count++;
   if (!Graph::count) return false;
   Locked locked;
@@ -74,12 +75,16 @@ class BarrierTrace {
     return stream.device() == c10::impl::getDeviceGuardImpl(stream.device_type())->getDevice();
   }
 
+  static bool has_handle(c10::Stream stream, uintptr_t handle) {
+    return is_on_current_device(stream) && uintptr_t(stream.native_handle()) == handle;
+  }
+
   // PyTorch reports this afterwards, so the event is recorded again behind the launches.
   static void on_event_record(const VTable*, c10::DeviceType type, uintptr_t event, uintptr_t handle) {
     has_reported = true;
     std::optional<c10::Stream> found;
     bool has_launched = launch_before_barrier([&](c10::Stream stream) {
-      bool is_same = is_on_current_device(stream) && uintptr_t(stream.native_handle()) == handle;
+      bool is_same = has_handle(stream, handle);
       if (is_same) found = stream;
       return is_same;
     });
@@ -91,9 +96,7 @@ class BarrierTrace {
   }
 
   static void on_stream_synchronization(const VTable*, c10::DeviceType, uintptr_t handle) {
-    launch_before_barrier([&](c10::Stream stream) {
-      return is_on_current_device(stream) && uintptr_t(stream.native_handle()) == handle;
-    });
+    launch_before_barrier([&](c10::Stream stream) { return has_handle(stream, handle); });
   }
 
   static void on_device_synchronization(const VTable*, c10::DeviceType) {

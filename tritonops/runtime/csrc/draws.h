@@ -11,7 +11,7 @@ std::array<Tensor, 2> draw_key(c10::Device device) {
   constexpr int64_t KEYS = int64_t(1) << 52;
   c10::InferenceMode normal(false);
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
-  HiddenModes unseen;
+  HiddenModes hidden_modes;
   auto options = at::TensorOptions(at::kLong).device(device);
   auto on_host = [](int64_t number) { return at::detail::scalar_tensor_static(number, at::kLong, at::kCPU); };
   if (is_capturing(current_stream(device))) return {at::randint(KEYS, 2 * KEYS, {}, options), on_host(0)};

@@ -17,7 +17,7 @@ struct Promise {
 auto& promises = *new PooledMap<const c10::TensorImpl*, Promise>;
 auto& claims = *new PooledMap<c10::StorageImpl*, c10::SmallVector<Claim*, 2>>;
 
-std::atomic<size_t> claimed_count;  // to be read without the lock
+std::atomic<size_t> trapped_count;  // to be read without the lock
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 auto& exported = *new std::unordered_map<c10::StorageImpl*, WeakStorage>;  // to another library or process
@@ -33,13 +33,13 @@ std::atomic<int64_t> barrier_count;
 
 void on_write(c10::StorageImpl* storage);
 
+bool has_our_trap(c10::StorageImpl* storage) { return claims.count(storage) || late_reads.count(storage); }
+
 // Sets or clears a storage's trap, after its claims or its late read have changed.
 void update_trap(c10::StorageImpl* storage) {
-  claims.count(storage) || late_reads.count(storage) ? set_trap(storage) : clear_trap(storage);
-  claimed_count.store(claims.size() + late_reads.size(), std::memory_order_relaxed);
+  has_our_trap(storage) ? set_trap(storage) : clear_trap(storage);
+  trapped_count.store(claims.size() + late_reads.size(), std::memory_order_relaxed);
 }
-
-bool has_our_trap(c10::StorageImpl* storage) { return claims.count(storage) || late_reads.count(storage); }
 
 // In such a block, all that will be written is known and has been seen to. Kernels often ask for a
 // mutable pointer only to read.
@@ -157,7 +157,7 @@ Tensor with_edge(const Tensor& tensor, const Edge& edge) {
 Tensor copy_of(const Tensor& x) {
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
   c10::InferenceMode normal(false);
-  HiddenModes unseen;
+  HiddenModes hidden_modes;
   Trusted reading;
   int64_t span = at::detail::computeStorageNbytes(x.sizes(), x.strides(), 1);
   Tensor flat = alias_of(x, false);
@@ -167,7 +167,7 @@ Tensor copy_of(const Tensor& x) {
   return copy;
 }
 
-// Of tensors, that is. Python's object for a storage lasts as long as the storage.
+// The tensors that share a storage. Python's object for it is left out: that lasts as long as the storage.
 int64_t owner_count(c10::StorageImpl* storage) {
   return c10::raw::intrusive_ptr::use_count(storage) - bool(storage->pyobj_slot()->load_pyobj());
 }
@@ -311,7 +311,7 @@ void export_storage(const c10::Storage& storage) {
 
 // As if there were a write to each storage on a GPU that anyone but us holds.
 void before_unseen_writes() {
-  if (!claimed_count) return;
+  if (!trapped_count) return;
   Locked locked;
   std::vector<c10::intrusive_ptr<c10::StorageImpl>> written;
   for (auto& [storage, own] : claims) {
@@ -327,7 +327,7 @@ void before_unseen_writes() {
 }
 
 void before_write(const Tensor& tensor) {
-  if (claimed_count.load(std::memory_order_relaxed)) on_write(storage_of(tensor));
+  if (trapped_count.load(std::memory_order_relaxed)) on_write(storage_of(tensor));
 }
 
 void Watched::settle() const {
@@ -365,7 +365,7 @@ bool is_foreign(const Tensor& x) {
   return !storage->resizable() || !storage->allocator() || !can_be_claimed(x) || exported.count(storage);
 }
 
-// Or free it, as FSDP does through another tensor on a parameter's storage.
+// Whether another tensor may free this parameter's storage, as under FSDP.
 bool is_shared_parameter(const Tensor& x) {
   PyObject* object = base_of(x).unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   if (!object || Py_TYPE(object) == (PyTypeObject*)THPVariableClass || owner_count(x) == 1) return false;

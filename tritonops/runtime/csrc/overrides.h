@@ -54,7 +54,7 @@ void route_aten(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   if (route) {
     c10::SmallVector<Tensor, 4> made;
     take_sources(*route, guards.values);
-    for (size_t n = 0; claimed_count && n < count; n++)  // our launches take no mutable pointer
+    for (size_t n = 0; trapped_count && n < count; n++)  // our launches take no mutable pointer
       if (auto* alias = op.schema().arguments()[n].alias_info(); alias && alias->isWrite())
         for_each_tensor(torch::jit::peek(*stack, n, count), before_write);
     if (replay(*route, guards.values, made, false)) {

@@ -86,10 +86,10 @@ void cast_inputs(const Scope& scope, c10::Stack& stack, size_t count) {
 
 // How the thread's state at one call stands to its scope.
 struct Situation {
-  bool is_off;           // the scope defers nothing, or the module is excluded
-  bool is_apart;         // the state has changed since the scope opened
-  bool is_checkpointed;  // what the call saves goes to the scope's checkpoint
-  bool is_in_function;   // an `autograd.Function`
+  bool is_off;             // the scope defers nothing, or the module is excluded
+  bool state_has_changed;  // the state has changed since the scope opened
+  bool is_checkpointed;    // what the call saves goes to the scope's checkpoint
+  bool is_in_function;     // an `autograd.Function`
 };
 
 // Nothing if PyTorch is to make the call, whatever it is, and nobody need be told.
@@ -97,19 +97,19 @@ std::optional<Situation> situation_in(Scope& scope) {
   Surroundings present;
   Situation situation{
       .is_off = scope.refusal || scope.place->is_excluded,
-      .is_apart = present != scope.surroundings,
+      .state_has_changed = present != scope.surroundings,
       .is_checkpointed = scope.checkpoint && present.saving_hook == scope.surroundings.saving_hook,
       .is_in_function = is_in_its_function(scope),
   };
-  if (!scope.is_open && (situation.is_apart || situation.is_in_function)) return {};
+  if (!scope.is_open && (situation.state_has_changed || situation.is_in_function)) return {};
   if (scope.is_backward && c10::GradMode::is_enabled()) return {};  // as a reentrant checkpoint's does
-  if (situation.is_apart && !situation.is_off) report_other_state(scope, present);
+  if (situation.state_has_changed && !situation.is_off) report_other_state(scope, present);
   // A checkpoint must be told of the same calls in both its runs, whether or not they are deferred.
   if (situation.is_checkpointed || scope.is_selective) return situation;
   if (situation.is_off) return {};
-  bool is_worth_a_label = !scope.policy->is_greedy && !scope.is_backward && !present.paused &&
-                          present.modes == scope.surroundings.modes;
-  if (situation.is_apart && !is_worth_a_label) return {};
+  bool should_report = !scope.policy->is_greedy && !scope.is_backward && !present.paused &&
+                       present.modes == scope.surroundings.modes;
+  if (situation.state_has_changed && !should_report) return {};
   return situation;
 }
 
@@ -128,7 +128,7 @@ std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situ
     if (!left.slot) return {};
   }
   if (situation.is_off || is_for_selective_checkpoint(scope, lesson)) return {};
-  if (situation.is_apart) {
+  if (situation.state_has_changed) {
     left.label = lesson.label_if_apart;
     return {};
   }
@@ -201,17 +201,25 @@ void make_way(const c10::OperatorHandle& op, const Operator* known, c10::ArrayRe
 
 // Eager's recomputation stops at its last saved tensor, and ours when its graphs have run. A write that
 // comes in between, as to a counter, must not be made a second time. So the graphs run now, and that raises.
-void stop_before_late_write(Scope& scope, c10::ArrayRef<IValue> arguments) {
+void stop_before_late_write(Scope& scope, const c10::FunctionSchema& schema, const c10::Stack& stack) {
   Locked locked;
-  Promise* target = arguments[0].isTensor() ? promise_of(arguments[0].toTensor()) : nullptr;
-  bool is_temporary = target && target->operand->memory().maker;
-  if (is_temporary || !is_past_the_end(scope.checkpoint)) return;
+  bool writes_only_temporaries = true;
+  auto arguments = torch::jit::last(stack, schema.arguments().size());
+  for (size_t n = 0; n < arguments.size(); n++) {
+    auto* alias = schema.arguments()[n].alias_info();
+    if (!alias || !alias->isWrite()) continue;
+    for_each_tensor(arguments[n], [&](const Tensor& target) {
+      Promise* promise = promise_of(target);
+      writes_only_temporaries &= promise && promise->operand->memory().maker;
+    });
+  }
+  if (writes_only_temporaries || !is_past_the_end(scope.checkpoint)) return;
   for (auto& graph : std::vector(scope.graphs)) run(graph);
 }
 
 void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   if (current_scope && current_scope->checkpoint && op.schema().is_mutable()) {
-    stop_before_late_write(*current_scope, torch::jit::last(*stack, op.schema().arguments().size()));
+    stop_before_late_write(*current_scope, op.schema(), *stack);
   }
   Operator* known = Operator::of(op);
   Left left;
@@ -236,12 +244,12 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
     }
     named.begin_call(left.checkpoint, left.slot, inputs);
   }
-  std::optional<HiddenModes> unseen;
-  if (left.is_hidden_from_selective) unseen.emplace({ModeKind::SELECTIVE_CHECKPOINT});
+  std::optional<HiddenModes> hidden_modes;
+  if (left.is_hidden_from_selective) hidden_modes.emplace({ModeKind::SELECTIVE_CHECKPOINT});
   if (current_scope && current_scope->hides_from_profiler) {
     at::RecordFunctionGuard seen(true);
     op.callBoxed(stack);
-  } else if (unseen) {
+  } else if (hidden_modes) {
     op.callBoxed(stack);  // since `keys` has those of the modes
   } else {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, RECORDER), stack);

@@ -177,13 +177,13 @@ class Run {
     for (int n : step.stored) values.push_back(value_of(*operand(n).layout));
     for (int n : step.results) operands.push_back(&operand(n));
     NamedSaves named;
-    std::optional<HiddenSavingHooks> unnamed;
+    std::optional<HiddenSavingHooks> hidden_hooks;
     Held region;
     if (step.derivative && graph.scope->checkpoint) {
       std::vector<int> slots;
       for (int n : step.calls) slots.push_back(graph.calls[n]->slot.number);
       if (std::ranges::max(slots) < 0) {
-        unnamed.emplace();  // eager saves nothing for these calls
+        hidden_hooks.emplace();  // eager saves nothing for these calls
       } else {
         region = named.begin_region(graph.scope->checkpoint, step.derivative->python, slots);
         if (!region) return false;
@@ -315,9 +315,9 @@ void run(GraphPointer graph, Demand demand) {
   c10::Stream asking = current_stream(graph->stream.device());
   c10::OptionalStreamGuard on_stream;
   if (asking != graph->stream) on_stream.reset_stream(graph->stream);
-  HiddenModes unseen;
-  std::optional<HiddenSavingHooks> unhooked;
-  if (may_be_in_hook) unhooked.emplace();
+  HiddenModes hidden_modes;
+  std::optional<HiddenSavingHooks> hidden_hooks;
+  if (may_be_in_hook) hidden_hooks.emplace();
   Trusted trusted;
   bool has_stored_late = false;
   Flags stays;

@@ -89,7 +89,8 @@ struct Surroundings {
 
   bool operator==(const Surroundings&) const = default;
 
-  // A state that Python need not be asked about. It must be the thread's present one.
+  // Whether this, the thread's present state, is sure to pass `_refusal` in thread_state.py. Keep the two in
+  // step. Each tracer has a mode or a key.
   bool is_ordinary() const {
     return !modes && !saving_hook && !paused && !detects_anomalies && !has_forward_level &&
            !has_unknown_keys() && sees_barriers();

@@ -23,7 +23,8 @@ void set_trap(c10::StorageImpl* storage) {
 // Before torch 2.14, only a copy-on-write storage reacts to such a request: it asks its allocator for a
 // copy. So the storage poses as one, and this allocator's "copy" is the storage's own memory.
 class TrapAllocator final : public c10::Allocator {
-  // A storage's allocator can be passed on to another storage, so none is ever freed.
+  // None is freed, since PyTorch goes on using one after it has fired. The calls that would pass one on to
+  // another storage, `UntypedStorage.new` and `_lazy_clone`, clear the trap first.
   static inline auto& spare = *new std::vector<TrapAllocator*>;
   static inline auto& in_use = *new std::unordered_map<c10::StorageImpl*, TrapAllocator*>;
   c10::StorageImpl* storage = nullptr;

@@ -14,6 +14,8 @@ import filelock
 import ninja
 from torch.utils import cpp_extension
 
+PASSING_CAUSES = "Killed", "No space left"  # after which the next process does try again
+
 
 def build(source: Path, library: Path, flags: list[str]) -> None:
     # The loader's own lock outlives a process that is killed, so it gets a folder to itself.
@@ -34,6 +36,8 @@ if __name__ == "__main__":
         try:
             if not library.exists() and not failure.exists():
                 build(source, library, sys.argv[3:])
-        except Exception:
-            failure.touch()
+        except Exception as error:
+            is_passing = isinstance(error, OSError) or any(x in str(error) for x in PASSING_CAUSES)
+            if not is_passing:
+                failure.touch()
             raise
