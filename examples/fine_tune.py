@@ -35,7 +35,9 @@ def continuation(model, tokenizer, prompt):
 def main(device, name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=3):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids.to(device)
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    # On a GPU, transformers would otherwise download kernels to stand in for PyTorch's.
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+    plain.to(device)
     model = copy.deepcopy(plain)
     for each in (plain, model):
         each.train().activation_checkpointing_enable({"use_reentrant": False}, offload=True)

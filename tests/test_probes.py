@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tritonops
 from tests.support import launches, run_python
 from tritonops.recorder.places import can_record
 from tritonops.recorder.safety import probes
@@ -17,12 +18,14 @@ def loaded():
 def test_they_pass_in_any_state_and_trace_nothing(traces):
     generator = torch.get_rng_state()
     with (
+        tritonops.enabled(include="all") as report,
         launches(0),
         torch.inference_mode(),
         torch.autograd.set_detect_anomaly(True),
         torch.device("meta"),
     ):
         assert probes.broken_reliance(extension.module) is None
+    assert not report.fused and not report.left
     assert not traces.called and torch.get_rng_state().equal(generator)
 
 

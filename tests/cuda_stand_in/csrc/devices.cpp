@@ -54,6 +54,9 @@ CUresult as_driver(const std::function<cudaError_t()>& call) {
 extern "C" {
 
 // build.py sends here every call that these files do not define.
+// The profiler asks for this, and goes on without device activities if the driver says no.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 int unsupported(const char* name) { return fail(cudaErrorNotSupported, name); }
 
 // Devices

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...compat.dispatcher import excluding_key
 from ...passes.tape import Kind
 from ...runtime.plan import Values
-from ...runtime.torch_state import RECORDER
+from ...runtime.torch_state import PAUSED, RECORDER, unobserved
 from ...sizes import SizeProgram
 from ..graphs import Calls
 from ..lessons import Action, Lesson, TracedCall, call_of
@@ -149,11 +149,17 @@ def _gradient_below(node: torch.autograd.graph.Node) -> list[float]:
     return gradient.tolist()
 
 
+def _by_pytorch_alone(probe: Probe) -> bool:
+    """The switch may be on, and is neither to launch its calls nor to count them."""
+    with unobserved(hides_modes=False), excluding_key(PAUSED, True), torch.enable_grad():
+        return probe()
+
+
 def broken_reliance(module: ModuleType) -> str | None:
     """The first thing that we rely on, and that does not hold."""
     for reliance, probe in _Probes(module):
         try:
-            holds = module.in_pristine_state(probe)
+            holds = module.in_pristine_state(functools.partial(_by_pytorch_alone, probe))
         except Exception as error:
             return f"{reliance} ({type(error).__name__}: {error})"
         if not holds:
