@@ -320,6 +320,20 @@ def test_an_error_at_a_barrier_is_raised_when_the_block_ends():
         torch.testing.assert_close(y, x.erf().tan() * 3)
 
 
+def test_cuda_is_first_used_inside_a_block():
+    script = """
+import torch, tritonops
+from tritonops.runtime.native.module import extension
+with tritonops.fusing():
+    print(torch.cuda.is_initialized())
+    y = torch.ones(8, device="cuda").sin() * 2
+    print(extension.module.is_pending(y))
+    torch.cuda.synchronize()
+    print(extension.module.is_pending(y))
+"""
+    assert run_python("-c", script).split() == ["False", "True", "False"]
+
+
 def test_with_the_gpu_trace_taken_code_runs_plain():
     script = """
 import torch, tritonops, warnings

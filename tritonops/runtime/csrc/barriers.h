@@ -80,7 +80,7 @@ class BarrierTrace {
   }
 
   // PyTorch reports this afterwards, so the event is recorded again behind the launches.
-  static void on_event_record(const VTable*, c10::DeviceType type, uintptr_t event, uintptr_t handle) {
+  static void on_event_record(const VTable*, c10::DeviceType, uintptr_t event, uintptr_t handle) {
     has_reported = true;
     std::optional<c10::Stream> found;
     bool has_launched = launch_before_barrier([&](c10::Stream stream) {
@@ -91,8 +91,8 @@ class BarrierTrace {
     if (!has_launched) return;
     Locked locked;  // which makes this second record no barrier
     void* own = (void*)event;
-    c10::impl::getDeviceGuardImpl(type)->record(&own, *found, found->device_index(),
-                                                c10::EventFlag::PYTORCH_DEFAULT);
+    c10::impl::getDeviceGuardImpl(found->device_type())
+        ->record(&own, *found, found->device_index(), c10::EventFlag::PYTORCH_DEFAULT);
   }
 
   static void on_stream_synchronization(const VTable*, c10::DeviceType, uintptr_t handle) {
@@ -110,7 +110,9 @@ class BarrierTrace {
     interpreter.disarm();
     const Entry* idle = *reinterpret_cast<const Entry* const*>(interpreter.vtable_);
     static const Entry* object;  // whose only field is its table
-    auto* table = new std::vector<Entry>(idle, idle + index_of(&VTable::trace_gpu_event_synchronization) + 1);
+    // The last of the trace's functions, and room for those that a later PyTorch adds behind it.
+    size_t length = index_of(&VTable::trace_gpu_event_synchronization) + 16;
+    auto* table = new std::vector<Entry>(idle, idle + length);
     table->at(index_of(&VTable::trace_gpu_event_record)) = Entry(on_event_record);
     table->at(index_of(&VTable::trace_gpu_stream_synchronization)) = Entry(on_stream_synchronization);
     table->at(index_of(&VTable::trace_gpu_device_synchronization)) = Entry(on_device_synchronization);
@@ -123,6 +125,13 @@ class BarrierTrace {
 
   static bool works() { return has_reported && c10::impl::GPUTrace::get_trace() == &interpreter; }
 };
+
+void note_cuda_in_use() {
+  Locked locked;
+  if (is_cuda_initialized) return;
+  BarrierTrace::install();
+  is_cuda_initialized = true;
+}
 
 bool sees_barriers() { return !is_cuda_initialized || BarrierTrace::works(); }
 

@@ -138,6 +138,9 @@ std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situ
     left.label = lesson.label_if_recomputed;
     return {};
   }
+  // The process's first use of CUDA may have come since the scope opened.
+  if (!is_cuda_initialized && recording.sized->results[0].device.is_cuda()) note_cuda_in_use();
+  if (!sees_barriers()) return {};
   std::optional<Tensors> results = recording.defer(left.slot);
   if (results && situation.is_in_function) scope.place->has_function = true;
   return results;

@@ -17,8 +17,7 @@ bool can_join_function() { return is_in_fused_function() && can_join_scope(); }
 
 std::shared_ptr<Scope> new_scope(const Policy& policy) {
   if (policy.device == at::kCUDA && !is_cuda_initialized && python.is_cuda_initialized().cast<bool>()) {
-    BarrierTrace::install();
-    is_cuda_initialized = true;
+    note_cuda_in_use();
   }
   if (!policy.is_greedy && !current_scope && !with_news.empty()) run_news();
   return make_pooled<Scope>();
