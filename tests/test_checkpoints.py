@@ -138,8 +138,11 @@ def test_both_runs_fuse(kind):
 @pytest.mark.parametrize("observer", OBSERVERS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_observer_of_one_run(kind, observer, run):
-    if kind.startswith("saving") and observer == "a hook that logs" and run == "in_backward":
-        with pytest.raises(RuntimeError, match="encountered during backward"):  # as in eager
+    try:
+        gradients(Block, kind, False, **{run: OBSERVERS[observer]})
+    except RuntimeError as error:  # a selective checkpoint may refuse an op that is new to it
+        assert "encountered during backward" in str(error)
+        with pytest.raises(RuntimeError, match="encountered during backward"):
             gradients(Block, kind, True, **{run: OBSERVERS[observer]})
         return
     count = assert_as_plain(Block, kind, **{run: OBSERVERS[observer]})

@@ -20,6 +20,7 @@ from tests.support import (
     launches,
     leaves,
     rand,
+    saved_tensors,
 )
 from tests.test_whole_gradients import assert_alike, each_look
 from tritonops import simulator
@@ -196,11 +197,23 @@ def test_a_differentiable_gradient_through_a_result_that_forward_keeps(name, way
         slopes = torch.autograd.grad(function(*args).square().sum(), args, create_graph=True)
         return slopes, torch.autograd.grad(sum(x.square().sum() for x in slopes), args)
 
-    function, args = KEPT_RESULTS[name], leaves((8, 8), (8, 8), (8,))
+    function, args = KEPT_RESULTS[name], leaves((24, 24), (24, 24), (24,))
     tritonops.fuse_model(module := Calls(function))
     with launches():
         found = derivatives(module if way == "model" else tritonops.fuse(function))
     torch.testing.assert_close(found, derivatives(function))
+
+
+def test_a_sum_by_index_is_saved_once_and_its_base_is_not():
+    def forward(x, base):
+        return (base.index_add(0, index, x * 2) + 1).sin() * 2
+
+    (x,), index = leaves((32, 8)), torch.arange(32, device=DEVICE) // 2
+    tritonops.fuse_model(module := Calls(forward))
+    with launches(), saved_tensors() as saved:
+        module(x, base := torch.zeros_like(x))
+    memories = {x.data_ptr() for x in saved if x.is_floating_point()}
+    assert len(memories) == 1 and base.data_ptr() not in memories
 
 
 def test_autocast_saves_no_copy_of_the_input_and_casts_a_weight_once():

@@ -279,7 +279,8 @@ def test_a_plan_is_data_that_prints_and_a_resized_one_equals_a_fresh_one():
 
 def test_without_a_compiler_python_serves_and_says_why(tmp_path):
     options = {"CXX": "no-such-compiler", "TRITON_CACHE_DIR": str(tmp_path), "TRITONOPS_ROUTER": ""}
-    assert "router: Python (no-such-compiler was not found" in run_python("-m", "tritonops", **options)
+    printed = run_python("-m", "tritonops", **options)
+    assert "router: Python (no-such-compiler was not found" in printed
 
 
 @pytest.mark.slow

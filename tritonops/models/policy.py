@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..compat.autograd import function_nodes, route_backward
 from ..compat.dispatcher import pytree, schema_of
-from ..ir.graph import Gathered, Graph, Load, Opaque, Scanned
+from ..ir.graph import Gathered, Graph, Load, Opaque, Scanned, ScatterAdded
 from ..passes.tracing import NoKernel
 from ..recorder.graphs import Calls
 from ..recorder.lessons import Action, Joins, Lesson, TracedCall
@@ -105,7 +105,10 @@ class ModelPolicy(Teacher):
             label = label_of(call.name, reason) if reason and reason != REFUSED else 0
             return Lesson(Action.RUN, traced.sizes, label)
         outcome = dataclasses.replace(
-            outcome, reduces=bool(graph.costly), is_pointwise=graph.is_pointwise
+            outcome,
+            reduces=bool(graph.costly),
+            is_pointwise=graph.is_pointwise,
+            sums_by_index=graph.has(ScatterAdded),
         )
         is_lookup = graph.has(Gathered) and not all(x.dtype.is_floating_point for x in call.specs)
         if is_lookup and call.name not in _LOSSES and not _gains_as_lookup(traced, outcome):

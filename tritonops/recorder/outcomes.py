@@ -119,6 +119,7 @@ class Outcome:
     is_head: bool = False  # a matmul that makes logits
     is_matmul: bool = False  # any other
     is_lookup: bool = False  # in its first input
+    sums_by_index: bool = False
     reduces: bool = False
     is_pointwise: bool = False
     serial: int = field(default=-1, compare=False)

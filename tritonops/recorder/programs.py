@@ -13,7 +13,7 @@ from ..refusals import Unsupported
 from ..report import label_of
 from ..sizes import SizeProgram
 from .graphs import Calls
-from .saving import read_by_backward, worth_storing
+from .saving import kept_sums, read_by_backward, worth_storing
 from .stages import Derivative, saved_by, stages_of
 from .tapes import Piece, Tapes
 
@@ -192,6 +192,7 @@ class ProgramBuilder:
         else:
             costs = {n: self.bytes_of([x]) for n, x in enumerate(operands[: count + stored])}
             costs |= {n: 3 * costs[n] for n in targets if n >= 0}  # it would have to be copied
+            costs |= {operands.index(x): 0 for x in kept_sums(graph, piece.calls)}
             read, kernels = read_by_backward(trace.graph, count, costs), op.backward_kernels
         values = {x: n for n, x in enumerate(operands)}
         by_eager = {values[x] for n in piece.calls for x in saved_by(graph, n, values)}

@@ -7,6 +7,15 @@ from ..ir.ties import compared_extremes
 from .graphs import Calls
 
 
+def kept_sums(graph: Calls, calls: Sequence[int]) -> list[int]:
+    """The results of sums by index that forward builds up in their own dtype.
+
+    The kernels keep such a sum for backward in any case, so to store and save it costs nothing.
+    """
+    sums = (graph[n].results[0] for n in calls if graph[n].outcome.sums_by_index)
+    return [x for x in sums if graph.specs[x].dtype.itemsize >= 4]
+
+
 def worth_storing(graph: Calls, calls: Sequence[int], stored: Sequence[int]) -> list[int]:
     """Those of a region's intermediates that eager saves, and that are less than their sources.
 
@@ -35,7 +44,7 @@ def worth_storing(graph: Calls, calls: Sequence[int], stored: Sequence[int]) -> 
         if cost([*chosen, x]) + extra < cost(chosen):
             chosen.append(x)
             spares += [x] if extra else []
-    return spares
+    return spares + [x for x in kept_sums(graph, calls) if x not in (*stored, *spares)]
 
 
 def read_by_backward(graph: Graph, inputs: int, costs: Mapping[int, int]) -> set[int]:
