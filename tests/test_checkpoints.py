@@ -187,9 +187,9 @@ def test_a_module_that_is_fused_only_after_forward(kind, early):
         torch.manual_seed(0)
         parts, (x,) = [Block().to(DEVICE, torch.float64) for _ in range(3)], leaves((8, 8))
         [tritonops.fuse_model(parts[n]) for n in early if fuses]
-        y = KINDS[kind](nn.Sequential(*parts), x)
+        y = KINDS[kind](model := nn.Sequential(*parts), x)
         [tritonops.fuse_model(parts[n]) for n in range(2) if fuses and n not in early]
-        return torch.autograd.grad(y.sum(), x)
+        return torch.autograd.grad(y.sum(), [x, *model.parameters()])
 
     with launches(any_number=not early):
         found = outcome(True)
