@@ -49,7 +49,7 @@ def frame_of(pack: Pack) -> Frame | None:
 
 def marked_like(pack: _Pack, checkpoints_pack: Pack) -> _Pack:
     """From torch 2.14 on, a selective checkpoint looks past the hooks that have these marks."""
-    for name in ("_checkpoint_internal", "_user_hooks"):
-        if hasattr(checkpoints_pack, name):
-            setattr(pack, name, getattr(checkpoints_pack, name))
+    marks = vars(checkpoints_pack)
+    if "_user_hooks" in marks:
+        vars(pack).update(_checkpoint_internal=True, _user_hooks=marks["_user_hooks"])
     return pack

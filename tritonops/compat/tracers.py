@@ -1,7 +1,7 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import fx
@@ -18,7 +18,16 @@ DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 Boxed = Callable[[list[object]], object]  # takes its arguments in one list, which it may empty
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable` for what only C++ calls, and with no cost for each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_exporting() -> bool:

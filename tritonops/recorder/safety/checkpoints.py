@@ -18,12 +18,14 @@ for what the region saved, and PyTorch takes its gradient too. See csrc/checkpoi
 import contextlib
 import enum
 import functools
+import inspect
 import itertools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,11 +44,12 @@ from ...compat.checkpoint import (
     saving_hooks,
     stack_of_saving_hooks,
 )
-from ...ir.tensors import TensorSpec
+from ...compat.tracers import never_compiled
 from ...runtime.torch_state import unobserved
 from ..stages import Derivative
 
 NO_SLOT = -1
+_CONTEXT = "tritonops_context"  # an attribute of a pack hook
 
 
 class Need(enum.IntEnum):
@@ -67,6 +70,7 @@ class Region:
 
 
 RegionKey = tuple[Hashable, ...]  # its tape, which of its values it saves, and its slots
+Spec = tuple[torch.Size, torch.dtype, torch.device]
 Name = int | RegionKey | None
 
 
@@ -81,10 +85,9 @@ class ForwardLog:
 
     frame: weakref.ref[Frame]
     recompute: Callable[..., None]
+    holders: list[weakref.ref[object]]  # the checkpoint's own list, of what each tensor became
     names: dict[int, Name] = field(default_factory=dict)  # by position, if it has one
-    specs: defaultdict[RegionKey, list[TensorSpec]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    specs: defaultdict[RegionKey, list[Spec]] = field(default_factory=lambda: defaultdict(list))
     # Weakly, so that `call_inputs` is freed with what the region saved.
     regions: weakref.WeakValueDictionary[RegionKey, Region] = field(
         default_factory=weakref.WeakValueDictionary
@@ -94,13 +97,6 @@ class ForwardLog:
     choices: list[bool] = field(default_factory=list)
     # Each undoes, for a recomputation, a change to what is fused that came after forward.
     contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
-
-    @property
-    def holders(self) -> list[weakref.ref[object]]:
-        """The checkpoint's own list, with an item for each saved tensor."""
-        frame = self.frame()
-        assert frame is not None
-        return frame.weak_holders
 
     def take_slot(self) -> tuple[int, Need]:
         self.unnamed_before.append(len(self.holders) - len(self.names))
@@ -117,13 +113,13 @@ class ForwardLog:
         pack, unpack = hooks
         return marked_like(functools.partial(self._pack, pack, name), pack), unpack
 
-    @torch.compiler.disable
+    @never_compiled
     def _pack(self, checkpoints_pack: Pack, name: Name, tensor: Tensor) -> object:
         first = len(self.holders)
         holder = checkpoints_pack(tensor)
         self.names[self.holders.index(weakref.ref(holder), first)] = name
         if isinstance(name, tuple):
-            self.specs[name].append(TensorSpec.of(tensor))
+            self.specs[name].append((tensor.shape, tensor.dtype, tensor.device))
         return holder
 
     def choose(self, choice: bool) -> bool:
@@ -145,8 +141,9 @@ class ForwardLog:
             stack.enter_context(saved_tensors_hooks(*recomputation.hooks_for(None)))
             self.recompute(*args)
         recomputation.require_comparable()
+        pack = inspect.unwrap(hooks[0])  # from `torch.compiler.disable`, which is in force already
         for tensor in recomputation.in_forwards_order():
-            hooks[0](tensor)
+            pack(tensor)
 
 
 class Recomputation:
@@ -189,7 +186,7 @@ class Recomputation:
         pack = functools.partial(self._pack, name)
         return marked_like(pack, self.checkpoints_pack), self.unpack
 
-    @torch.compiler.disable
+    @never_compiled
     def _pack(self, name: Name, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             tensor = tensor.detach()  # or a node that saves its result would keep itself alive
@@ -211,7 +208,7 @@ class Recomputation:
             places = enumerate(region.slots)
             region.call_inputs = {place: given[each] for place, each in places if each in given}
         with unobserved():
-            placeholders = [_placeholder(spec) for spec in self.log.specs[key]]
+            placeholders = [_placeholder(*spec) for spec in self.log.specs[key]]
         self._collect(key, placeholders)
 
     def _collect(self, name: Name, tensors: list[Tensor]) -> None:
@@ -260,9 +257,9 @@ def _slots_in(key: RegionKey) -> list[int]:
     return [slot for slot in slots if slot != NO_SLOT]
 
 
-def _placeholder(spec: TensorSpec) -> Tensor:
+def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """It passes the checkpoint's comparison of shapes, and nothing reads it."""
-    return torch.empty((), dtype=spec.dtype, device=spec.device).expand(spec.shape)
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
 def _recomputation_of(pack: Pack) -> Recomputation | None:
@@ -271,38 +268,40 @@ def _recomputation_of(pack: Pack) -> Recomputation | None:
     return owner if isinstance(owner, Recomputation) else None
 
 
-def is_checkpoint_hook(pack: Pack) -> bool:
-    return frame_of(pack) is not None or _recomputation_of(pack) is not None
-
-
 def _log_of(frame: Frame) -> ForwardLog:
     if not isinstance(frame.recompute_fn, ForwardLog):
-        frame.recompute_fn = ForwardLog(weakref.ref(frame), frame.recompute_fn)
+        frame.recompute_fn = ForwardLog(weakref.ref(frame), frame.recompute_fn, frame.weak_holders)
         _logs.add(frame.recompute_fn)
     return frame.recompute_fn
 
 
-def present_run() -> Run | None:
-    """That of the checkpoint whose hooks are in force. All that are open are logged from now on."""
-    run: Run | None = None
-    for pack, _ in stack_of_saving_hooks():
-        run = _log_of(frame) if (frame := frame_of(pack)) else _recomputation_of(pack)
-    return run
+class Context(NamedTuple):
+    """Where the saved-tensor hooks in force put what is saved now."""
+
+    run: Run | None  # that of the innermost hook, if it is a checkpoint's
+    is_plain: bool  # inside a recomputation whose forward pass never used tritonops
 
 
-def is_in_plain_recomputation() -> bool:
-    """Whether a checkpoint is being recomputed whose forward pass never used tritonops."""
+def present_context() -> Context:
+    """Each checkpoint whose forward pass is running is logged from now on."""
+    hooks = saving_hooks()
+    if hooks and (known := getattr(hooks[0], _CONTEXT, None)):
+        return known  # type: ignore[no-any-return]
     packs = [pack for pack, _ in stack_of_saving_hooks()]
     pairs = itertools.zip_longest(packs, packs[1:])  # otherwise our hook follows the checkpoint's
-    return any(
-        is_recomputation_hook(pack) and not _recomputation_of(after) for pack, after in pairs
-    )
+    if any(is_recomputation_hook(pack) and not _recomputation_of(after) for pack, after in pairs):
+        return Context(None, is_plain=True)
+    runs = [_log_of(frame) if (frame := frame_of(x)) else _recomputation_of(x) for x in packs]
+    context = Context(runs[-1] if runs else None, is_plain=False)
+    if context.run:
+        setattr(packs[-1], _CONTEXT, context)  # a checkpoint's hook is in one stack only
+    return context
 
 
 def as_in_forward(choice: bool) -> bool:
     """For an op that saves other tensors if it chooses otherwise."""
-    run = present_run()
-    return run.choose(choice) if run else choice
+    context = present_context()
+    return context.run.choose(choice) if context.run else choice
 
 
 def around_recomputations(context: Callable[[], AbstractContextManager[None]]) -> None:

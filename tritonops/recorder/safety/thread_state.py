@@ -89,10 +89,11 @@ def judge(has_unknown_keys: bool, sees_barriers: bool) -> Verdict:
     refusal = refusal_label(has_unknown_keys, sees_barriers)
     if is_traced():
         return Verdict(refusal)
-    if checkpoints.is_in_plain_recomputation():
+    context = checkpoints.present_context()
+    if context.is_plain:
         return Verdict(label_of("forward", PLAIN_FORWARD))
     is_selective = any(type(mode) in SELECTIVE_MODES for mode in dispatch_modes())
-    return Verdict(refusal, checkpoints.present_run(), is_selective)
+    return Verdict(refusal, context.run, is_selective)
 
 
 def refusal_label(has_unknown_keys: bool, sees_barriers: bool) -> int:
@@ -118,7 +119,8 @@ def _refusal(has_unknown_keys: bool, sees_barriers: bool) -> str | None:
         return "anomaly detection is on"
     if in_forward_mode():
         return "forward-mode differentiation is on"
-    if (hooks := saving_hooks()) and not _is_listed(hooks[0]):
+    hooks = saving_hooks()
+    if hooks and not checkpoints.present_context().run and not _is_listed(hooks[0]):
         name = getattr(hooks[0], "__qualname__", type(hooks[0]).__name__)
         return f"the saved-tensor hook {name} is on"
     return None
@@ -127,4 +129,4 @@ def _refusal(has_unknown_keys: bool, sees_barriers: bool) -> str | None:
 def _is_listed(pack: Pack) -> bool:
     owner = getattr(pack, "__qualname__", "").partition(".")[0]
     is_offloading = (getattr(pack, "__module__", ""), owner) in _OFFLOADING_HOOKS
-    return is_offloading or hasattr(pack, _VOUCHED_FOR) or checkpoints.is_checkpoint_hook(pack)
+    return is_offloading or hasattr(pack, _VOUCHED_FOR)
