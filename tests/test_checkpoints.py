@@ -222,7 +222,8 @@ def test_offloading_inside_a_selective_checkpoint(run):
                 h = self.inner(x)
             return self.watched(h)
 
-    assert_as_plain(Offloads, "saving what we fuse", **{run: OBSERVERS["a pause"]})
+    count = assert_as_plain(Offloads, "saving what we fuse", **{run: OBSERVERS["a pause"]})
+    assert count or run == "in_forward"  # after a paused forward pass, PyTorch has the gradients
 
 
 @pytest.mark.parametrize("kind", ["by position", "to the end", "saving matmuls"])
@@ -321,7 +322,8 @@ def test_a_fused_function_and_a_loss_by_chunks(state, run):
 
     (x, weight), target = leaves((8, 8), (8, 8)), torch.arange(8, device=DEVICE)
     expected = outcome(norm, lambda x, w, target: F.cross_entropy(x @ w.T, target))
-    found = outcome(tritonops.fuse(norm), tritonops.fused.linear_cross_entropy)
+    with launches(any_number=state is tritonops.paused and run == 0):
+        found = outcome(tritonops.fuse(norm), tritonops.fused.linear_cross_entropy)
     torch.testing.assert_close(found, expected)
 
 

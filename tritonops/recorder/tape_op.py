@@ -113,7 +113,11 @@ class _WithValue(torch.autograd.Function):
 
 
 def _with_inputs(tape: Tape, call_inputs: Mapping[int, Sequence[Tensor]]) -> Tape:
-    """Its gradients are right whatever it is played on, since the other calls' need no values."""
+    """The tape, with some calls given these input values in place of those that reach them.
+
+    The other calls save nothing, so their gradients do not depend on their inputs' values. The
+    tape's gradients are therefore right even when it is played on zeros.
+    """
 
     def on_true_inputs(place: int, /, *args: object, **kwargs: object) -> object:
         values = iter(call_inputs[place])

@@ -288,7 +288,8 @@ def present_context() -> Context:
     if hooks and (known := getattr(hooks[0], _CONTEXT, None)):
         return known  # type: ignore[no-any-return]
     packs = [pack for pack, _ in stack_of_saving_hooks()]
-    pairs = itertools.zip_longest(packs, packs[1:])  # otherwise our hook follows the checkpoint's
+    # If forward was logged, our own hook sits directly above the checkpoint's recomputation hook.
+    pairs = itertools.zip_longest(packs, packs[1:])
     if any(is_recomputation_hook(pack) and not _recomputation_of(after) for pack, after in pairs):
         return Context(None, is_plain=True)
     runs = [_log_of(frame) if (frame := frame_of(x)) else _recomputation_of(x) for x in packs]

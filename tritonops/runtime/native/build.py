@@ -14,7 +14,7 @@ import filelock
 import ninja
 from torch.utils import cpp_extension
 
-PASSING_CAUSES = "Killed", "No space left"  # after which the next process does try again
+TRANSIENT_CAUSES = "Killed", "No space left"  # after which the next process does try again
 
 
 def build(source: Path, library: Path, flags: list[str]) -> None:
@@ -37,7 +37,9 @@ if __name__ == "__main__":
             if not library.exists() and not failure.exists():
                 build(source, library, sys.argv[3:])
         except Exception as error:
-            is_passing = isinstance(error, OSError) or any(x in str(error) for x in PASSING_CAUSES)
-            if not is_passing:
+            is_transient = isinstance(error, OSError) or any(
+                x in str(error) for x in TRANSIENT_CAUSES
+            )
+            if not is_transient:
                 failure.touch()
             raise
