@@ -5,7 +5,8 @@ OLDEST = .venv-oldest
 # pyenv's shim needs the variable, and any other Python ignores it.
 OLDEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
 PYTEST = $(PYTHON) -m pytest -q
-NATIVE_TESTS = $(patsubst %,tests/test_%.py,random_programs deferred_state unseen_writes checkpoints thread_states deferring fusing whole_gradients router)
+NATIVE_TESTS = $(patsubst %,tests/capture/test_%.py,random_programs deferred_state unseen_writes checkpoints thread_states deferring) \
+	tests/frontend/test_fusing_block.py tests/fusion/test_whole_gradients.py tests/runtime/test_fast_path.py
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 ifndef PYTHON

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritonops import fuse_under
-from tritonops.fused import sums
+from tritonops.fusion.chunks import weight_sum as sums
 from tritonops.simulator.arguments import flatten
 from tritonops.simulator.driver import Launcher
 from tritonops.simulator.limits import sampled

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import torch
 
+from tritonops.compiler.schedule.tiles import tiling
 from tritonops.dispatch.cache import Bounded
 from tritonops.runtime import router
-from tritonops.schedule.tiles import tiling
 
 from .cases import CASES
 from .peers import on_every_core

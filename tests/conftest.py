@@ -11,11 +11,11 @@ from hypothesis import HealthCheck, settings
 
 from tools.sweeps import SWEEP_SEED
 from tritonops import simulator
-from tritonops.ir.kernel import Kernel
-from tritonops.ir.verifier import verify_graph, verify_kernel
-from tritonops.recorder import traces as traces_module
+from tritonops.compiler.ir.kernel import Kernel
+from tritonops.compiler.ir.verifier import verify_graph, verify_kernel
+from tritonops.compiler.schedule.launches import Launches
+from tritonops.fusion.regions import traces as traces_module
 from tritonops.runtime import router
-from tritonops.schedule.launches import Launches
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import fully_shard
 import tritonops
 from tests import cuda_stand_in, models
 from tests.cuda_stand_in import SEEDS, seeded
+from tests.frontend.test_stacks import LanguageModel
 from tests.support import launches
-from tests.test_stacks import LanguageModel
 
 
 def history(model, batches):

@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
+from tests.capture.test_checkpoints import plainly, selective
 from tests.support import Calls
-from tests.test_checkpoints import plainly, selective
 
 aten = torch.ops.aten
 

@@ -93,7 +93,7 @@ class Calls(torch.nn.Module):
 
 def is_pending(tensor):
     """Whether it is deferred, and has no memory yet."""
-    return extension.module.is_pending(tensor)
+    return extension.module.is_lazy(tensor)
 
 
 def rand(*shape, dtype=torch.float32, **options):

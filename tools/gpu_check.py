@@ -37,9 +37,11 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no
 PARALLEL = ["-n", str(WORKERS), "--dist", "worksteal", "--max-worker-restart=99"]
 PARALLEL *= find_spec("xdist") is not None
 QUICK = ["-m", "not slow and not offline and not simulator"]
-CUDA_TESTS = ["tests/test_cuda.py", "tests/test_barriers.py"]
+CUDA_TESTS = ["tests/runtime/test_cuda.py", "tests/capture/test_barriers.py"]
 # Built-in ops launch from Python until the C++ module is built.
-BUILT_IN_TESTS = [f"tests/test_{x}.py" for x in ("diagonal", "library", "elementwise", "packing")]
+BUILT_IN_TESTS = [
+    f"tests/ops/test_{x}.py" for x in ("diagonal", "library", "elementwise", "packing")
+]
 LOAD_MODULE = """
 from tritonops.runtime import router
 print("router:", router.description())

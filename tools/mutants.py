@@ -1,7 +1,10 @@
 """usage: python -m tools.mutants [PATTERN]
 
-Puts each fault of tests/mutants.toml into a copy of the package, and runs the tests that should
+Puts each fault of tests/mutants/ into a copy of the package, and runs the tests that should
 catch it. Only tests that every `make test` runs count, so none that a sweep draws.
+
+A mutant replaces the text `old` of a `file` with `new`. Its `tests` are a file under tests/, and
+then a selection for pytest's `-k`.
 """
 
 import contextlib
@@ -18,7 +21,11 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MUTANTS = tomllib.loads((ROOT / "tests/mutants.toml").read_text())
+MUTANTS = {
+    name: mutant
+    for path in sorted((ROOT / "tests/mutants").glob("*.toml"))
+    for name, mutant in tomllib.loads(path.read_text()).items()
+}
 TESTS_FAILED = 1  # pytest's status. Any other failure, such as of an import, catches nothing
 
 
@@ -40,7 +47,7 @@ def outcome(name):
         file, _, selection = mutant["tests"].partition(": ")
         options = ["-x", "-q", "-m", "not slow and not drawn", "-k", selection]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            status = pytest.main([*options, f"tests/test_{file}.py"])
+            status = pytest.main([*options, f"tests/{file}"])
     return status == TESTS_FAILED, printed.getvalue()
 
 

@@ -1,16 +1,16 @@
 """Triton kernels for the memory-bound part of a PyTorch model."""
 
 from . import fused, optim, registry, simulator, stored, strides
+from .capture.safety import intercepts
+from .capture.safety.thread_state import fuse_under
 from .frontend.backend_report import backend_report
 from .frontend.engine import Engine
 from .frontend.fuse import fuse
+from .frontend.fuse_model import fuse_model
+from .frontend.fusing import fusing
 from .frontend.pause import paused
 from .frontend.switch import disable, enable, enabled
-from .models.fuse_model import fuse_model
-from .models.fusing import fusing
 from .ops.elementwise.decorator import elementwise
-from .recorder.safety import intercepts
-from .recorder.safety.thread_state import fuse_under
 from .report import Report
 from .runtime.torch_state import IS_DISABLED
 

@@ -17,8 +17,8 @@ from .frontend.pause import paused as paused
 from .frontend.switch import disable as disable
 from .frontend.switch import enable as enable
 from .frontend.switch import enabled as enabled
-from .models.fuse_model import fuse_model as fuse_model
-from .models.fusing import fusing as fusing
+from .frontend.fuse_model import fuse_model as fuse_model
+from .frontend.fusing import fusing as fusing
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
 from .ops.copies import copy_ as copy_
@@ -53,7 +53,7 @@ from .ops.packing.flat import total_numel as total_numel
 from .ops.packing.flat import unpack as unpack
 from .ops.packing.flat import unpack_into as unpack_into
 from .ops.packing.parameters import flatten_parameters as flatten_parameters
-from .recorder.safety.thread_state import fuse_under as fuse_under
+from .capture.safety.thread_state import fuse_under as fuse_under
 from .report import Report as Report
 
 __version__: str

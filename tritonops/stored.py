@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from .frontend.fuse import FusedOp
-from .models.wrapper import Forward, fused_forward
+from .frontend.wrapper import Forward, fused_forward
 from .ops.elementwise.decorator import ElementwiseOp
 from .report import new_tally
 

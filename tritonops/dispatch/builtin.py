@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import registry
 from ..compat.dispatcher import schema_of
-from ..ir.tensors import TensorSpec
+from ..compiler.ir.tensors import TensorSpec
 from ..runtime.plan import Values
 from .aten import Cover, covered
 from .foreach import Foreach

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ..compiler.schedule.builder import MemberBuilder, PlanBuilder
+from ..compiler.schedule.lists import ListMember, list_plan
 from ..refusals import REFUSED, Refusal, Unsupported, require
 from ..runtime import router
 from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
 from ..runtime.replay import Replay
 from ..runtime.router import Route
 from ..runtime.torch_state import eager_state, requires_grad
-from ..schedule.builder import MemberBuilder, PlanBuilder
-from ..schedule.lists import ListMember, list_plan
 from .cache import Bounded
 from .guards import guard_of
 from .op import Op, Verdict

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from ..ir.tensors import TensorSpec
+from ..compiler.ir.tensors import TensorSpec
 from ..runtime.plan import Values
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..compat.jit import INTERPRETED
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.resizing import dense_layout, resized
 from ..refusals import NeedsDispatcher, NeedsTracing, Refusal, Unsupported, require
 from ..runtime import router
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
 from ..runtime.torch_state import eager_state, in_forward_mode, is_paused
-from ..schedule.builder import PlanBuilder
-from ..schedule.resizing import dense_layout, resized
 from .aten import substituted
 from .cache import Bounded
 from .gradients import Derivative, Differentiated

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..ir.promotion import require_castable
+from ..compiler.ir.promotion import require_castable
 from ..runtime.plan import Values
 from ..runtime.torch_state import requires_grad
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ir.kernel import Matmul
-from ..ir.tensors import TensorSpec, View
+from ..compiler.ir.kernel import Matmul
+from ..compiler.ir.tensors import TensorSpec, View
+from ..compiler.schedule.builder import KernelCall, PlanBuilder
 from ..refusals import Unsupported, require
 from ..runtime import router
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
-from ..schedule.builder import KernelCall, PlanBuilder
 from ..sizes import Size, SizeProgram, pinned
 from .cache import Bounded
 from .guards import exactly, guard_of

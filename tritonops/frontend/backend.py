@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..compat.dispatcher import pytree
 from ..compat.tracers import aot_autograd, boxed_forward, mark_boxed
-from ..passes.decompositions import decompositions
+from ..compiler.passes.decompositions import decompositions
 from ..runtime.device import device_type
 from .backend_report import run_reported
 from .regions import fuse_regions

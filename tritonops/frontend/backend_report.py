@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ..capture.safety.thread_state import fuse_under
 from ..compat.dispatcher import OpOverload, TorchDispatchMode, pytree
 from ..compat.tracers import graph_break_reasons
-from ..recorder.safety.thread_state import fuse_under
 from ..report import Report, Tally
 
 _open: list["_Watch"] = []

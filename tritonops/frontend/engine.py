@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.tracers import unshare_state
-from ..passes.decompositions import decompositions
+from ..compiler.passes.decompositions import decompositions
 from ..report import Report, Tally
 from ..runtime.torch_state import is_composite
 from .signature import Checker, output_names, require_known

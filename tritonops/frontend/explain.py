@@ -4,18 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..compat.jit import INTERPRETED
-from ..ir.kernel import Kernel, Matmul, Read, Store
-from ..ir.printer import graph_text, kernel_text
-from ..ir.tensors import TensorSpec, View
-from ..recorder.saving import read_by_backward
-from ..recorder.teacher import Captured
+from ..compiler.ir.kernel import Kernel, Matmul, Read, Store
+from ..compiler.ir.printer import graph_text, kernel_text
+from ..compiler.ir.tensors import TensorSpec, View
+from ..compiler.schedule.builder import KernelCall, PlanBuilder
+from ..compiler.schedule.planner import Planner
+from ..fusion.policies.base import Captured
+from ..fusion.saving import read_by_backward
 from ..refusals import Unsupported
 from ..report import Report, Tally
 from ..runtime.compiler import compile_variant
 from ..runtime.device import target_of
 from ..runtime.plan import Fixed, ScalarOf, Values
-from ..schedule.builder import KernelCall, PlanBuilder
-from ..schedule.planner import Planner
 from ..simulator import DeviceFault
 from ..simulator.gpus import gpu_of
 from ..simulator.limits import Blank, limits_on_blanks

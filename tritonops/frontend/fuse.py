@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..compat.dispatcher import pytree
+from ..compiler.ir.tensors import TensorSpec
 from ..dispatch.foreach import by_output, members_of
 from ..dispatch.outs import Out, as_out_lists, as_outs, copy_out, require_no_gradient
-from ..ir.tensors import TensorSpec
-from ..recorder.places import Caller, Place, new_place, new_policy
-from ..recorder.tape_op import TapeOp
-from ..recorder.teacher import Captured
+from ..fusion.policies.base import Captured
+from ..fusion.policies.function import FunctionPolicy
+from ..fusion.regions.op import TapeOp
+from ..fusion.sites import Caller, Site, new_policy, new_site
 from ..report import Report
 from ..runtime.plan import Values
 from ..runtime.torch_state import requires_grad
 from .explain import explain
-from .function_policy import FunctionPolicy
 
 
 def fuse(function: Callable[..., Any]) -> "FusedOp":
@@ -60,7 +60,7 @@ class FusedOp:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._fuses = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._place: Place | None = None
+        self._site: Site | None = None
         self._call: Caller | None = None
         # Any other op that a class holds is called as it is, with no object.
         names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
@@ -77,11 +77,11 @@ class FusedOp:
             return self._fuses(*args, **kwargs)
         return self._call(self._fuses, args, kwargs)  # type: ignore[misc]
 
-    def _start(self) -> Place | None:
-        if self._place is None and (policy := new_policy(FunctionPolicy(self._name), True)):
-            self._place = new_place(policy)
-            self._call = self._place.function_caller()
-        return self._place
+    def _start(self) -> Site | None:
+        if self._site is None and (policy := new_policy(FunctionPolicy(self._name), True)):
+            self._site = new_site(policy)
+            self._call = self._site.function_caller()
+        return self._site
 
     def _capture(
         self, args: Values, kwargs: Mapping[str, Any] = {}, in_any_state: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..dispatch.foreach import members_of
-from ..recorder.tape_op import TapeOp
+from ..fusion.regions.op import TapeOp
 from ..runtime.plan import Values
 from .fuse import FusedOp, Made
 
@@ -24,7 +24,7 @@ def foreach_alike(
         fixed = args[: len(args) - len(lists)]
         call = function._capture((*fixed, *[column[0] for column in lists]))
         is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
-        if isinstance(call, Made) or call.keeps or call.op.tape.draws or is_mixed:
+        if isinstance(call, Made) or call.keeps or call.op.tape.is_random or is_mixed:
             members = members_of(function._name, (*lists, *outs))
             function._finish(call, members[0][len(lists) :])
             for member in members[1:]:

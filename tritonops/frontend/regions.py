@@ -12,18 +12,18 @@ from torch import Tensor, fx
 from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 
 from ..compat.dispatcher import OpOverload
+from ..compiler.ir.graph import Standalone
+from ..compiler.passes.lowering import ALIASES, VIEWS, Lowering, NotFusable
+from ..compiler.passes.partition import partition
+from ..compiler.passes.symbols import example_size
+from ..compiler.passes.tracing import order_of
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.planner import Planner, arguments_of
 from ..dispatch.op import Op
-from ..ir.graph import Standalone
-from ..passes.lowering import ALIASES, VIEWS, Lowering, NotFusable
-from ..passes.partition import partition
-from ..passes.symbols import example_size
-from ..passes.tracing import order_of
 from ..refusals import NO_KERNEL, Unsupported
 from ..report import Tally
 from ..runtime.device import device_type
 from ..runtime.plan import Plan
-from ..schedule.builder import PlanBuilder
-from ..schedule.planner import Planner, arguments_of
 
 
 class Region(torch.nn.Module):

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..codegen.variant import Variant
+from ..compiler.codegen.variant import Variant
 from ..runtime import loading
 from ..runtime.device import device_type, drivers, selected, target_of
 from ..runtime.loading import LoadedKernel

@@ -6,37 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.metadata import Call, OutputMetadata, ReturnKind, graph_of, metadata_of
 from ..compat.dispatcher import OpOverload, schema_of
+from ..compiler.ir.tensors import TensorSpec
+from ..compiler.passes.tape import Entry, Kind, State, Tape
 from ..dispatch.aten import Cover, covered
 from ..dispatch.cache import Bounded
 from ..dispatch.override import Binder, Bound
-from ..ir.tensors import TensorSpec
-from ..passes.tape import Entry, Kind, State, Tape
-from ..recorder.outcomes import Call, Outcome, graph_of, outcome_of
-from ..recorder.tape_op import TapeOp
+from ..fusion.regions.op import TapeOp
 from ..refusals import require
 from ..runtime.torch_state import eager_state, is_paused
 
 
 @functools.cache
 def _binder_of(overload: OpOverload) -> Binder | None:
-    outcomes = Bounded[Outcome]()
+    outcomes = Bounded[OutputMetadata]()
 
     def bind(*args: Any) -> Bound:
         require(not is_paused(), "paused")
         require(eager_state() is not None, "tracing or transform")
         state = State(False, None, torch.get_default_dtype())
         call = Call.of(overload, list(map(_described, args)), state)
-        if (outcome := outcomes.get(call)) is None:
-            outcome, _ = outcome_of(call)
-            graph_of(outcome, call)
-            outcomes.keep(call, outcome)
-        op = _op_of(outcome.entry, outcome.kinds, len(outcome.results))
+        if (metadata := outcomes.get(call)) is None:
+            metadata, _ = metadata_of(call)
+            graph_of(metadata, call)
+            outcomes.keep(call, metadata)
+        op = _op_of(metadata.entry, metadata.kinds, len(metadata.results))
         values = (*(x for x in args if isinstance(x, Tensor)), *call.scalars)
 
         def finish(results: Any) -> Any:
             each = iter([results] if isinstance(results, Tensor) else results)
-            every = tuple(next(each) if length == -1 else None for length in outcome.returns)
+            every = tuple(
+                next(each) if x.kind is ReturnKind.TENSOR else None for x in metadata.returns
+            )
             return every if len(every) > 1 else every[0]
 
         # With a `finish`, the native router leaves it here, where sizes become the tape's scalars.

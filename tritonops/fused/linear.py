@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..capture.safety.checkpoints import as_in_forward
 from ..compat.dispatcher import excluding_key, pytree
+from ..compiler.schedule.builder import PLAIN_TENSORS
 from ..frontend.fuse import FusedOp, Made, fuse
-from ..recorder.safety.checkpoints import as_in_forward
+from ..fusion.chunks.executor import Chunk, ChunkedLoss, Layer, Slot, empty_logits
 from ..runtime.native.module import extension
 from ..runtime.plan import Values
 from ..runtime.torch_state import IS_DISABLED, PAUSED, RECORDER, eager_state, requires_grad
-from ..schedule.builder import PLAIN_TENSORS
-from .chunks import Chunk, ChunkedLoss, Layer, Slot, empty_logits
 
 # Each chunk reads and writes all of the weight's float32 gradient. With fewer rows, that would take
 # longer than the matmul that is added to it.
@@ -127,9 +127,9 @@ def linear_losses(
                     )
                 )
             if recorded := _record(_fused(loss), layers, args, by_row, rows):
-                chunks, read, (stages, structure) = recorded
+                chunks, read, (nodes, structure) = recorded
                 dtypes = [layer.dtype for layer in layers]
-                results = ChunkedLoss(chunks, dtypes, leading, divisor, stages).forward(read)
+                results = ChunkedLoss(chunks, dtypes, leading, divisor, nodes).forward(read)
                 return results[0] if structure is None else structure.unflatten(results)
     plain = loss._fuses if isinstance(loss, FusedOp) else loss
     logits = [layer.cast().logits(slice(None)) for layer in layers]
@@ -170,7 +170,7 @@ def _chunk_rows(count: int, row_bytes: int, chunk_bytes: int | None) -> int:
 def _record(
     loss: FusedOp, layers: Sequence[Layer], args: Values, by_row: dict[int, Tensor], size: int
 ) -> tuple[list[Chunk], list[Tensor | None], Values] | None:
-    """The chunks, all the tensors that they read, and its results' stages and structure.
+    """The chunks, all the tensors that they read, and its results' nodes and structure.
 
     None if the loss cannot be run by chunks. A whole one has `size` rows.
     """
@@ -195,7 +195,7 @@ def _record(
         call = loss._capture((*logits, *own_args), in_any_state=True)
         if isinstance(call, Made) or call.keeps:
             return None
-        results, shared = call.results, (call.captured.stages, call.structure)
+        results, shared = call.results, (call.captured.nodes, call.structure)
         if any(result.shape[:1] != (length,) for result in results):
             got = ", ".join(str(list(result.shape)) for result in results)
             raise RuntimeError(

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch.nn import functional
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide, larger, like, rounded, smaller
 from ..compat.dispatcher import schema_of
+from ..compiler.codegen.scalars import divide, larger, like, rounded, smaller
 from ..dispatch.aten import Cover, covered
 from ..dispatch.override import Bound
 from .formula import FIRST, INT_TO_FLOAT

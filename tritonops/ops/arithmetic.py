@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.conversions import negate
-from ..codegen.scalars import magnitude, minus, negative, over, plus, times
+from ..compiler.codegen.conversions import negate
+from ..compiler.codegen.scalars import magnitude, minus, negative, over, plus, times
 from .formula import INT_TO_FLOAT, TENSORS, WITH_INTEGER
 from .publish import pointwise, with_out
 

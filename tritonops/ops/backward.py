@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide, rounded
+from ..compiler.codegen.scalars import divide, rounded
 from .activations import gelu_tanh_argument, sigmoid
 from .formula import TENSORS
 from .publish import pointwise

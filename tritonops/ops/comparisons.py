@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from ..codegen.scalars import is_nonzero, larger, select, smaller
+from ..compiler.codegen.scalars import is_nonzero, larger, select, smaller
 from .formula import BOOL, CONTIGUOUS, FIRST
 from .publish import pointwise, with_out
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiler.ir.tensors import View
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.pointwise import copy_calls, require_fits
 from ..dispatch.builtin import BuiltinOp, builtin
-from ..ir.tensors import View
 from ..refusals import require
 from ..runtime.plan import Plan, Values
 from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import unobserved
-from ..schedule.builder import PlanBuilder
-from ..schedule.pointwise import copy_calls, require_fits
 from ..strides import has_self_overlap
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide, is_infinite, like
+from ..compiler.codegen.scalars import divide, is_infinite, like
 from .formula import BOOL, FIRST, INT_TO_FLOAT
 from .publish import pointwise, with_out
 

@@ -13,22 +13,22 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from ..compiler.ir.formats import FORMATS
+from ..compiler.ir.operations import Arithmetic
+from ..compiler.ir.promotion import common_dtype, promote_pair
+from ..compiler.ir.scalar_function import ScalarFunction
+from ..compiler.ir.tensors import Constant, Input, Scalar, View
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.pointwise import Output, pointwise_calls, result_layout
 from ..dispatch.builtin import call
 from ..dispatch.cache import Bounded
 from ..dispatch.guards import guard_of
 from ..dispatch.op import Op
 from ..dispatch.override import Bound
-from ..ir.formats import FORMATS
-from ..ir.operations import Arithmetic
-from ..ir.promotion import common_dtype, promote_pair
-from ..ir.scalar_function import ScalarFunction
-from ..ir.tensors import Constant, Input, Scalar, View
 from ..refusals import REFUSED, NeedsDispatcher, Unsupported
 from ..runtime.plan import Plan, Values
 from ..runtime.scalars import as_scalar
 from ..runtime.torch_state import may_autocast, unobserved
-from ..schedule.builder import PlanBuilder
-from ..schedule.pointwise import Output, pointwise_calls, result_layout
 from ..strides import contiguous_strides
 
 DEFAULT, INT_TO_FLOAT, BOOL = "default", "int_to_float", "bool"

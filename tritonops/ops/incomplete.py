@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import is_any, is_infinite, like
+from ..compiler.codegen.scalars import is_any, is_infinite, like
 from .publish import pointwise
 from .series import EULER, PI
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiler.ir.promotion import category, promote_pair
+from ..compiler.ir.tensors import View
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.lists import plan_copies
+from ..compiler.schedule.parts import FEW, merged
+from ..compiler.schedule.pointwise import copy_calls
 from ..dispatch.builtin import BuiltinOp, builtin
-from ..ir.promotion import category, promote_pair
-from ..ir.tensors import View
 from ..refusals import require
 from ..runtime.plan import Plan
-from ..schedule.builder import PlanBuilder
-from ..schedule.lists import plan_copies
-from ..schedule.parts import FEW, merged
-from ..schedule.pointwise import copy_calls
 from ..strides import channels_last_strides, contiguous_strides
 
 

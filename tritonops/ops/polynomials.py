@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import is_any
+from ..compiler.codegen.scalars import is_any
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
 

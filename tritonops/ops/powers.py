@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide, hypotenuse, larger, like, root
-from ..ir.promotion import ROUNDED
+from ..compiler.codegen.scalars import divide, hypotenuse, larger, like, root
+from ..compiler.ir.promotion import ROUNDED
 from .formula import DOUBLE, INT_TO_FLOAT
 from .publish import pointwise
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..compat.dispatcher import OpOverload, OpOverloadPacket, schema_of
+from ..compiler.ir.scalar_function import ScalarFunction
 from ..dispatch.aten import Cover, covered
 from ..dispatch.builtin import builtin, call
 from ..dispatch.foreach import Foreach, by_output, members_of
 from ..dispatch.outs import copy_out, require_no_gradient
 from ..dispatch.override import Binder
-from ..ir.scalar_function import ScalarFunction
 from ..runtime.torch_state import overloads_of
 from .formula import DEFAULT, Formula, PointwiseOp
 

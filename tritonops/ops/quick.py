@@ -7,8 +7,8 @@ the instructions. Fused kernels use them where `schedule.rewrites.quick_math` fi
 import triton
 import triton.language as tl
 
-from ..codegen.scalars import LOG2_E, flushed_exp2, flushed_reciprocal
-from ..ir.scalar_function import QUICK, ScalarFunction
+from ..compiler.codegen.scalars import LOG2_E, flushed_exp2, flushed_reciprocal
+from ..compiler.ir.scalar_function import QUICK, ScalarFunction
 from . import activations, backward, powers  # noqa: F401 - for `formulas`
 from .publish import formulas
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import is_any, is_infinite, like
+from ..compiler.codegen.scalars import is_any, is_infinite, like
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
 

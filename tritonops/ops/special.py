@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import special
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide, is_infinite
+from ..compiler.codegen.scalars import divide, is_infinite
 from .formula import CONTIGUOUS, INT_TO_FLOAT
 from .publish import pointwise
 

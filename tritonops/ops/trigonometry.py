@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..codegen.scalars import divide
+from ..compiler.codegen.scalars import divide
 from .formula import INT_TO_FLOAT
 from .publish import pointwise
 

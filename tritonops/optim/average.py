@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from ..compiler.ir.promotion import is_narrow
 from ..frontend.fuse import fuse
-from ..ir.promotion import is_narrow
 from . import shards
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..compat.tensors import foreach_add_
+from ..compiler.schedule.builder import PLAIN_TENSORS
 from ..frontend.fuse import fuse
 from ..frontend.lists import foreach_alike
 from ..ops.publish import foreaches
 from ..runtime.native.module import uninterrupted
-from ..schedule.builder import PLAIN_TENSORS
 from . import shards
 from .clipping import norm_of, scale_of
 from .rounding import key_of, stochastically

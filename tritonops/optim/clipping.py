@@ -8,13 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
+from ..compiler.ir.scalar_function import ScalarFunction
+from ..compiler.schedule.builder import PLAIN_TENSORS, PlanBuilder
+from ..compiler.schedule.lists import plan_partial_sums
 from ..dispatch.foreach import ListOp
 from ..frontend.fuse import fuse
-from ..ir.scalar_function import ScalarFunction
 from ..ops.publish import foreaches
 from ..runtime.plan import Plan, Values
-from ..schedule.builder import PLAIN_TENSORS, PlanBuilder
-from ..schedule.lists import plan_partial_sums
 from . import shards
 
 

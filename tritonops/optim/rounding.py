@@ -6,7 +6,7 @@ import hashlib
 import torch
 from torch import Tensor
 
-from ..passes.randomness import random_bits
+from ..compiler.passes.randomness import random_bits
 
 
 @functools.cache

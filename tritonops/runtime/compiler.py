@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from ..codegen.variant import Variant
+from ..compiler.codegen.variant import Variant
 
 
 class SourceError(TypeError):

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 
 from ..compat.jit import INTERPRETED, is_default_driver
-from ..ir.tiles import GpuSizes
+from ..compiler.ir.tiles import GpuSizes
 
 drivers = triton.runtime.driver
 

@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from ..codegen.variant import Variant
 from ..compat.jit import INTERPRETED, load_on_device
+from ..compiler.codegen.variant import Variant
 from .compiler import compile_variant
 from .device import drivers, index_of, selected, target_of
 from .forking import at_fork

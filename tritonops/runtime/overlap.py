@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..ir.tensors import Access
+from ..compiler.ir.tensors import Access
 from ..strides import TensorMeta, overlaps
 from .plan import Plan
 

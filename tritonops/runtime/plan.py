@@ -6,9 +6,9 @@ Everything in it is named by its index among the call's *values*: its arguments,
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..ir.kernel import Matmul
-from ..ir.printer import kernel_text
-from ..ir.tensors import Access, TensorSpec
+from ..compiler.ir.kernel import Matmul
+from ..compiler.ir.printer import kernel_text
+from ..compiler.ir.tensors import Access, TensorSpec
 from .loading import LoadedKernel
 
 Values = tuple[Any, ...]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from ..ir.kernel import Matmul
-from ..ir.tensors import TensorSpec, View
+from ..compiler.ir.kernel import Matmul
+from ..compiler.ir.tensors import TensorSpec, View
 from .overlap import need_turns, overlap_error, share_memory
 from .plan import Extra, Fixed, Launch, ListLaunch, Plan, Result, Values
 from .scalars import as_scalar

@@ -14,8 +14,8 @@ import torch
 from triton.backends.driver import DriverBase
 
 from ..compat.jit import INTERPRETED, hip_library
-from ..ir.kernel import Matmul
-from ..ir.tensors import TensorSpec
+from ..compiler.ir.kernel import Matmul
+from ..compiler.ir.tensors import TensorSpec
 from ..sizes import Size
 from .device import drivers
 from .loading import LoadedKernel

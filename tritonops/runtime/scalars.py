@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..ir.formats import SCALAR_DTYPES
+from ..compiler.ir.formats import SCALAR_DTYPES
 
 
 def as_scalar(value: object) -> Any:

@@ -15,9 +15,9 @@ import torch
 import triton
 from triton.runtime.cache import CacheManager, get_cache_manager
 
-from ..codegen.pointwise import Pointwise
-from ..codegen.rows import Rows
-from ..codegen.variant import Variant
+from ..compiler.codegen.pointwise import Pointwise
+from ..compiler.codegen.rows import Rows
+from ..compiler.codegen.variant import Variant
 from .device import name_of, target_of
 
 FILE = "tritonops-winners.json"

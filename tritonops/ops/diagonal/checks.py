@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ...compiler.schedule.builder import common_device
 from ...runtime.scalars import as_scalar
-from ...schedule.builder import common_device
 
 
 def integer(name: str, label: str, value: Any) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...compiler.ir.tensors import TensorSpec
 from ...dispatch.builtin import BuiltinOp, builtin
 from ...dispatch.gradients import Derivative
 from ...dispatch.op import Op
-from ...ir.tensors import TensorSpec
 from ...refusals import require
 from ...runtime.plan import Values
 from . import planners, references

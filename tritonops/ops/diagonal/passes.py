@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import triton
 
-from ...codegen.diagonal import ClearOutsideBand, KeepBand, SetDiagonal, SumDiagonals
-from ...codegen.variant import Code
-from ...ir.tensors import Argument, Parameter, Scalar, View
-from ...ir.tiles import SECTOR_BYTES, Grid, Stream, Tiling
+from ...compiler.codegen.diagonal import ClearOutsideBand, KeepBand, SetDiagonal, SumDiagonals
+from ...compiler.codegen.variant import Code
+from ...compiler.ir.tensors import Argument, Parameter, Scalar, View
+from ...compiler.ir.tiles import SECTOR_BYTES, Grid, Stream, Tiling
+from ...compiler.schedule.builder import KernelCall, PlanBuilder
+from ...compiler.schedule.pointwise import copy_calls, warn_if_lossy
+from ...compiler.schedule.tiles.tiling import Slots, Space, arrange, index_bits, lay_out
 from ...runtime.device import sizes_of
-from ...schedule.builder import KernelCall, PlanBuilder
-from ...schedule.pointwise import copy_calls, warn_if_lossy
-from ...schedule.tiles.tiling import Slots, Space, arrange, index_bits, lay_out
 from .checks import diagonal_length
 
 SUM_BLOCK = 512  # elements that a program of `sum_diagonals` loads at a time

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from ...codegen.scalars import plus
-from ...ir.operations import Arithmetic
-from ...ir.promotion import category, common_dtype, require_castable
-from ...ir.scalar_function import ScalarFunction
-from ...ir.tensors import Scalar, View
-from ...ir.tiles import Stream
+from ...compiler.codegen.scalars import plus
+from ...compiler.ir.operations import Arithmetic
+from ...compiler.ir.promotion import category, common_dtype, require_castable
+from ...compiler.ir.scalar_function import ScalarFunction
+from ...compiler.ir.tensors import Scalar, View
+from ...compiler.ir.tiles import Stream
+from ...compiler.schedule.builder import KernelCall, PlanBuilder
+from ...compiler.schedule.pointwise import Output, copy_calls, pointwise_calls, require_fits
 from ...refusals import require
 from ...runtime.plan import Plan
 from ...runtime.scalars import as_scalar
-from ...schedule.builder import KernelCall, PlanBuilder
-from ...schedule.pointwise import Output, copy_calls, pointwise_calls, require_fits
 from ...strides import contiguous_strides, has_self_overlap, is_dense, result_strides
 from . import checks
 from .passes import Cycle, band_calls, diagonal_of, set_diagonal_calls, sum_calls

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.promotion import common_dtype, require_castable
-from ...ir.tensors import View
+from ...compiler.ir.promotion import common_dtype, require_castable
+from ...compiler.ir.tensors import View
 from ...runtime.scalars import as_scalar
 from . import checks
 

@@ -13,12 +13,12 @@ import torch
 
 from ...compat.jit import source_of
 from ...compat.tracers import is_exporting
-from ...ir.formats import SCALAR_DTYPES
-from ...ir.tensors import Constant, Input, Scalar, View
+from ...compiler.ir.formats import SCALAR_DTYPES
+from ...compiler.ir.tensors import Constant, Input, Scalar, View
+from ...compiler.schedule.builder import PLAIN_TENSORS, common_device
 from ...refusals import OffDevice, Refusal
 from ...runtime.plan import Values
 from ...runtime.scalars import as_scalar
-from ...schedule.builder import PLAIN_TENSORS, common_device
 from .planner import UserFunction, Wanted
 
 _functions: dict[str, UserFunction] = {}

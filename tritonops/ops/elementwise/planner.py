@@ -10,17 +10,17 @@ import torch
 import triton
 
 from ...compat.jit import replace_source, source_of
+from ...compiler.ir.formats import FORMATS
+from ...compiler.ir.operations import Arithmetic
+from ...compiler.ir.promotion import PROMOTIONS, common_dtype, is_narrow
+from ...compiler.ir.scalar_function import ScalarFunction, is_jitted
+from ...compiler.ir.tensors import Constant, Input, Scalar, View
+from ...compiler.schedule.builder import PlanBuilder
+from ...compiler.schedule.pointwise import Output, pointwise_calls, result_layout
 from ...dispatch.gradients import Derivative
 from ...dispatch.op import Op
-from ...ir.formats import FORMATS
-from ...ir.operations import Arithmetic
-from ...ir.promotion import PROMOTIONS, common_dtype, is_narrow
-from ...ir.scalar_function import ScalarFunction, is_jitted
-from ...ir.tensors import Constant, Input, Scalar, View
 from ...runtime.plan import Plan, Values
 from ...runtime.torch_state import requires_grad
-from ...schedule.builder import PlanBuilder
-from ...schedule.pointwise import Output, pointwise_calls, result_layout
 from .branches import with_branches_checked
 
 OutDtypes = torch.dtype | Sequence[torch.dtype | None] | None

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compiler.ir.promotion import promote_pair
+from ...compiler.ir.tensors import TensorSpec, View
+from ...compiler.schedule.builder import PlanBuilder, common_device
+from ...compiler.schedule.lists import plan_copies
 from ...dispatch.builtin import BuiltinOp, builtin
 from ...dispatch.gradients import Context
-from ...ir.promotion import promote_pair
-from ...ir.tensors import TensorSpec, View
 from ...runtime.plan import Plan, Values
 from ...runtime.torch_state import eager_state, in_forward_mode, requires_grad
-from ...schedule.builder import PlanBuilder, common_device
-from ...schedule.lists import plan_copies
 from .layouts import Order, as_vector, keeps_strides, members, packed_strides, views
 
 

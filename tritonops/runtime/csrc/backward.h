@@ -49,13 +49,13 @@ struct Derivative {
 
   explicit Derivative(py::handle given) : python(hold(given)) {
     using Numbers = std::vector<int>;
-    saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "borrowed");
+    saved = field<Numbers>(given, "saved"), borrowed = field<Numbers>(given, "copy_on_write");
     weights = field<Numbers>(given, "weights");
     if (py::object own = given.attr("kernels"); !own.is_none())
       kernels = own.cast<std::shared_ptr<Kernels>>();
-    for (auto x : given.attr("stages"))
-      stages.push_back({field<Numbers>(x, "own"), field<Numbers>(x, "inputs"), field<Numbers>(x, "earlier"),
-                        field<Numbers>(x, "below"), field<Checks>(x, "checks"), field<bool>(x, "saves")});
+    for (auto x : given.attr("nodes"))
+      stages.push_back({field<Numbers>(x, "outputs"), field<Numbers>(x, "inputs"), field<Numbers>(x, "earlier"),
+                        field<Numbers>(x, "reachable"), field<Checks>(x, "checks"), field<bool>(x, "saves")});
     auto is_first = [](auto& stage) { return stage.earlier.empty(); };
     if (std::count_if(stages.begin(), stages.end(), is_first) == 1)
       std::find_if(stages.begin(), stages.end(), is_first)->is_root = true;
@@ -173,7 +173,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
               std::ranges::count(reach, n) || std::ranges::count(wanted, n) || edges[n].first == &node;
           return with_edge(x, is_alive ? Edge(edges[n].first->getptr(), edges[n].second) : Edge());
         });
-        py::object by_pytorch = object_of(derivative->python).attr("pull_back");
+        py::object by_pytorch = object_of(derivative->python).attr("by_pytorch");
         py::tuple given = py::make_tuple(to_python(values), to_python(wanted), connect);
         return unwrapped_each(call_inputs ? by_pytorch(*given, object_of(call_inputs)) : by_pytorch(*given));
       });

@@ -179,19 +179,20 @@ struct Lesson {
   explicit Lesson(py::handle answer)
       : action(Action(field<int>(answer, "action"))), label(field<int>(answer, "label")) {
     is_autocast = field<bool>(answer, "is_autocast");
-    py::object own = answer.attr("outcome");
+    py::object own = answer.attr("metadata");
     if (own.is_none()) return;
-    outcome = hold(own), serial = field<int64_t>(own, "serial"), same = field<int>(own, "same");
-    joins = Joins(field<int>(answer, "joins")), always_follows = field<bool>(answer, "always_follows");
-    label_if_apart = field<int>(answer, "label_if_apart"), updates = field<std::vector<int>>(own, "updates");
+    outcome = hold(own), serial = field<int64_t>(own, "serial"), same = field<std::optional<int>>(own, "returned_input").value_or(-1);
+    joins = Joins(field<int>(answer, "needs")), always_follows = field<bool>(answer, "always_needs_lazy_input");
+    label_if_apart = field<int>(answer, "label_if_state_changed"), updates = field<std::vector<int>>(own, "updates");
     is_head = field<bool>(own, "is_head"), is_matmul = field<bool>(own, "is_matmul");
     is_view = field<bool>(own, "is_view");
     saves = field<bool>(own, "saves");
     label_if_recomputed = field<int>(answer, "label_if_recomputed");
-    writes = field<bool>(own, "writes"), draws = field<bool>(own, "draws");
-    is_tracked_view = field<int>(own, "creation") >= 0,
-    creation = autograd::CreationMeta(field<int>(own, "creation"));
-    returns = field<std::vector<int>>(own, "returns"), flows = field<std::vector<bool>>(own, "flows");
+    writes = field<bool>(own, "writes"), draws = field<bool>(own, "is_random");
+    is_tracked_view = field<std::optional<int>>(own, "view_creation").value_or(-1) >= 0,
+    creation = autograd::CreationMeta(field<std::optional<int>>(own, "view_creation").value_or(-1));
+    for (auto x : own.attr("returns")) returns.push_back(field<int>(x, "kind") == 2 ? field<int>(x, "length") : field<int>(x, "kind") - 2);
+    flows = field<std::vector<bool>>(own, "gets_gradient");
     saves_input = field<std::vector<bool>>(own, "saves_input"),
     saves_result = field<std::vector<bool>>(own, "saves_result");
     for (auto kind : own.attr("results")) {

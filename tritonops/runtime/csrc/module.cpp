@@ -124,7 +124,7 @@ void define_recorder(py::module_& module) {
       .def(py::init([](py::handle teacher, bool is_greedy, const std::string& device) {
         return std::shared_ptr<Policy>(new Policy{hold(teacher), is_greedy, c10::Device(device).type()});
       }));
-  py::class_<Place, std::shared_ptr<Place>>(module, "Place", py::module_local())
+  py::class_<Place, std::shared_ptr<Place>>(module, "Site", py::module_local())
       .def(py::init([](std::shared_ptr<Policy> policy, bool is_excluded, std::vector<int64_t> vocabularies) {
         return std::make_shared<Place>(Place{policy, is_excluded, vocabularies});
       }))
@@ -133,7 +133,7 @@ void define_recorder(py::module_& module) {
       .def("backward_caller", caller<call_backward>)
       .def("function_caller", caller<call_function>)
       .def("capture", torch::wrap_pybind_function(capture));
-  py::class_<Twins>(module, "Twins", py::module_local())
+  py::class_<Twins>(module, "RecomputedValues", py::module_local())
       .def(py::init())
       .def("add", &Twins::add)
       .def("redirect", &Twins::redirect);
@@ -150,10 +150,10 @@ void define_recorder(py::module_& module) {
            torch::wrap_pybind_function([](Block& block, py::handle error, py::handle, py::handle) {
              if (auto open = std::move(block.open); open && error.is_none()) open->run_all();
            }));
-  module.def("attach", torch::wrap_pybind_function(attach));
+  module.def("attach_backward", torch::wrap_pybind_function(attach));
   module.def("is_observed", is_observed);
   module.def("is_in_fused_function", is_in_fused_function);
-  module.def("is_pending", [](const Tensor& tensor) { return Locked(), bool(promise_of(tensor)); });
+  module.def("is_lazy", [](const Tensor& tensor) { return Locked(), bool(promise_of(tensor)); });
   module.def("is_capturing",
              [](const Tensor& tensor) { return is_capturing(current_stream(tensor.device())); });
   module.def("set_capture_test", [](intptr_t address) { stream_is_capturing = (IsCapturing)address; });

@@ -21,7 +21,7 @@ struct Step {
     stored = field<Numbers>(given, "stored"), targets = field<std::vector<int64_t>>(given, "targets");
     dead = field<Numbers>(given, "dead");
     if (kind == REGION) kernels = field<std::shared_ptr<Kernels>>(given, "kernels");
-    if (py::object own = given.attr("derivative"); !own.is_none())
+    if (py::object own = given.attr("backward"); !own.is_none())
       derivative = std::make_shared<Derivative>(own);
   }
 };

@@ -241,7 +241,7 @@ class Recording {
         else given.append(described(arguments[n], known.is_variable[n]));
       auto& name = op.operator_name();
       return object_of(scope.policy->teacher)
-          .attr("lesson")(name.name, name.overload_name, given, state.to_python(), vocabularies);
+          .attr("analyse")(name.name, name.overload_name, given, state.to_python(), vocabularies);
     });
     return true;
   }

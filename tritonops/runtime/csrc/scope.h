@@ -125,7 +125,7 @@ py::object call_forward(const std::shared_ptr<Place>& place, PyObject* function,
   uint64_t first_node = at::sequence_number::peek();
   py::object result = call(function, args, kwargs);
   if (place->has_function && c10::GradMode::is_enabled())
-    object_of(place->policy->teacher).attr("follow_functions")(result, first_node, place);
+    object_of(place->policy->teacher).attr("record_function_backwards")(result, first_node, place);
   return result;
 }
 

@@ -16,7 +16,7 @@ import triton
 from ...compat.dispatcher import note_dispatch_modes
 from ...compat.jit import INTERPRETED
 from ...compat.tracers import dynamo_callback, set_eval_frame
-from ...ir.tensors import TensorSpec
+from ...compiler.ir.tensors import TensorSpec
 from .. import torch_state
 from ..device import device_type, drivers
 from ..loading import launch_hooks

@@ -1,0 +1,124 @@
+"""Ctrl-C at any moment leaves PyTorch's state as it was, and the next step right."""
+
+import faulthandler
+import gc
+import os
+import random
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tritonops
+from tests.support import DEVICE, launches, rand, run_python
+from tritonops.compiler.passes.fakes import faking
+from tritonops.fusion.regions.traces import Traces
+
+PATIENCE = 100  # seconds from one interrupt to the next, after which the step has hung
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(24, 8), nn.LayerNorm(8), nn.Linear(8, 24)
+
+    def forward(self, tokens, constants):
+        x = self.embed(tokens)
+        y = self.norm(x + x.sin()) * x
+        for function in constants:  # a graph that is new takes lessons, a trace and a plan
+            y = function(y)
+        return F.cross_entropy(self.head(y), tokens)
+
+
+def state():
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return (
+        [each.raw_repr() for each in keys],
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_fwd_grad_enabled(),
+        torch._C._is_multithreading_enabled(),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._is_torch_function_enabled(),
+        torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch.get_default_dtype(),
+    )
+
+
+def interrupt_steps(seed, count, is_cold, way):
+    """By a SIGINT, or by another signal's handler that raises as it does."""
+    rng, model, plain = random.Random(seed), *(Model().to(DEVICE, torch.float64) for _ in range(2))
+    tritonops.fuse_model(model)
+    optimiser = tritonops.optim.AdamW(model.parameters(), 1e-4)
+
+    def step(length, constants=()):
+        model(torch.arange(length, device=DEVICE) % 24, constants).backward()
+        optimiser.step()
+
+    def strike(*_):
+        if way == "raised":
+            raise KeyboardInterrupt
+        os.kill(os.getpid(), signal.SIGINT)
+
+    step(8), step(9), step(10)
+    gc.freeze()  # recovering collects garbage
+    start = time.perf_counter()
+    step(8)
+    span, before, struck = 0.15 if is_cold else time.perf_counter() - start, state(), 0
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+    signal.signal(signal.SIGALRM, strike)
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    while struck < count:
+        constants = rng.choices([torch.sin, torch.cos, torch.neg, torch.tanh], k=6 * is_cold)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, rng.random() * span + 1e-5)
+            step(rng.randrange(4, 40) if is_cold else 8, constants)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            time.sleep(0)
+        except KeyboardInterrupt:
+            struck += 1
+            faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        assert state() == before, (struck, state(), before)
+    faulthandler.cancel_dump_traceback_later()
+    plain.load_state_dict(model.state_dict()), model.zero_grad()
+    tokens = torch.arange(11, device=DEVICE)
+    with launches():
+        for each in (model, plain):
+            each(tokens, [torch.exp]).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+
+@pytest.mark.parametrize("way", ["signalled", "raised"])
+@pytest.mark.parametrize(
+    "count, is_cold",
+    [
+        (300, False),
+        (20, True),
+        *(pytest.param(2000, x, marks=pytest.mark.slow) for x in (False, True)),
+    ],
+)
+def test_interrupts(count, is_cold, way):
+    call = f"interrupt_steps(0, {count}, {is_cold}, {way!r})"
+    run_python("-c", f"from tests.capture.test_interrupts import *; {call}")
+
+
+def test_an_interrupt_between_a_context_managers_halves():
+    """As a second Ctrl-C may be, which is not held back."""
+
+    def interrupted(*_):
+        manager = faking()
+        manager.__enter__()
+        raise KeyboardInterrupt
+
+    op, x, before = tritonops.fuse(lambda x: x.sin() * 3), rand(4), state()
+    with mock.patch.object(Traces, "find", interrupted), pytest.raises(KeyboardInterrupt):
+        op(x)
+    gc.collect()
+    assert state() == before
+    with launches(1):
+        torch.testing.assert_close(op(x), x.sin() * 3)

@@ -1,0 +1,29 @@
+"""With no GPU, the tests that need one run on the CUDA stand-in."""
+
+import re
+
+import pytest
+import torch
+
+from tests.cuda_stand_in.build import environment
+from tests.support import ROOT, run_python
+
+pytestmark = [
+    pytest.mark.simulator,
+    pytest.mark.nvidia,
+    pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch"),
+]
+FILES = [
+    "runtime/test_cuda.py",
+    "simulator/test_stand_in_races.py",
+    "capture/test_barriers.py",
+    "frontend/test_stacks.py",
+]
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_on_the_stand_in(file):
+    command = ["-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", ROOT / "tests" / file]
+    output = run_python(*command, TEST_TIMEOUT="240", TRITONOPS_ROUTER="native", **environment())
+    summary = output.splitlines()[-1]
+    assert re.match(r"\d+ passed(, \d+ warnings?)? in ", summary), output  # and nothing skipped

@@ -1,0 +1,53 @@
+"""Fake tensors, on the calling thread: any other might be the one that waits for this call."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...compat.autograd import hide_saved_tensor_hooks
+from ...compat.dispatcher import popping_dispatch_modes
+from ...compat.tracers import FakeTensorMode
+from ...runtime.torch_state import is_asking, thread_cache, unobserved
+
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+
+class _Fakes(FakeTensorMode):
+    # The devices are real. Told otherwise, torch 2.11 keeps a pointer into a thread that may end.
+    avoid_device_init = False
+
+
+def _threads_mode() -> FakeTensorMode:
+    """One for each thread, since a mode has state."""
+    if not isinstance(mode := thread_cache().get("fakes"), _Fakes):
+        mode = thread_cache()["fakes"] = _Fakes(allow_non_fake_inputs=True)
+    return mode
+
+
+# An op that fails on fakes is an answer here, and no news for the user.
+logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: not is_asking())
+
+
+@contextlib.contextmanager
+def faking(environment: "ShapeEnv | None" = None) -> Iterator[None]:
+    """New tensors are fake in a block, which the caller's modes and hooks do not reach.
+
+    Their sizes may be the symbols of a shape `environment`.
+    """
+    mode = (
+        _Fakes(allow_non_fake_inputs=True, shape_env=environment)
+        if environment
+        else _threads_mode()
+    )
+    with popping_dispatch_modes(), unobserved(hides_modes=False), torch.inference_mode(False):
+        were_hidden = hide_saved_tensor_hooks(True)
+        try:
+            # Or a backward pass would be queued for the device's thread, which may be this one.
+            with torch.autograd.set_multithreading_enabled(False), mode:
+                yield
+        finally:
+            hide_saved_tensor_hooks(were_hidden)

@@ -1,0 +1,226 @@
+"""From a tape to a graph, for its results or for their gradients.
+
+The tape is played on fake tensors, with a marker for each scalar that is an input. Where PyTorch
+does more with a scalar than pass it on, the trace is *pinned* to that scalar's value. A graph
+that is not pointwise is traced once more, with symbols for its sizes.
+"""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ...compat.dispatcher import OpOverload
+from ...ops.publish import op_of
+from ...refusals import REFUSED, Unsupported
+from ...runtime.plan import Values
+from ...runtime.torch_state import unobserved
+from ...strides import dimension_order
+from ..ir.graph import Graph, Load
+from ..ir.tensors import TensorSpec
+from .fakes import faking
+from .log import Log
+from .lowering import Lowering, NotFusable
+from .symbols import Sizes, Symbols, example_size
+from .tape import Cut, Tape
+
+RESULT = -1  # at the end of `wanted`, each asks for one of the results too
+
+
+class NoKernel(Unsupported):
+    """The text is the op that no kernel could hold."""
+
+
+class Request(NamedTuple):
+    tape: Tape
+    values: Values  # with a spec for each tensor
+    grads: Values = ()  # for each result, None if it has no gradient
+    wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
+    cuts: Sequence[Cut] = ()  # for wanted results, which count on from the inputs
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph's arguments: the request's `values` and `grads`, and then sizes."""
+
+    graph: Graph
+    sizes: Sizes | None  # None if it holds wherever the same dimensions broadcast
+    aten_graph: fx.Graph
+    markers: Mapping[float, int]
+    pinned: frozenset[int] = frozenset()  # it holds for these scalars' present values only
+
+    def sizes_for(self, values: Values) -> Values | None:
+        """None if it does not hold for them."""
+        return self.sizes(values) if self.sizes else ()
+
+    def require_accepted(self, values: Values) -> None:
+        """Have PyTorch check dtypes and scalars' ranges, which it does not for fake tensors."""
+
+        def real(value: fx.node.Argument) -> fx.node.Argument:
+            if isinstance(value, fx.Node):
+                if not isinstance(example := value.meta["val"], Tensor):
+                    return example_size(example)  # type: ignore[no-any-return]
+                return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
+            if isinstance(value, int | float) and type(value) is not bool and value in self.markers:
+                return values[self.markers[value]]  # type: ignore[no-any-return]
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+
+        with unobserved():
+            for node in self.aten_graph.nodes:
+                if isinstance(node.target, OpOverload) and _takes_no_size(node.target):
+                    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
+                    try:
+                        node.target(*args, **kwargs)
+                    except Exception:
+                        raise Unsupported(REFUSED) from None
+
+
+def _takes_no_size(op: OpOverload) -> bool:
+    is_fill = any(word in op.name() for word in ("fill", "_like", "scalar_tensor"))
+    return op.namespace == "aten" and (is_fill or op_of(op) is not None)
+
+
+def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
+    """The most general one there is."""
+    plain = trace_once(name, request, {})
+    scalars = list(range(len(request.tape.kinds), len(request.values)))
+    if plain.sizes:  # then an integer may be a size, which no marker can stand for
+        scalars = [n for n in scalars if type(request.values[n]) is float]
+    free = [n for n in scalars if n not in pinned]
+    best = _for_all_values(name, request, free) if free else plain
+    if best is None:
+        free = list(_free_among(name, request, free))
+        best = (_for_all_values(name, request, free) if free else None) or plain
+    pinned = frozenset(scalars).difference(best.markers.values())
+    is_general = not best.sizes
+    if best.sizes:
+        # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
+        with contextlib.suppress(Unsupported):
+            best, is_general = trace_once(name, request, best.markers, is_symbolic=True), True
+    graph = replace(best.graph, inlines=is_general and not pinned)
+    return replace(best, graph=graph, pinned=pinned)
+
+
+def _free_among(name: str, request: Request, doubtful: Sequence[int]) -> Iterator[int]:
+    """By bisection, of scalars that are not all free."""
+    middle = len(doubtful) // 2
+    for half in (doubtful[:middle], doubtful[middle:]) if middle else ():
+        is_free = _for_all_values(name, request, half)
+        yield from half if is_free else _free_among(name, request, half)
+
+
+def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace | None:
+    """A constant that PyTorch works out from a scalar shows by moving with its marker."""
+
+    def markers(moved: bool) -> dict[float, int]:
+        # In ranges that suit every op, and like no constant that anyone would write.
+        steps = {n: 2 * place + moved for place, n in enumerate(free)}
+        return {
+            41 + step if type(request.values[n]) is int else 0.3711930542871649 + step / 65537: n
+            for n, step in steps.items()
+        }
+
+    with contextlib.suppress(Unsupported):
+        first = trace_once(name, request, markers(False))
+        # One that is never loaded was rounded, or branched on.
+        are_loaded = all(Load(n) in first.graph.nodes for n in free)
+        if are_loaded and first.graph == trace_once(name, request, markers(True)).graph:
+            return first
+    return None
+
+
+def trace_once(
+    name: str, request: Request, markers: Mapping[float, int], is_symbolic: bool = False
+) -> Trace:
+    marked = {n: marker for marker, n in markers.items()}
+    values = tuple(marked.get(n, value) for n, value in enumerate(request.values))
+    symbols = Symbols(values) if is_symbolic else None
+    log = Log(first_size=len(values) + len(request.grads))
+    try:
+        with faking(symbols.environment if symbols else None):
+            outputs = _play(log, request, symbols.values if symbols else values)
+    except Exception:
+        raise Unsupported(REFUSED) from None
+    log.merge_equal_sizes()
+    graph = _lowered(Lowering(name, markers), log.graph, outputs, request)
+    if request.wanted:
+        count = len(outputs) - len(request.tape.results)
+        recomputed = tuple(graph.result_nodes[-len(request.tape.results) :])
+        graph = replace(graph, results=graph.results[:count], recomputed=recomputed)
+    if graph.is_pointwise:
+        return Trace(graph, None, log.graph, markers)
+    pairs = zip(graph.results, outputs, strict=False)
+    results = [x._replace(order=order_of(node)) if x and node else None for x, node in pairs]
+    sizes = symbols.sizes(list(log.sizes)) if symbols else _only_for(request.values)
+    return Trace(replace(graph, results=tuple(results)), sizes, log.graph, markers)
+
+
+def _lowered(
+    lowering: Lowering, aten_graph: fx.Graph, outputs: Sequence[fx.Node | None], request: Request
+) -> Graph:
+    for node in aten_graph.find_nodes(op="placeholder"):
+        if node.users or node.meta["position"] < len(request.values) or node in outputs:
+            lowering.argument(node, node.meta["position"])
+    try:
+        lowering.lower(node for node in aten_graph.nodes if node.op != "placeholder")
+        return lowering.graph([lowering.result(node) if node else None for node in outputs])
+    except NotFusable as error:
+        raise NoKernel(f"{error} in the derivative" if request.wanted else str(error)) from None
+
+
+def _only_for(known: Values) -> Sizes:
+    def guards(values: Values) -> Values:
+        exact = (value for value in values if type(value) is not float)
+        return tuple(x.detached() if isinstance(x, TensorSpec) else x for x in exact)
+
+    return lambda values: () if guards(values) == guards(known) else None
+
+
+def order_of(node: fx.Node) -> tuple[int, ...]:
+    """Of its value's dimensions in memory."""
+    example = node.meta["val"]
+    shape, strides = (list(map(example_size, x)) for x in (example.shape, example.stride()))
+    return dimension_order(shape, strides)
+
+
+def _play(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
+    """The nodes that are asked for. After any gradients come the results."""
+    tape, count = request.tape, len(request.tape.kinds)
+    inputs = [values[n].empty(kind.requires_grad) for n, kind in enumerate(tape.kinds)]
+    for n, input in enumerate(inputs):
+        log.placeholder(n, input)
+    with log:
+        announce = functools.partial(setattr, log, "function")
+        results, stand_ins = tape.play((*inputs, *values[count:]), request.cuts, announce)
+    if not request.wanted:
+        return [log.nodes[id(result)] for result in results]
+    grads: list[Tensor | None] = []
+    for n, (result, has_gradient) in enumerate(zip(results, request.grads, strict=True)):
+        grads.append(result.new_empty(result.shape) if has_gradient else None)
+        if has_gradient:
+            log.placeholder(len(values) + n, grads[-1])
+    wanted = [inputs[n] for n in request.wanted if 0 <= n < count]
+    wanted += stand_ins
+    with log:
+        log.is_backward, log.function = True, "backward"
+        outputs = list(gradients(results, grads, wanted, create_graph=False))
+    outputs += results[: request.wanted.count(RESULT)]
+    return [None if x is None else log.nodes[id(x)] for x in outputs + results]
+
+
+def gradients(
+    results: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    pairs = zip(results, grads, strict=False)
+    used = [(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    outputs, given = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, inputs, given, create_graph=create_graph, allow_unused=True)

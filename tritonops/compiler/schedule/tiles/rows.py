@@ -1,0 +1,240 @@
+"""Tiles for a kernel that reduces rows, or sums them up."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....sizes import gcd
+from ....strides import coalesce
+from ...ir.tiles import (
+    INT32_MAX,
+    VECTOR_BYTES,
+    Axis,
+    GpuSizes,
+    Grid,
+    Groups,
+    RowTiling,
+    RowWalk,
+    Stream,
+)
+from .tiling import Slots, is_flat
+
+RESIDENT_COLS = 16384  # the longest row that stays in registers
+SUMMED_COLS = 8192  # the same, while sums down the columns build up
+KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter one's cost more
+PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
+ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
+
+
+class Operand(NamedTuple):
+    stream: Stream  # over the kernel's axes
+    by_row: bool
+    by_col: bool
+    factors: tuple[int, ...] = ()  # of the indices that it is gathered at, or of its share's number
+    is_scattered: bool = False  # such an index changes along the row
+
+
+def _power_of(base: int, least: int) -> int:
+    """The least that is no less. `base` is a power of two."""
+    return 1 << _rounded_up((max(least, 1) - 1).bit_length(), base.bit_length() - 1)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def share_of(
+    count: int, length: int, is_outer: bool, is_used_along: bool, gpu: GpuSizes
+) -> int | None:
+    """How many of each of `count` reductions' elements one program takes, unless it takes all.
+
+    `is_outer` if neighbours in memory go to different results. `is_used_along` if each result
+    goes back into its own elements, which sharing would have to read again.
+    """
+    if not is_outer:
+        if length <= 2**17 or 10 * count >= 9 * gpu.multiprocessors:
+            return None
+        return _rounded_up(-(-length // (8 * gpu.multiprocessors // count)), 8192)
+    if (length <= 4096 or count >= 4096) if is_used_along else length < 64:
+        return None
+    # Whole waves, since the programs are few and long.
+    programs = -(
+        -gpu.multiprocessors * _summing_programs(length, gpu) // -(-count // RESIDENT_COLS)
+    )
+    return max(-(-length // programs), _summing_tile_rows(length, count, gpu), 4)
+
+
+def share_of_a_group(groups: int, count: int, length: int, gpu: GpuSizes) -> int | None:
+    """The same for the rows of each of some groups, unless those would fill its tiles badly."""
+    rows = groups * length
+    if count > SUMMED_COLS or length < max(4 * _summing_tile_rows(rows, count, gpu), ROWS_A_SHARE):
+        return None
+    ungrouped = share_of(count, rows, True, False, gpu) or length
+    return -(-length // max(length // ungrouped, 1))
+
+
+def _summing_tile_rows(rows: int, count: int, gpu: GpuSizes) -> int:
+    return SUMMED_COLS // _summing_programs(rows, gpu) // _power_of(2, count)
+
+
+def _summing_programs(rows: int, gpu: GpuSizes) -> int:
+    """On a multiprocessor, whose registers they divide. Of two, one loads while one reduces."""
+    return 2 if rows >= 2 * gpu.multiprocessors * ROWS_A_SHARE else 1
+
+
+class Needs(NamedTuple):
+    passes: int  # over each row. 0 if nothing is reduced along it
+    rows_a_share: int | None = None
+    cols_a_share: int | None = None
+    reach: int = 0  # of any offset
+    is_ordered: bool = False  # as for a scan, which must meet each row's elements in turn
+    held: int = 0  # values for each element that wait in registers for a reduction
+    group: int = 0  # see `Share`
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.held > 7  # times a thread's 16 elements, which would leave it no registers
+
+
+def lay_out_rows(
+    sizes: Sequence[int],
+    cols: Sequence[int],
+    operands: Sequence[Operand],
+    needs: Needs,
+    gpu: GpuSizes,
+) -> tuple[RowTiling, Grid]:
+    in_memory = [n for n, each in enumerate(operands) if each.stream.itemsize]
+    leader = max(in_memory, key=lambda n: _extent(sizes, operands[n]))
+    lead = [abs(stride) or math.inf for stride in operands[leader].stream.strides]
+    others = [axis for axis in range(len(sizes)) if axis not in cols]
+    in_order = range(len(sizes), 0, -1) if needs.group else lead
+    row_sizes, down = _line(sizes, others, operands, in_order)
+    col_sizes, along = _line(sizes, cols, operands, lead)
+    count, length = math.prod(row_sizes), math.prod(col_sizes)
+    is_shared = bool(needs.rows_a_share or needs.cols_a_share)
+    transposed = (
+        needs.passes > 0
+        and not is_shared
+        and min(lead[a] for a in cols) > min((lead[a] for a in others), default=math.inf)
+    )
+
+    large = [
+        each.stream for each in operands if each.stream.itemsize and each.by_row and each.by_col
+    ]
+    width = VECTOR_BYTES // max(min((stream.itemsize for stream in large), default=4), 2)
+    sides = (row_sizes, down, along) if transposed else (col_sizes, along, down)
+    widths = [_width(each, width, sides[1][n], sides[2][n]) for n, each in enumerate(operands)]
+    may_peel = not (transposed or needs.rows_a_share or needs.is_ordered) and len(col_sizes) == 1
+    is_aligned = not sides[0][0] % width and (widths[leader] > 1 or along[leader].strides != (1,))
+    is_peeled = (
+        may_peel and not is_aligned and length > PEELED_COLS and along[leader].strides == (1,)
+    )
+    is_peeled &= not operands[leader].factors or bool(needs.cols_a_share)
+    if is_peeled:
+        widths = [
+            _width(each, width, along[n], down[n], down[leader]) for n, each in enumerate(operands)
+        ]
+        is_peeled = widths[leader] > 1
+    if not is_peeled and not is_aligned:
+        width, widths = 1, [1] * len(operands)
+
+    heft = sum(max(stream.itemsize // 4, 1) for stream in large)
+    block_rows, block_cols, is_looped = _tile(
+        length, needs, transposed, width > 1 and not is_peeled, heft
+    )
+    if needs.rows_a_share:
+        block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
+    row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
+    if not needs.passes and not needs.cols_a_share:
+        col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
+    across, padded = (
+        -(-length // col_step),
+        max(count + row_step + block_rows, length + col_step + block_cols),
+    )
+    slots = Slots(32 if max(needs.reach, padded) <= INT32_MAX - RESIDENT_COLS else 64)
+
+    def axis(sizes: Sequence[int], block: int, step: int) -> Axis:
+        whole = slots.add_axis(sizes, block, math.prod(sizes))
+        return Axis(block, whole.count, whole.divisors, slots.add(step))
+
+    def walk(n: int) -> RowWalk:
+        each, flat = operands[n], (is_flat(row_sizes, down[n]), is_flat(col_sizes, along[n]))
+        lines = down[n].strides * (not flat[0]), along[n].strides * (not flat[1])
+        numbers = (each.stream.start,), *lines, each.factors
+        held = [slots.add(*values) if any(values) else None for values in numbers]
+        return RowWalk(widths[n], each.by_row, each.by_col, *held, *flat)  # type: ignore[arg-type,call-arg]
+
+    axes = (
+        axis(row_sizes, block_rows, row_step),
+        axis(col_sizes, block_cols, _rounded_up(col_step, width)),
+    )
+    flags = transposed, is_looped, is_peeled, bool(needs.rows_a_share)
+    walks = tuple(map(walk, range(len(operands))))
+    groups, shares = None, -(-(needs.group or count) // row_step)
+    if needs.group:
+        groups = Groups(slots.add(needs.group), slots.add_divisor(shares))
+        shares *= count // needs.group
+    tiling = RowTiling(*axes, slots.add_divisor(across), width, *flags, leader, walks, groups)
+    # Each thread does what is done once a row, so a light kernel's take more of the row.
+    is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
+    if is_light and not (is_looped or is_shared or transposed):
+        threads = min(max(block_rows * block_cols // 32, 64), 512)
+    else:
+        threads = min(max(block_rows * block_cols // (8 if needs.is_heavy else 16), 128), 512)
+    return tiling, Grid(tuple(slots.values), slots.bits, shares * across, threads // gpu.warp)
+
+
+def _extent(sizes: Sequence[int], operand: Operand) -> tuple[bool, int]:
+    pairs = zip(sizes, operand.stream.strides, strict=True)
+    return operand.by_row and operand.by_col, math.prod(size for size, stride in pairs if stride)
+
+
+def _line(
+    sizes: Sequence[int], axes: Sequence[int], operands: Sequence[Operand], lead: Sequence[float]
+) -> tuple[tuple[int, ...], list[Stream]]:
+    """Some axes as the fewest dimensions, the leader's fastest first."""
+    order, streams = sorted(axes, key=lambda axis: -lead[axis]), [x.stream for x in operands]
+    merged, strides = coalesce(
+        [sizes[a] for a in order], *([s.strides[a] for a in order] for s in streams)
+    )
+    pairs = zip(streams, strides, strict=True)
+    return merged[::-1] or (1,), [s._replace(strides=own[::-1] or (0,)) for s, own in pairs]
+
+
+def _width(
+    operand: Operand, most: int, along: Stream, across: Stream, leader: Stream | None = None
+) -> int:
+    """Given a `leader`, vectors begin where that one's are aligned."""
+    size = along.itemsize or 4  # a position's low bits then show which elements share a random draw
+    width = min(most, VECTOR_BYTES // size)
+    steps = [along.start, *across.strides]
+    if leader:
+        steps = [a - b for a, b in zip(steps, [leader.start, *leader.strides], strict=True)]
+    steps += [*along.strides[1:], *operand.factors, along.alignment // size]
+    is_wide = along.strides[0] == 1 and not operand.is_scattered
+    return width if is_wide and not gcd(*steps) % width else 1
+
+
+def _tile(
+    length: int, needs: Needs, transposed: bool, is_aligned: bool, heft: int
+) -> tuple[int, int, bool]:
+    """Its rows and columns, and whether a row takes a loop. Each shape is a compilation."""
+    cols = _power_of(
+        2 if is_aligned else 4, max(length, 16 if is_aligned and not transposed else 4)
+    )
+    if transposed:
+        is_resident = length <= (256 if needs.passes > 1 else 4)
+        cols = _power_of(4, max(length, 4)) if is_resident else 64
+        return max(2048 // cols, 32), cols, not is_resident
+    if needs.rows_a_share:
+        cols = min(cols, SUMMED_COLS if needs.passes else 2048)
+        return SUMMED_COLS // cols, cols, False
+    most = RESIDENT_COLS // (1 if heft <= 4 and needs.held <= 3 else 2)
+    most = most if needs.passes > 1 and not needs.is_heavy else 4096
+    if needs.cols_a_share or length > most:
+        # Large programs are few, so that the cache still has their rows for a second pass.
+        if needs.passes < 2 or needs.is_heavy:
+            return 1, 4096, True
+        is_largest = is_aligned and heft <= 2 and needs.held <= 2 and length > 6 * RESIDENT_COLS
+        return 1, RESIDENT_COLS if is_largest and not needs.cols_a_share else 8192, True
+    return max(2048 // cols, 1), min(cols, most), False

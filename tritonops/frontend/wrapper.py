@@ -1,0 +1,231 @@
+"""What stands in for a module's `forward`."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..capture.safety.checkpoints import around_recomputations
+from ..compat.tensors import REPLICATE, replica_of, with_own_children
+from ..fusion.policies.model import model_policy
+from ..fusion.sites import Caller, new_site, why_plain
+from ..report import Tally
+
+_UNDONE = "undone"  # the `reason` of a `Forward` that has been removed. Pickles may hold it
+_STORED = "name", "reason", "vocabularies", "tally", "inner"
+_UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
+STEPS = "training_step", "validation_step", "test_step", "predict_step"  # as Lightning has them
+
+
+class Forward:
+    """A module with a `reason` runs as it is, though what it does to tensors is still watched.
+
+    It refers to its module weakly, so that a model is freed when it is dropped. For what pickles
+    hold, see `stored`.
+    """
+
+    _call: Caller | None = None
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        reason: str | None,
+        vocabularies: Collection[int],
+        tally: Tally,
+    ) -> None:
+        self._module, self.name, self.reason = weakref.ref(module), name, reason
+        self.vocabularies, self.tally = vocabularies, tally
+        self.inner = vars(module).get("forward")  # if the module has one that its class has not
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("fuse_model: this is the forward of a module that has been freed")
+        return module
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return fused_forward, (), {"module": self.module} | {x: vars(self)[x] for x in _STORED}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({name: fields[name] for name in _STORED})
+        self._module = weakref.ref(fields["module"])
+        self._install_protocols()
+
+    def install(self) -> None:
+        around_recomputations(self._taken_out)
+        vars(self.module).update({"forward": self, REPLICATE: self.replicate})
+        self._install_protocols()
+
+    def _install_protocols(self) -> None:
+        vars(self.module).update(zip(_UNSTORED, (self.module_state, self.for_script), strict=True))
+        for name in (name for name in STEPS if hasattr(type(self.module), name)):
+            vars(self.module).setdefault(name, _Step(self, name))
+
+    def remove(self) -> None:
+        if self._call is not None:
+            around_recomputations(functools.partial(self._put_back, self._call))
+        self.reason, self._call = _UNDONE, None  # in case another has wrapped this
+        self._take_out_of(vars(self.module))
+
+    @contextlib.contextmanager
+    def _put_back(self, call: Caller) -> Iterator[None]:
+        """To recompute for a checkpoint whose forward pass came before `remove`."""
+        attributes = self._attributes_if_alive()
+        is_unwrapped = attributes.get("forward") is self.inner
+        before, self._call = self._call, call
+        if is_unwrapped:
+            attributes["forward"] = self
+        try:
+            yield
+        finally:
+            self._call = before
+            if is_unwrapped:
+                self._restore_forward(attributes)
+
+    @contextlib.contextmanager
+    def _taken_out(self) -> Iterator[None]:
+        """To recompute for a checkpoint whose forward pass came before `install`."""
+        attributes = self._attributes_if_alive()
+        is_wrapping = attributes.get("forward") is self
+        before = self.reason, self._call
+        self.reason, self._call = _UNDONE, None
+        if is_wrapping:
+            self._restore_forward(attributes)
+        try:
+            yield
+        finally:
+            self.reason, self._call = before
+            if is_wrapping:
+                attributes["forward"] = self
+
+    def _attributes_if_alive(self) -> dict[str, Any]:
+        module = self._module()
+        return vars(module) if module is not None else {}
+
+    def _restore_forward(self, attributes: dict[str, Any]) -> None:
+        del attributes["forward"]
+        attributes.update({"forward": self.inner} if self.inner else {})
+
+    def _take_out_of(self, attributes: dict[str, Any]) -> None:
+        for name in (REPLICATE, *_unstored(attributes)):
+            attributes.pop(name, None)
+        if attributes.get("forward") is self:
+            self._restore_forward(attributes)
+
+    def module_state(self) -> object:
+        """A shallow copy would share this, and so run the first module. It is plain instead."""
+        state = type(self.module).__getstate__(self.module)
+        if not isinstance(state, dict):
+            return state
+        shallow = _ShallowState(state)
+        unstored = _unstored(state)
+        shallow.whole = {name: value for name, value in state.items() if name not in unstored}
+        self._take_out_of(shallow)
+        return shallow
+
+    def for_script(self) -> nn.Module:
+        """`torch.jit.script` compiles the class's own `forward`."""
+        plain = copy.copy(self.module)
+        return with_own_children(getattr(plain, "__prepare_scriptable__", lambda: plain)())
+
+    def replicate(self) -> nn.Module:
+        """For `nn.DataParallel`, whose replicas would otherwise run the first module."""
+        replica = replica_of(self.module)
+        if vars(replica).get("forward") is self:
+            self._take_out_of(vars(replica))
+            own = Forward(replica, self.name, self.reason, self.vocabularies, self.tally)
+            own._call = self._call or self._start()
+            own.install()
+        return replica
+
+    @property
+    def _bound(self) -> Any:
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._bound)
+
+    @property
+    def __func__(self) -> Any:
+        """For libraries that wrap the function of a method, and bind it again."""
+
+        @functools.wraps(type(self.module).forward)
+        def unbound(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            own = forward_of(module) or type(module).forward.__get__(module)
+            return own(*args, **kwargs)
+
+        return unbound
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__self__", "__globals__"):
+            return getattr(self._bound, name)
+        raise AttributeError(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (function := self.inner) is None:
+            module = self.module if (module := self._module()) is None else module
+            function, args = type(module).forward, (module, *args)
+        if is_dynamo_compiling() or not (call := self._call or self._start()):
+            return function(*args, **kwargs)
+        return call(function, args, kwargs)
+
+    def _start(self) -> Caller | None:
+        if self.reason == _UNDONE:
+            return None
+        if (policy := model_policy()) is None:
+            self.tally.left["", "forward", why_plain()] += 1
+            return None
+        place = new_site(policy, self.reason is not None, self.vocabularies)
+        self.tally.counters.append((self.name, place.counts))
+        self.tally.kinds[self.name] = type(self.module).__name__
+        self._call = place.module_caller()
+        return self._call
+
+
+class _Step:
+    """Another way into a module, which a trainer takes in place of `forward`."""
+
+    def __init__(self, forward: Forward, name: str) -> None:
+        self._forward, self._name = forward, name
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self._forward.module
+        return getattr(type(module), self._name).__get__(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not (call := self._forward._call or self._forward._start()):
+            return self.__wrapped__(*args, **kwargs)
+        return call(self.__wrapped__, args, kwargs)
+
+
+def _unstored(attributes: dict[str, Any]) -> list[str]:
+    return [*_UNSTORED, *(name for name in STEPS if isinstance(attributes.get(name), _Step))]
+
+
+class _ShallowState(dict[str, Any]):
+    """A deep copy or a pickle of it is the `whole`."""
+
+    whole: dict[str, Any]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return dict, (), None, None, iter(self.whole.items())
+
+
+def fused_forward() -> Forward:
+    """For pickle to fill in."""
+    return Forward.__new__(Forward)
+
+
+def forward_of(module: nn.Module) -> Forward | None:
+    """Found by its other attribute, since something else may have wrapped `forward`."""
+    owner = getattr(vars(module).get(REPLICATE), "__self__", None)
+    return owner if isinstance(owner, Forward) else None

@@ -1,0 +1,80 @@
+"""A weight's gradient, summed over chunks in float32 however narrow the weight is."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from ...frontend.fuse import fuse
+
+# PyTorch's refusals of a 16-bit matmul with a float32 result, each raised before any write: for
+# bfloat16 before sm_80, with float16 accumulation or TunableOp on, and by some ROCm back ends.
+_NO_WIDE_RESULT = re.compile(
+    r"gemm input type at::\w+ and output type float is (not|only) supported"
+    r"|Tunable GEMM is not supported for float output"
+    r"|float output with half input is not enabled"
+)
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """`total = beta * total + a @ b`, where `total` may be the wider."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=beta)
+        return
+    if total.is_cuda and total.dtype == torch.float32 and a.dtype == b.dtype:
+        try:
+            torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+            return
+        except RuntimeError as error:
+            if not _NO_WIDE_RESULT.search(str(error)):
+                raise
+    wide = b.to(total.dtype)
+    for part, rows in zip(total.split(2048), a.split(2048), strict=True):
+        part.addmm_(rows.to(total.dtype), wide, beta=beta)
+
+
+def _times(x: Tensor, factor: Tensor | float) -> Tensor:
+    """Zero stays zero, even by the infinite factor of a mean over nothing."""
+    return torch.where(x == 0, x, x * factor)
+
+
+_times_into = fuse(_times)
+
+
+@fuse
+def scaled(x: Tensor, factor: Tensor | float, dtype: torch.dtype) -> Tensor:
+    """In place, if the dtype stays."""
+    return x.copy_(_times(x, factor)) if x.dtype == dtype else _times(x, factor).to(dtype)
+
+
+class WeightSum:
+    """The sum of a 16-bit weight's first rows lies in the memory that its gradient will have.
+
+    Otherwise the sum and the gradient would be alive together, at a training step's peak.
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, is_large: bool) -> None:
+        self.dtype, self.has_begun = weight.dtype, False
+        classes, width = weight.shape
+        self.half = classes // 128 * 64 if is_large and dtype.itemsize == 2 * weight.itemsize else 0
+        self.rest = weight.new_empty((classes - self.half, width), dtype=dtype)
+        if self.half:
+            self.gradient = weight.new_empty(weight.shape)
+            self.first = self.gradient[: 2 * self.half].view(-1).view(dtype).view(self.half, width)
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        if self.half:
+            add_matmul(self.first, a[: self.half], b, beta=int(self.has_begun))
+        add_matmul(self.rest, a[self.half :], b, beta=int(self.has_begun))
+        self.has_begun = True
+
+    def finish(self, factor: Tensor | None) -> Tensor:
+        if not self.half:
+            return self.rest if factor is None else scaled(self.rest, factor, self.dtype)
+        by, done = 1.0 if factor is None else factor, self.half // 8
+        self.gradient[:done] = scaled(self.first[:done], by, self.dtype)
+        while done < self.half:  # each piece overwrites only sums that have been read
+            _times_into(self.first[done : 2 * done], by, out=self.gradient[done : 2 * done])
+            done *= 2
+        _times_into(self.rest, by, out=self.gradient[self.half :])
+        return self.gradient

@@ -1,0 +1,1 @@
+"""A region is some calls that share kernels. These trace it, plan it and run it."""

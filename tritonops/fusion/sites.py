@@ -1,0 +1,79 @@
+"""The C++ objects through which code is recorded. See csrc/scope.h."""
+
+import functools
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any, NewType, Protocol
+
+import torch
+
+from ..capture.safety import intercepts, thread_state
+from ..runtime import router
+from ..runtime.device import device_type
+from ..runtime.native.module import extension, recorder, warn_of_running_plain
+from ..runtime.plan import Values
+from ..runtime.torch_state import is_paused
+from . import probes
+from .policies.base import Policy
+
+Caller = Callable[[Callable[..., Any], Values, dict[str, Any]], Any]  # function, args and kwargs
+NativePolicy = NewType("NativePolicy", object)  # what C++ remembers of a policy's answers
+
+
+class Site(Protocol):
+    """A module, a block or a function, whose calls are recorded and counted."""
+
+    def module_caller(self) -> Caller: ...
+    def backward_caller(self) -> Caller: ...
+    def function_caller(self) -> Caller: ...
+    def counts(self) -> tuple[list[tuple[int, int]], int]: ...
+    def capture(
+        self,
+        function: Callable[..., Any],
+        args: Values,
+        kwargs: dict[str, Any],
+        flatten: Callable[[object], object],
+        in_any_state: bool,
+    ) -> Values: ...
+
+
+def can_record() -> bool:
+    """It waits for the C++ module's build."""
+    module = recorder()
+    return module is not None and _is_sound(module)
+
+
+@functools.cache
+def _is_sound(module: ModuleType) -> bool:
+    """On first need, this also connects the module to `safety`."""
+    module.set_state_functions(
+        thread_state.check_state, thread_state.refusal_label, thread_state.kind_of_mode
+    )
+    intercepts.hand_over_exports(module)
+    if broken := probes.broken_reliance(module):
+        warn_of_running_plain(f"this does not hold in torch {torch.__version__}: {broken}")
+    return broken is None
+
+
+def why_plain() -> str:
+    """For the report, if nothing can be recorded."""
+    if is_paused():
+        return thread_state.PAUSED_REASON
+    if extension.module:
+        return "this PyTorch fails a check of the recorder"
+    return "its C++ module is missing" if extension.failure else "there is no GPU"
+
+
+def new_policy(policy: Policy, is_greedy: bool) -> NativePolicy | None:
+    """None if nothing can be fused here."""
+    if not can_record() or (module := extension.module) is None:
+        return None
+    module.set_capture_test(router.capture_test())
+    return NativePolicy(module.Policy(policy, is_greedy, device_type()))
+
+
+def new_site(
+    policy: NativePolicy, is_excluded: bool = False, vocabularies: Collection[int] = ()
+) -> Site:
+    assert extension.module
+    return extension.module.Site(policy, is_excluded, sorted(vocabularies))  # type: ignore[no-any-return]
