@@ -13,7 +13,7 @@ import torch
 
 from tritonops.compiler.schedule.tiles import tiling
 from tritonops.dispatch.cache import Bounded
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 
 from .cases import CASES
 from .peers import on_every_core
@@ -46,8 +46,8 @@ SQUARES = {
 
 def use(rules):
     tiling.RULES = rules
-    if native := router.native():
-        native.forget()
+    if native := fast_path.native_module():
+        native.invalidate_plans()
     for cache in CACHES:
         cache.clear()
 

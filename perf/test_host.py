@@ -16,7 +16,7 @@ import triton.language as tl
 import tritonops
 from tests.support import launches
 from tritonops import simulator
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 
 from .case import DEVICE
 from .cases import gelu
@@ -101,7 +101,7 @@ def test_host_time(name, save):
 def test_host_time_without_the_router(save):
     """Against a plain Triton launch."""
     op = tritonops.elementwise(add.__wrapped__)  # which the router has not seen
-    with mock.patch.object(router, "native", lambda waits=False: None):
+    with mock.patch.object(fast_path, "native_module", lambda waits=False: None):
         ratio = host_ratio(lambda: op(x, y), plain, 200)
         with launches(1):
             op(x, y)

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 
 from tritonops import simulator
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 from tritonops.runtime.native.module import extension
 
 from .case import IS_REHEARSAL, distinct_bytes
@@ -67,7 +67,7 @@ def copy_ceiling():
 
 def cold_cache(folder):
     """For Triton: one with no kernel, and with the C++ module, which a machine builds only once."""
-    router.native(waits=True)
+    fast_path.native_module(waits=True)
     shutil.copytree(extension.library.parent, folder / extension.library.parent.name)
     return str(folder)
 
@@ -81,7 +81,7 @@ def host_ratio(ours, theirs, count, context=nullcontext, warm_ups=3):
             function()
         return (time.perf_counter() - start) / count
 
-    router.native(waits=True)
+    fast_path.native_module(waits=True)
     rounds = []
     with simulator.dry():
         for _ in range(25):  # in turns, so that a busy machine slows both alike

@@ -15,13 +15,14 @@ from tritonops.compiler.ir.kernel import Kernel
 from tritonops.compiler.ir.verifier import verify_graph, verify_kernel
 from tritonops.compiler.schedule.launches import Launches
 from tritonops.fusion.regions import traces as traces_module
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 from tritonops.simulator.machine import freeze_heap
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()
-router.native()  # with cold caches, the first tests take the Python path while this is being built
+# With cold caches, the first tests take the Python path while this is being built.
+fast_path.native_module()
 torch.set_num_threads(1)  # the tests run in several processes
 
 settings.register_profile(

@@ -58,7 +58,7 @@ def assert_agrees_with_cpu(name, device):
     with launches(kind.launches):
         found = kind.ours(*args)
         grads = torch.autograd.grad(found, args, grad.to(device), materialize_grads=True)
-    with launches(4), torch.no_grad():  # by the last, the native router has taken over
+    with launches(4), torch.no_grad():  # by the last, the fast path has taken over
         untracked = [kind.ours(*args) for _ in range(4)][-1]
     wanted = torch.autograd.grad(expected, on_cpu, grad, materialize_grads=True)
     for ours, theirs in zip([found, untracked, *grads], [expected, expected, *wanted], strict=True):

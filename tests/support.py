@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tritonops import strides
-from tritonops.runtime import loading, router
+from tritonops.runtime import loading
+from tritonops.runtime.native import fast_path
 from tritonops.runtime.native.module import extension
 
 ROOT = Path(__file__).parents[1]
@@ -38,10 +39,10 @@ def launches(expected=None, *, any_number=False):
         seen.append(args[:3])
         return original(self, *args)
 
-    native = router.launch_count()
+    native = fast_path.launch_count()
     with mock.patch.object(launcher, "__call__", counted):
         yield seen
-    seen += [None] * (router.launch_count() - native)
+    seen += [None] * (fast_path.launch_count() - native)
     assert any_number or (seen if expected is None else len(seen) == expected), (
         f"{len(seen)} launches"
     )

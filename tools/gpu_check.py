@@ -43,9 +43,9 @@ BUILT_IN_TESTS = [
     f"tests/ops/test_{x}.py" for x in ("diagonal", "library", "elementwise", "packing")
 ]
 LOAD_MODULE = """
-from tritonops.runtime import router
-print("router:", router.description())
-raise SystemExit(router.native() is None)
+from tritonops.runtime.native import fast_path
+print("fast path:", fast_path.description())
+raise SystemExit(fast_path.native_module() is None)
 """
 
 

@@ -9,8 +9,8 @@ import triton
 
 from . import __version__, registry
 from .frontend.tune import tune
-from .runtime import router
 from .runtime.device import description
+from .runtime.native import fast_path
 from .runtime.native.module import extension
 
 parser = argparse.ArgumentParser("python -m tritonops", description="Alone, prints its versions.")
@@ -23,5 +23,5 @@ print(f"tritonops {__version__}, torch {torch.__version__}, triton {triton.__ver
 print(f"Python {platform.python_version()} on {platform.platform()}")
 print(f"device: {description()}")
 extension.forget_failure()
-print(f"router: {router.description()}")
+print(f"fast path: {fast_path.description()}")
 print(textwrap.fill(f"ops: {', '.join(registry.names())}", 100, subsequent_indent="  "))

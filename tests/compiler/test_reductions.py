@@ -197,7 +197,7 @@ def test_backward_is_left_the_inputs_and_a_number_a_row():
     x, weight = leaves((8, 256), (256,))
     grad, op = torch.ones_like(x), fuse(rms_norm)
     before = x.clone(), grad.clone()
-    for _ in range(4):  # enough for the router to take over
+    for _ in range(4):  # enough for the fast path to take over
         with saved_tensors() as saved:
             y = op(x, weight)
         assert [t.numel() for t in saved] == [x.numel(), 256, 8]

@@ -72,13 +72,16 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.sweep(every=3, always=["norm"])
 def test_other_sizes_are_right_and_mostly_not_planned(name, monkeypatch):
-    op, rng, taught, teach = fuse(FUNCTIONS[name]), random.Random(0), [], SizedOp.teach
-    monkeypatch.setattr(SizedOp, "teach", lambda *args: taught.append(None) or teach(*args))
+    op, rng, planned = fuse(FUNCTIONS[name]), random.Random(0), []
+    plan = SizedOp.plan_for_many_sizes
+    monkeypatch.setattr(
+        SizedOp, "plan_for_many_sizes", lambda *args: planned.append(None) or plan(*args)
+    )
     for _ in range(60):
         rows, cols = rng.randint(2, 60), rng.choice([8, 24, 28, 32])
         args = leaves((rows, cols), (cols,))
         assert_matches_eager(op, FUNCTIONS[name], *args, forward=None, backward=None)
-    assert len(taught) < 80
+    assert len(planned) < 80
 
 
 def test_no_size_outlives_its_plan():

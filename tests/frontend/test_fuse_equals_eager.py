@@ -121,7 +121,7 @@ def test_a_helper_that_is_edited_in_place_as_by_a_reloader():
         lambda: setattr(helper, "__code__", (lambda x, a, *, b: x * b + a).__code__),
     ):
         edit()
-        with launches(4):  # enough for the router to take over
+        with launches(4):  # enough for the fast path to take over
             for _ in range(4):
                 assert_same(op(x), helper(x))
 

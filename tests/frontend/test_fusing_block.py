@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import tritonops
 from tests.support import DEVICE, ROOT, Calls, compilations, launches, leaves, rand, saved_tensors
 from tritonops import simulator
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 
 
 def test_a_block_fuses_and_reports():
@@ -162,7 +162,7 @@ def python_of_ours(function):
     return seen
 
 
-@pytest.mark.skipif(not router.has_native_launch(), reason="this driver launches from Python")
+@pytest.mark.skipif(not fast_path.has_native_launch(), reason="this driver launches from Python")
 @pytest.mark.parametrize("name", ["rows", "rate", "power", "smoothing"])
 def test_a_new_size_or_scalar_asks_python_nothing(name):
     def step(n):

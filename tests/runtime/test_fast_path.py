@@ -1,4 +1,4 @@
-"""The native router gives what the Python path gives, and leaves it what needs a closer look."""
+"""The fast path gives what the Python path gives, and leaves it what needs a closer look."""
 
 import contextlib
 import gc
@@ -24,7 +24,7 @@ from tritonops.compiler.ir.tensors import TensorSpec
 from tritonops.dispatch.foreach import ListOp
 from tritonops.dispatch.op import Op
 from tritonops.ops.publish import op_of
-from tritonops.runtime import router
+from tritonops.runtime.native import fast_path
 from tritonops.runtime.plan import Launch, Plan
 
 SCALE = 2.0
@@ -33,26 +33,26 @@ SCALE = 2.0
 @pytest.fixture(autouse=True)
 def built():
     if os.environ.get("TRITONOPS_ROUTER") == "python":
-        pytest.skip("the native router is turned off")
-    assert router.native(waits=True), router.description()
+        pytest.skip("the fast path is turned off")
+    assert fast_path.native_module(waits=True), fast_path.description()
 
 
 @contextlib.contextmanager
 def natively(count):
     """That many launches, with no look at a plan from Python."""
-    before = router.launch_count()
+    before = fast_path.launch_count()
     with mock.patch.object(Op, "find", side_effect=AssertionError), launches(count):
         yield
-    assert router.launch_count() - before == count
+    assert fast_path.launch_count() - before == count
 
 
-def taught(call):
+def warmed_up(call):
     """The results of the first call, which takes the Python path."""
-    router.native().forget()
-    with mock.patch.object(router, "has_native_launch", lambda: False):  # for fused functions
-        before, first = router.launch_count(), call()
-    assert router.launch_count() == before
-    router.native().forget()
+    fast_path.native_module().invalidate_plans()
+    with mock.patch.object(fast_path, "has_native_launch", lambda: False):  # for fused functions
+        before, first = fast_path.launch_count(), call()
+    assert fast_path.launch_count() == before
+    fast_path.native_module().invalidate_plans()
     call(), call(), call()
     return first
 
@@ -81,7 +81,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_both_paths_agree(name):
     (call, count), x, y = CALLS[name], rand(8, 8), rand(8)
-    expected = taught(lambda: call(x, y))
+    expected = warmed_up(lambda: call(x, y))
     with natively(count):
         found = call(x, y)
     assert type(found) is type(expected)
@@ -114,7 +114,7 @@ def test_both_paths_agree_under_the_switch_and_count_alike():
 def test_gradients_agree(kind):
     x, y = rand(8, 8, requires_grad=True), rand(8, requires_grad=True)
     op = KINDS[kind].ours
-    expected = torch.autograd.grad(taught(lambda: op(x, y)), (x, y), x)
+    expected = torch.autograd.grad(warmed_up(lambda: op(x, y)), (x, y), x)
     with natively(1):
         result = op(x, y)
     torch.testing.assert_close(torch.autograd.grad(result, (x, y), x), expected, rtol=0, atol=0)
@@ -129,7 +129,7 @@ def test_gradients_agree(kind):
 
 def test_the_native_node_keeps_detached_results_errors_and_double_backward():
     op, x = tritonops.fuse(lambda x: (x * x, x.detach() * 2)), rand(8, requires_grad=True)
-    taught(lambda: (op(x), shifted(x, 2.0)))
+    warmed_up(lambda: (op(x), shifted(x, 2.0)))
     with natively(2):
         (square, detached), line = op(x), shifted(x, 2.0)
     assert not detached.requires_grad
@@ -142,7 +142,9 @@ def test_the_native_node_keeps_detached_results_errors_and_double_backward():
 
 def test_versions_overlaps_and_inference_tensors():
     base, other = rand(16), rand(16)[:8]
-    taught(lambda: (tritonops.mul_(base[:8], other), tritonops.mul_.foreach([base[:8], other], 2)))
+    warmed_up(
+        lambda: (tritonops.mul_(base[:8], other), tritonops.mul_.foreach([base[:8], other], 2))
+    )
     version = base._version
     with natively(2):
         tritonops.mul_(base[:8], base[8:]), tritonops.mul_.foreach([base[:8], base[8:]], 2)
@@ -157,14 +159,14 @@ def test_versions_overlaps_and_inference_tensors():
     assert_same(base, expected)
     with torch.inference_mode():
         frozen = rand(16)[:8]
-        taught(lambda: tritonops.mul_(frozen, other))
+        warmed_up(lambda: tritonops.mul_(frozen, other))
     with pytest.raises(RuntimeError, match="inference tensor"):
         tritonops.mul_(frozen, other)
 
 
-def test_what_a_route_depends_on(monkeypatch):
+def test_what_a_native_plan_depends_on(monkeypatch):
     x, small = rand(8), rand(8, dtype=torch.int8)
-    taught(lambda: (scaled(x, x), tritonops.fill_(small, 1), tritonops.mul(small, 0.5)))
+    warmed_up(lambda: (scaled(x, x), tritonops.fill_(small, 1), tritonops.mul(small, 0.5)))
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     assert_same(scaled(x, x)[0], 3 * x)
     with pytest.raises(RuntimeError, match="overflow"):
@@ -184,7 +186,7 @@ def test_what_a_route_depends_on(monkeypatch):
 def test_profilers_see_every_launch(hook, is_assigned, monkeypatch):
     x, seen, knobs = rand(8), [], triton.knobs.runtime
     with tritonops.enabled():
-        taught(lambda: (tritonops.mul(x, x), x * x))
+        warmed_up(lambda: (tritonops.mul(x, x), x * x))
         with monkeypatch.context() as patch:
             if is_assigned:
                 patch.setattr(knobs, hook, seen.append)
@@ -199,7 +201,7 @@ def test_profilers_see_every_launch(hook, is_assigned, monkeypatch):
 
 def test_a_hook_ends_with_its_scope_of_knobs():
     x, seen = rand(8), []
-    taught(lambda: tritonops.mul(x, x))
+    warmed_up(lambda: tritonops.mul(x, x))
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.launch_enter_hook = seen.append
         tritonops.mul(x, x)
@@ -220,16 +222,16 @@ def test_eight_threads_call_enable_and_disable_at_once():
                 tritonops.disable()
             assert (x * 2).tolist() == tritonops.mul(x, 2).tolist() == expected
 
-    before = router.launch_count()
+    before = fast_path.launch_count()
     try:
         with ThreadPoolExecutor(8) as pool:
             [*pool.map(work, range(8))]
     finally:
         tritonops.disable()
-    assert router.launch_count() - before > 2000
+    assert fast_path.launch_count() - before > 2000
 
 
-def test_routes_keep_no_tensor_and_no_op_alive():
+def test_native_plans_keep_no_tensor_and_no_op_alive():
     op, x = tritonops.fuse(lambda x: x * x), rand(8, requires_grad=True)
     for _ in range(4):
         op(x)
@@ -249,7 +251,7 @@ def test_memory_stays_flat_over_a_hundred_thousand_shapes():
 
 
 def shapes():
-    router.native(waits=True)
+    fast_path.native_module(waits=True)
     x, pages = rand(100_001), []
     with tritonops.simulator.dry(), tritonops.enabled():
         for n in range(1, 100_001):
@@ -282,7 +284,7 @@ def test_a_plan_is_data_that_prints_and_a_resized_one_equals_a_fresh_one():
 def test_without_a_compiler_python_serves_and_says_why(tmp_path):
     options = {"CXX": "no-such-compiler", "TRITON_CACHE_DIR": str(tmp_path), "TRITONOPS_ROUTER": ""}
     printed = run_python("-m", "tritonops", **options)
-    assert "router: Python (no-such-compiler was not found" in printed
+    assert "fast path: Python (no-such-compiler was not found" in printed
 
 
 @pytest.mark.slow
@@ -290,7 +292,7 @@ def test_several_ranks_build_it_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "tritonops"]
     ranks = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in "abc"]
-    assert all("router: native" in rank.communicate()[0] for rank in ranks)
+    assert all("fast path: native" in rank.communicate()[0] for rank in ranks)
     assert len([*tmp_path.rglob("*.so")]) == 1
 
 

@@ -55,7 +55,7 @@ def test_the_interpreter_runs_a_float32_function(tmp_path):
 def test_the_report_names_versions_and_ops():
     report = run_python("-m", "tritonops")
     assert all(
-        text in report for text in [torch.__version__, triton.__version__, "diag_fill", "router"]
+        text in report for text in [torch.__version__, triton.__version__, "diag_fill", "fast path"]
     )
 
 

@@ -8,7 +8,7 @@ Outcome = tuple[str, str | None]  # an op, and why it was left to PyTorch if it 
 
 _lock = threading.Lock()
 _by_python: Counter[Outcome] = Counter()
-_by_router: dict[Outcome, ctypes.c_int64] = {}
+_by_fast_path: dict[Outcome, ctypes.c_int64] = {}
 
 
 def count(outcome: Outcome) -> None:
@@ -17,11 +17,11 @@ def count(outcome: Outcome) -> None:
 
 
 def counter_address(outcome: Outcome) -> int:
-    """Where the native router is to count."""
+    """Where the fast path is to count."""
     with _lock:
-        return ctypes.addressof(_by_router.setdefault(outcome, ctypes.c_int64()))
+        return ctypes.addressof(_by_fast_path.setdefault(outcome, ctypes.c_int64()))
 
 
 def totals() -> Counter[Outcome]:
     with _lock:
-        return _by_python + Counter({outcome: n.value for outcome, n in _by_router.items()})
+        return _by_python + Counter({outcome: n.value for outcome, n in _by_fast_path.items()})

@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 from ..compiler.schedule.builder import MemberBuilder, PlanBuilder
 from ..compiler.schedule.lists import ListMember, list_plan
 from ..refusals import REFUSED, Refusal, Unsupported, require
-from ..runtime import router
+from ..runtime.native import fast_path
+from ..runtime.native.plans import NativePlan, NativeRefusal, native_plan_of
 from ..runtime.plan import Extra, Plan, Result, Values, flattened, renumbered
 from ..runtime.replay import Replay
-from ..runtime.router import Route
 from ..runtime.torch_state import eager_state, requires_grad
 from .cache import Bounded
 from .guards import guard_of
@@ -75,23 +75,23 @@ class ListOp(Op):
         before = self.plan_count
         results = super().__call__(values, options)
         if self.plan_count > max(before, LISTS_PLANNED):
-            self._teach_members(values, options)
+            self._cache_members(values, options)
         return results
 
-    def _teach_members(self, values: Values, options: Values) -> None:
-        """As lists of one, which the router joins for a list whose members keep changing."""
-        if not (native := router.native()) or not router.has_native_launch():
+    def _cache_members(self, values: Values, options: Values) -> None:
+        """As lists of one, which the fast path joins for a list whose members keep changing."""
+        if not (native := fast_path.native_module()) or not fast_path.has_native_launch():
             return
-        self.fast_path = self.fast_path or native.fast_path()
+        self.fast_path = self.fast_path or native.new_fast_path()
         for member in members_of(self.name, values):
             alone = tuple([x] if _is_list(c) else x for x, c in zip(member, values, strict=True))
-            route = functools.partial(self._member_route, alone, options)
-            native.teach(self.fast_path, alone, options, route)
-        native.join_members(self.fast_path)
+            make_plan = functools.partial(self._member_plan, alone, options)
+            native.cache_plan(self.fast_path, alone, options, make_plan)
+        native.allow_joined_lists(self.fast_path)
 
-    def _member_route(self, values: Values, options: Values) -> Route | None:
+    def _member_plan(self, values: Values, options: Values) -> NativePlan | None:
         verdict = self.find(values, options)
-        return router.route_of(verdict.plan) if isinstance(verdict, Replay) else None
+        return native_plan_of(verdict.plan) if isinstance(verdict, Replay) else None
 
     def guards(self, values: Values) -> Iterable[object]:
         # In-place calls give a list twice.
@@ -117,9 +117,9 @@ class Foreach(ListOp):
         self.op = op
         self.members: Bounded[tuple[MemberBuilder, Plan] | Refusal] = Bounded()
 
-    def route(self, values: Values, options: Values) -> Route | None:
+    def native_plan(self, values: Values, options: Values) -> NativePlan | NativeRefusal | None:
         return (
-            super().route(values, options)
+            super().native_plan(values, options)
             if isinstance(self.find(values, options), Replay)
             else None
         )

@@ -14,7 +14,8 @@ from ..compat.jit import INTERPRETED
 from ..compiler.schedule.builder import PlanBuilder
 from ..compiler.schedule.resizing import dense_layout, resized
 from ..refusals import NeedsDispatcher, NeedsTracing, Refusal, Unsupported, require
-from ..runtime import router
+from ..runtime.native import fast_path
+from ..runtime.native.plans import NativePlan, NativeRefusal, native_plan_of
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
 from ..runtime.torch_state import eager_state, in_forward_mode, is_paused
@@ -27,7 +28,7 @@ from .outs import copy_out, require_no_gradient
 TRACED = Refusal(NeedsTracing, "tracing or transform")
 PAUSED_REFUSAL = Refusal(NeedsTracing, "paused")
 Verdict = Replay | Refusal
-# The native router's cache for one op. It gives the results, or `NotImplemented` for a miss.
+# C++'s cache of one op's native plans. It gives the results, or `NotImplemented` for a miss.
 FastPath = Callable[[object, Values, Values], Any]
 
 
@@ -65,19 +66,21 @@ class Op:
             return results
         verdict = self.find(values, options)
         if isinstance(verdict, Replay):
-            is_worth_teaching, results = verdict.has_run and verdict.may_have_route, verdict(values)
+            is_worth_caching = verdict.has_run and verdict.may_be_native
+            results = verdict(values)
         elif verdict.kind is NeedsDispatcher and self.has_own_gradient(values, options):
             assert self.derivative
             self.derivative.require(values)
-            is_worth_teaching, results = True, Differentiated.apply(self, options, *values)
+            is_worth_caching, results = True, Differentiated.apply(self, options, *values)
         else:
-            is_worth_teaching = verdict.kind is NeedsDispatcher
+            is_worth_caching = verdict.kind is NeedsDispatcher
             results = self.refused(verdict, values, options)
-        if is_worth_teaching and (native := router.native()):
-            route = functools.partial(self.route, values, options)
-            native.teach(fast_path := self.fast_path or native.fast_path(), values, options, route)
-            if isinstance(verdict, Refusal) or verdict.may_have_route:  # or it would only miss
-                self.fast_path = fast_path
+        if is_worth_caching and (native := fast_path.native_module()):
+            cache = self.fast_path or native.new_fast_path()
+            make_plan = functools.partial(self.native_plan, values, options)
+            native.cache_plan(cache, values, options, make_plan)
+            if isinstance(verdict, Refusal) or verdict.may_be_native:  # or it would only miss
+                self.fast_path = cache
         return results
 
     def find(self, values: Values, options: Values = (), is_direct: bool = True) -> Verdict:
@@ -141,7 +144,7 @@ class Op:
     def backward(
         self, values: Values, options: Values, grads: Values, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        """For each value. The native router's autograd node calls this too."""
+        """For each value. The fast path's autograd node calls this too."""
         assert self.derivative
         wanted = tuple(n for n, is_needed in enumerate(needs) if is_needed)
         gradients = iter(self.derivative.backward(values, options, grads, wanted))
@@ -150,23 +153,25 @@ class Op:
     def has_own_gradient(self, values: Values, options: Values) -> bool:
         return self.derivative is not None and self.inputs in (None, len(values))
 
-    def route(self, values: Values, options: Values) -> router.Route | None:
-        """What the native router is to do with such a call, if it can do anything."""
+    def native_plan(self, values: Values, options: Values) -> NativePlan | NativeRefusal | None:
+        """What the fast path is to do with such a call, if it can do anything."""
         verdict, derivative = self.find(values, options), self.derivative
         if isinstance(verdict, Replay):
-            return _route_of(verdict) if verdict.has_run else None
+            return _native_plan_of(verdict) if verdict.has_run else None
         if verdict.kind is not NeedsDispatcher or in_forward_mode():
             return None
         if derivative is None:
-            return {"substitutes": True} if self.inputs is None else None
+            return NativeRefusal(substitutes=True) if self.inputs is None else None
         if not derivative.saves_inputs or not self.has_own_gradient(values, options):
             return None
         below = self.find(values, options, False)
-        route = _route_of(below) if isinstance(below, Replay) else None
-        return route and route | {"fills_grads": derivative.fills_grads}
+        plan = _native_plan_of(below) if isinstance(below, Replay) else None
+        if plan is None:
+            return None
+        return plan._replace(has_gradient=True, fills_grads=derivative.fills_grads)
 
 
-def _route_of(replay: Replay) -> router.Route | None:
-    route = router.route_of(replay.plan) if replay.may_have_route else None
-    replay.may_have_route = route is not None
-    return route
+def _native_plan_of(replay: Replay) -> NativePlan | None:
+    plan = native_plan_of(replay.plan) if replay.may_be_native else None
+    replay.may_be_native = plan is not None
+    return plan

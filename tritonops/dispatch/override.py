@@ -19,7 +19,8 @@ from ..compat.dispatcher import (
     schema_of,
 )
 from ..refusals import NeedsTracing, Refusal, Unsupported
-from ..runtime import router
+from ..runtime.native import fast_path
+from ..runtime.native.plans import NativePlan, NativeRefusal, native_plan_of
 from ..runtime.overlap import OverlapError
 from ..runtime.plan import Values, flattened
 from ..runtime.replay import Replay
@@ -48,7 +49,7 @@ _kept_alive: dict[tuple[OpOverload, str], list[object]] = {}
 
 
 class Override:
-    """A Python kernel and, if there is one, the native router in front of it, until `remove`."""
+    """A Python kernel and, if there is one, the fast path in front of it, until `remove`."""
 
     def __init__(self, overload: OpOverload, binder: Binder, key: str) -> None:
         self.overload, self.binder, self.key = overload, binder, key
@@ -71,13 +72,14 @@ class Override:
         kept[:] = [*kept[-7:], torch.library.get_kernel(overload, self.parsed_key)]
 
     def could_be_native(self) -> bool:
-        return self.front is None and router.native() is not None
+        return self.front is None and fast_path.native_module() is not None
 
     def make_native(self) -> None:
         kinds = (str(argument.type) for argument in schema_of(self.overload).arguments)
         is_exact = ["Tensor" not in kind and "number" not in kind for kind in kinds]
         names = schema_of(self.overload).name, schema_of(self.overload).overload_name
-        self.front = router.native().take_over(*names, self.parsed_key, self.atens, is_exact)
+        native = fast_path.native_module()
+        self.front = native.register_override(*names, self.parsed_key, self.atens, is_exact)
 
     def remove(self) -> None:
         if self.front:
@@ -89,49 +91,49 @@ class Override:
             return self._fall_back(keys, args, kwargs)
         # PyTorch leaves out what equals its default, and a plan must hold for other values too.
         every, named = (*args, *self.defaults[len(args) :]), self.keywords | kwargs
-        bound, is_teachable = None, True
+        bound, is_cacheable = None, True
         try:
             bound = self.binder(*every, **named)
             verdict = bound.op.find(bound.values, bound.options, False)
             if isinstance(verdict, Replay):
-                is_teachable = verdict.has_run and not bound.finish
+                is_cacheable = verdict.has_run and not bound.finish
         except Unsupported as error:
             verdict = Refusal(type(error), str(error))
         except Exception as error:  # PyTorch may well take the call, or has its own error for it
-            verdict, is_teachable = _refusal_of(error), False
+            verdict, is_cacheable = _refusal_of(error), False
         if bound and isinstance(verdict, Replay):
             try:
                 result = verdict(bound.values)
                 result = bound.finish(result) if bound.finish else result
             except OverlapError as error:
-                verdict, is_teachable = _refusal_of(error), False
+                verdict, is_cacheable = _refusal_of(error), False
         outcome = self.name, verdict.reason if isinstance(verdict, Refusal) else None
         if self.is_switch:
             counts.count(outcome)
         if isinstance(verdict, Refusal):
             result = self._fall_back(keys, args, kwargs)
-        if self.front and is_teachable and getattr(verdict, "kind", None) is not NeedsTracing:
+        if self.front and is_cacheable and getattr(verdict, "kind", None) is not NeedsTracing:
             arguments = *every, *named.values()
-            router.native().teach_override(lambda: self._route(verdict, outcome, bound, arguments))
+            make_plan = functools.partial(self._native_plan, verdict, outcome, bound, arguments)
+            fast_path.native_module().cache_override_plan(make_plan)
         return result if self.has_results else None
 
-    def _route(
+    def _native_plan(
         self,
         verdict: Replay | Refusal,
         outcome: counts.Outcome,
         bound: Bound | None,
         arguments: Values,
-    ) -> router.Route | None:
-        counter: router.Route = {
-            "counter": counts.counter_address(outcome) if self.is_switch else 0
-        }
+    ) -> NativePlan | NativeRefusal | None:
+        counter = counts.counter_address(outcome) if self.is_switch else 0
         if isinstance(verdict, Refusal):
-            return counter
+            return NativeRefusal(counter=counter)
         assert bound
         given = enumerate(every := flattened(arguments))
         sources = [next(n for n, x in given if x is value) for value in flattened(bound.values)]
-        own = counter | {"sources": sources if len(sources) < len(every) else ()}
-        return (route := router.route_of(verdict.plan)) and route | own
+        if (plan := native_plan_of(verdict.plan)) is None:
+            return None
+        return plan._replace(counter=counter, sources=sources if len(sources) < len(every) else ())
 
     def _fall_back(self, keys: DispatchKeySet, args: Values, kwargs: dict[str, Any]) -> Any:
         if self.key == "CUDA" and self.name == "copy_" and _is_transfer(*args[:2]):

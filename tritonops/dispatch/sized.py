@@ -10,7 +10,8 @@ from ..compiler.ir.kernel import Matmul
 from ..compiler.ir.tensors import TensorSpec, View
 from ..compiler.schedule.builder import KernelCall, PlanBuilder
 from ..refusals import Unsupported, require
-from ..runtime import router
+from ..runtime.native import fast_path
+from ..runtime.native.plans import NativePlan, native_plan_of
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
 from ..sizes import Size, SizeProgram, pinned
@@ -25,7 +26,7 @@ Kernels = Callable[[Values, Sequence[int]], Results | None]
 class SizedPlan(NamedTuple):
     sizes: SizeProgram
     is_refused: bool = False
-    route: router.Route | None = None
+    native_plan: NativePlan | None = None  # None if only Python can launch it
 
 
 def traced(sizes: SizeProgram, spec: TensorSpec) -> TensorSpec:
@@ -87,7 +88,7 @@ class SizedOp:
         self.name, self.planner = name, planner
         self._replays: Bounded[Replay] = Bounded()
 
-    def teach(self, values: Values, options: tuple[int, ...]) -> SizedPlan:
+    def plan_for_many_sizes(self, values: Values, options: tuple[int, ...]) -> SizedPlan:
         sizes = SizeProgram()
         try:
             builder = _TracingBuilder(self.name, values)
@@ -95,8 +96,10 @@ class SizedOp:
             plan = self._plan(builder, options)
         except Unsupported:
             return SizedPlan(sizes, is_refused=True)
-        route = router.sized_route_of(plan, sizes.give)
-        return SizedPlan(sizes, route=route and route | {"is_repeatable": not builder.overwrites})
+        native_plan = native_plan_of(plan, sizes.give) if fast_path.has_native_launch() else None
+        if native_plan is not None:
+            native_plan = native_plan._replace(is_repeatable=not builder.overwrites)
+        return SizedPlan(sizes, native_plan=native_plan)
 
     def run(self, values: Values, options: tuple[int, ...]) -> Results:
         """For a driver or a launch hook that needs Python."""

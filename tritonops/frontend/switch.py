@@ -11,8 +11,8 @@ from ..dispatch import counts
 from ..dispatch.aten import binders, covered
 from ..dispatch.override import Override
 from ..report import Report, Tally
-from ..runtime import router
 from ..runtime.device import device_type
+from ..runtime.native import fast_path
 from ..runtime.torch_state import IS_DISABLED
 
 # These meet broadcast, transposed or mixed operands, or skip work. The others mostly tie.
@@ -142,5 +142,5 @@ def _switch_to(scopes: list[_Scope]) -> None:
         _overrides.pop(entry).remove()
     for overload, key in wanted.keys() - _overrides.keys():
         override = _overrides[overload, key] = Override(overload, wanted[overload, key], key)
-        if router.native(waits=True):
+        if fast_path.native_module(waits=True):
             override.make_native()

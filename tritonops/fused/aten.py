@@ -41,7 +41,7 @@ def _binder_of(overload: OpOverload) -> Binder | None:
             )
             return every if len(every) > 1 else every[0]
 
-        # With a `finish`, the native router leaves it here, where sizes become the tape's scalars.
+        # With a `finish`, the fast path leaves it here, where sizes become the tape's scalars.
         return Bound(op, values, op.options(values), finish)
 
     return None if schema_of(overload).overload_name else bind

@@ -8,8 +8,8 @@ from typing import Any, NewType, Protocol
 import torch
 
 from ..capture.safety import intercepts, thread_state
-from ..runtime import router
 from ..runtime.device import device_type
+from ..runtime.native import fast_path
 from ..runtime.native.module import extension, recorder, warn_of_running_plain
 from ..runtime.plan import Values
 from ..runtime.torch_state import is_paused
@@ -68,7 +68,7 @@ def new_policy(policy: Policy, is_greedy: bool) -> NativePolicy | None:
     """None if nothing can be fused here."""
     if not can_record() or (module := extension.module) is None:
         return None
-    module.set_capture_test(router.capture_test())
+    module.set_capture_test(fast_path.capture_test())
     return NativePolicy(module.Policy(policy, is_greedy, device_type()))
 
 

@@ -1,4 +1,4 @@
-"""Carry a plan out, from Python. csrc/route.h does so for the calls that need no close look."""
+"""Carry a plan out, from Python. csrc/ does so for the calls that need no close look."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from .tables import TableLauncher
 class Replay:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.has_run = plan, False
-        self.may_have_route = True  # until the native router is found unable to replay it
+        self.may_be_native = True  # until the fast path is found unable to replay it
         self.tables = [TableLauncher(each) for each in plan.launches if type(each) is ListLaunch]
         self.tabled = {index for table in self.tables for index in table.indices}
         self.checked: tuple[list[int], bool] = [], False  # the last addresses; if they need turns
@@ -107,7 +107,7 @@ def _multiply(matmul: Matmul, values: Values | list[object]) -> None:
         pair, needs = (out, other) if is_input else (other, out), (is_input, not is_input, False)
         made = torch.ops.aten.convolution_backward(grad, *pair, None, *matmul.window, needs)
         made = made[not is_input]
-    # As in csrc/route.h, the plan's tensor takes the new memory if it can.
+    # As on the fast path, the plan's tensor takes the new memory if it can.
     base, storage = values[matmul.out.value_index], made.untyped_storage()
     assert isinstance(base, torch.Tensor)
     is_whole = storage.nbytes() == base.untyped_storage().nbytes() == out.nbytes

@@ -117,8 +117,10 @@ _Words = ctypes.POINTER(ctypes.c_uint64)
 @ctypes.CFUNCTYPE(
     None, ctypes.c_uint64, ctypes.c_uint32, _Words, _Words, ctypes.POINTER(ctypes.c_int)
 )
-def _launch_from_router(handle: int, blocks: int, parameters: Any, memory: Any, error: Any) -> None:
-    """On a fault the router lets Triton's launcher take the call, which raises it."""
+def _launch_from_fast_path(
+    handle: int, blocks: int, parameters: Any, memory: Any, error: Any
+) -> None:
+    """On a fault the fast path lets Triton's launcher take the call, which raises it."""
     try:
         launcher = _by_handle[handle]
         count = sum(1 for _ in flatten(launcher.types, launcher.types)) + 2
@@ -177,7 +179,7 @@ class SimulatorDriver(DriverBase):  # type: ignore[misc]
         state.is_dry = ctypes.c_int.in_dll(machine(), "is_dry")
         state.dry_launches = ctypes.c_uint64.in_dll(machine(), "dry_launches")
         state.is_dry.value = state.dry
-        entry = ctypes.cast(_launch_from_router, ctypes.c_void_p).value
+        entry = ctypes.cast(_launch_from_fast_path, ctypes.c_void_p).value
         ctypes.c_void_p.in_dll(machine(), "launch_from_python").value = entry
         return ctypes.cast(machine().launch_kernel, ctypes.c_void_p).value
 

@@ -62,7 +62,7 @@ class Kernels {
     bool is_refused;
     std::shared_ptr<Route> route;  // with an output's number for each size. None if only Python can launch
     explicit General(py::handle answer) : is_refused(field<bool>(answer, "is_refused")) {
-      if (py::object given = answer.attr("route"); !given.is_none()) route = route_from(given);
+      if (py::object given = answer.attr("native_plan"); !given.is_none()) route = route_from(given);
     }
   };
 
@@ -121,7 +121,7 @@ class Kernels {
     key.push_back(INT64_MIN);
     if (!describe(values, key, sizes)) return {};
     auto known = answers.find(
-        key, sizes, [&] { return object_of(op).attr("teach")(to_python(values), to_python(options)); });
+        key, sizes, [&] { return object_of(op).attr("plan_for_many_sizes")(to_python(values), to_python(options)); });
     if (known->is_refused) return {};
     size_t count = values.size();
     c10::SmallVector<Tensor, 4> made;

@@ -64,7 +64,7 @@ bool is_observed(const Tensor& tensor, bool has_python_hooks) {
 }
 
 void define_router(py::module_& module) {
-  module.def("set_hooks", [](py::list hooks) {
+  module.def("set_launch_hooks", [](py::list hooks) {
     has_hook_function = false;
     for (int n : {0, 1}) {
       py::object own = hooks[n];
@@ -72,16 +72,16 @@ void define_router(py::module_& module) {
       else if (PyCallable_Check(own.ptr())) has_hook_function = true;
     }
   });
-  module.def("forget", [] { epoch++; });
+  module.def("invalidate_plans", [] { epoch++; });
   module.def("launch_count", [] { return launch_count.load(); });
-  module.def("fast_path", [] {
+  module.def("new_fast_path", [] {
     static PyMethodDef method{"fast_path", (PyCFunction)(void*)call_fast_path, METH_FASTCALL};
     py::capsule fast_path(new FastPath,
                           [](PyObject* own) { delete (FastPath*)PyCapsule_GetPointer(own, nullptr); });
     return py::reinterpret_steal<py::object>(PyCFunction_New(&method, fast_path.ptr()));
   });
   // `make_route` is called only if there is something to learn.
-  module.def("teach",
+  module.def("cache_plan",
              [](py::handle fast_path, py::handle values, py::handle options, py::function make_route) {
                Guards guards;
                auto& routes = fast_path_of(fast_path).routes;
@@ -90,13 +90,13 @@ void define_router(py::module_& module) {
                if (py::object route = make_route(); !route.is_none())
                  routes.keep(guards.key, route_from(route));
              });
-  module.def("join_members", [](py::handle fast_path) { fast_path_of(fast_path).knows_members = true; });
-  module.def("teach_override", [](py::function make_route) {
+  module.def("allow_joined_lists", [](py::handle fast_path) { fast_path_of(fast_path).knows_members = true; });
+  module.def("cache_override_plan", [](py::function make_route) {
     if (py::object route = is_listening ? make_route() : py::none(); !route.is_none())
       new_route = route_from(route);
   });
   py::class_<torch::Library>(module, "Overrides", py::module_local()).def("destroy", &torch::Library::reset);
-  module.def("take_over", take_over);
+  module.def("register_override", take_over);
 }
 
 void define_recorder(py::module_& module) {
@@ -157,7 +157,7 @@ void define_recorder(py::module_& module) {
   module.def("is_capturing",
              [](const Tensor& tensor) { return is_capturing(current_stream(tensor.device())); });
   module.def("set_capture_test", [](intptr_t address) { stream_is_capturing = (IsCapturing)address; });
-  module.def("guarded", [](py::function body) {
+  module.def("run_uninterrupted", [](py::function body) {
     c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
     return in_python(at::ThreadLocalState(), body);
   });

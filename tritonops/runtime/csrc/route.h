@@ -276,63 +276,77 @@ Result result_from(py::handle object) {
   return result;
 }
 
-template <class Record, class... Fields> std::vector<Record> records_from(py::handle rows) {
-  std::vector<Record> records;
-  for (auto row : rows)
-    records.push_back(std::apply([](auto... f) { return Record{f...}; }, row.cast<std::tuple<Fields...>>()));
-  return records;
+using Sizes = std::vector<int64_t>;
+
+std::vector<Parameter> parameters_from(py::handle rows) {
+  std::vector<Parameter> parameters;
+  for (auto x : rows)
+    parameters.push_back({"pqfd"[field<int>(x, "kind")], field<int>(x, "value"),
+                          field<int64_t>(x, "shift") + field<bool>(x, "is_imaginary")});
+  return parameters;
 }
 
-std::shared_ptr<Route> route_from(py::dict given) {
+Strided strided_from(py::handle x) {
+  return {field<int>(x, "value"), field<int64_t>(x, "start"), field<Sizes>(x, "shape"),
+          field<Sizes>(x, "strides")};
+}
+
+Launch launch_from(py::handle x) {
+  if (py::hasattr(x, "function"))
+    return {(void*)field<intptr_t>(x, "function"), field<int64_t>(x, "programs"),
+            field<unsigned>(x, "threads"),         field<unsigned>(x, "shared_bytes"),
+            parameters_from(x.attr("parameters")), parameters_from(x.attr("table_cells")),
+            field<Sizes>(x, "constants"),          field<std::string>(x, "table_tail")};
+  const char* names[] = {"mm", "bmm", "addmm", "convolution", "convolution_input", "convolution_weight"};
+  Launch launch{};
+  launch.matmul = names[field<int>(x, "kind")];
+  for (auto operand : x.attr("operands")) launch.matrices.push_back(strided_from(operand));
+  launch.matrices.push_back(strided_from(x.attr("out")));
+  if (py::object own = x.attr("window"); !own.is_none())
+    launch.window = {field<Sizes>(own, "stride"),         field<Sizes>(own, "padding"),
+                     field<Sizes>(own, "dilation"),       {field<bool>(own, "is_transposed")},
+                     field<Sizes>(own, "output_padding"), {field<int64_t>(own, "groups")}};
+  return launch;
+}
+
+// From a `NativePlan` or a `NativeRefusal`. See native/plans.py.
+std::shared_ptr<Route> route_from(py::handle given) {
   auto route = std::make_shared<Route>();
-  auto get = [&](const char* name) -> py::object {
-    return given.contains(name) ? py::object(given[name]) : py::tuple();
-  };
-  auto address = [&](const char* name) { return given.contains(name) ? given[name].cast<intptr_t>() : 0; };
-  auto is_set = [&](const char* name) { return PyObject_IsTrue(get(name).ptr()) == 1; };
-  route->counter = (std::atomic<int64_t>*)address("counter");
-  route->is_refusal = !given.contains("result"), route->substitutes = is_set("substitutes");
-  route->sources = get("sources").cast<std::vector<int>>();
-  if (route->is_refusal) return route;
-  route->device = ((THPDevice*)get("device").ptr())->device;
+  route->counter = (std::atomic<int64_t>*)field<intptr_t>(given, "counter");
+  route->is_refusal = py::hasattr(given, "substitutes");
+  if (route->is_refusal) {
+    route->substitutes = field<bool>(given, "substitutes");
+    return route;
+  }
+  route->sources = field<std::vector<int>>(given, "sources");
+  route->device = field<c10::Device>(given, "device");
   route->backend = c10::DispatchKeySet(c10::computeDispatchKey({}, {}, route->device));
-  route->launch_kernel = (LaunchKernel)address("launch_kernel");
-  route->is_capturing = (IsCapturing)address("is_capturing");
-  route->shows_memory = is_set("shows_memory");
-  for (auto row : get("extras")) {
-    auto fields = row.cast<py::tuple>();
-    auto& extra = route->extras.emplace_back(Extra{fields[0].cast<char>()});
-    if (extra.kind == 'n') extra.value = fields[1].cast<int>();
-    if (extra.kind == 'i') extra.shape = {fields[1].cast<int64_t>()};
-    if (extra.kind == 'f') extra.number = number_from(fields[1]);
+  py::object driver = given.attr("driver");
+  route->launch_kernel = (LaunchKernel)field<intptr_t>(driver, "launch_kernel");
+  route->is_capturing = (IsCapturing)field<intptr_t>(driver, "is_capturing");
+  route->shows_memory = field<bool>(driver, "shows_memory");
+  for (auto x : given.attr("extras")) {
+    auto& extra = route->extras.emplace_back(Extra{"aifn"[field<int>(x, "kind")]});
+    if (extra.kind == 'n') extra.value = field<int>(x, "value");
+    if (extra.kind == 'i') extra.shape = {field<int64_t>(x, "size")};
+    if (extra.kind == 'f') extra.number = number_from(x.attr("number"));
     if (extra.kind != 'a') continue;
-    extra.dtype = ((THPDtype*)fields[1].ptr())->scalar_type;
-    extra.shape = fields[2].cast<std::vector<int64_t>>(),
-    extra.strides = fields[3].cast<std::vector<int64_t>>();
+    extra.dtype = field<at::ScalarType>(x, "dtype");
+    extra.shape = field<Sizes>(x, "shape");
+    extra.strides = field<Sizes>(x, "strides");
   }
-  route->written = get("written").cast<std::vector<int>>();
-  route->hazards = records_from<Hazard, int, int, int64_t, int64_t, bool>(get("hazards"));
-  route->accesses = records_from<Access, int, int64_t, int64_t, bool, int, int>(get("accesses"));
-  for (auto row : get("launches")) {
-    if (py::len(row) == 3) {
-      auto [name, matrices, window] =
-          row.cast<std::tuple<std::string, py::handle, decltype(Launch::window)>>();
-      auto& launch = route->launches.emplace_back();
-      launch.matmul = name, launch.window = window;
-      launch.matrices =
-          records_from<Strided, int, int64_t, std::vector<int64_t>, std::vector<int64_t>>(matrices);
-      continue;
-    }
-    auto [function, programs, threads, shared, parameters, cells, constants, fixed] =
-        row.cast<std::tuple<intptr_t, int64_t, unsigned, unsigned, py::handle, py::handle,
-                            std::vector<int64_t>, std::string>>();
-    route->launches.push_back({(void*)function, programs, threads, shared,
-                               records_from<Parameter, char, int, int64_t>(parameters),
-                               records_from<Parameter, char, int, int64_t>(cells), constants, fixed});
-  }
-  route->result = result_from(get("result"));
-  route->is_repeatable = is_set("is_repeatable");
-  route->has_gradient = given.contains("fills_grads"), route->fills_grads = is_set("fills_grads");
+  route->written = field<std::vector<int>>(given, "written");
+  for (auto x : given.attr("hazards"))
+    route->hazards.push_back({field<int>(x, "written"), field<int>(x, "other"), field<int64_t>(x, "nearest"),
+                              field<int64_t>(x, "farthest"), field<bool>(x, "may_coincide")});
+  for (auto x : given.attr("accesses"))
+    route->accesses.push_back({field<int>(x, "value"), field<int64_t>(x, "begin"), field<int64_t>(x, "end"),
+                               field<bool>(x, "is_written"), field<int>(x, "member"), field<int>(x, "walk")});
+  for (auto x : given.attr("launches")) route->launches.push_back(launch_from(x));
+  route->result = result_from(given.attr("result"));
+  route->is_repeatable = field<bool>(given, "is_repeatable");
+  route->has_gradient = field<bool>(given, "has_gradient");
+  route->fills_grads = field<bool>(given, "fills_grads");
   return route;
 }
 

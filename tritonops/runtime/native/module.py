@@ -31,9 +31,9 @@ def _prepare(module: ModuleType) -> None:
     module.prepare(SCALAR_CLASSES, needed)
     torch_state.is_in_fused_function = module.is_in_fused_function
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
-    _on_change_of_knobs(lambda: module.set_hooks(launch_hooks()))
-    _on_assignment(drivers, module.forget)
-    module.set_hooks(launch_hooks())
+    _on_change_of_knobs(lambda: module.set_launch_hooks(launch_hooks()))
+    _on_assignment(drivers, module.invalidate_plans)
+    module.set_launch_hooks(launch_hooks())
 
 
 def _on_change_of_knobs(notify: Callable[[], None]) -> None:
@@ -102,4 +102,4 @@ def warn_of_running_plain(reason: str) -> None:
 def uninterrupted(function: Callable[[], _Result]) -> _Result:
     """A first Ctrl-C waits for it, and however it ends, PyTorch's state is as it was."""
     module = recorder()
-    return module.guarded(function) if module else function()
+    return module.run_uninterrupted(function) if module else function()
