@@ -1,4 +1,4 @@
-"""A small Llama, before and after `fuse_model`."""
+"""Train a small Llama with and without `fuse_model`, and check that the losses agree."""
 
 import copy
 

@@ -1,4 +1,7 @@
-"""Distil one language model into another, in a loop of plain PyTorch that stores no logits."""
+"""Distil one language model into another without storing the logits of either.
+
+The training loop is ordinary PyTorch. Each step's gradients are checked against unfused models.
+"""
 
 import copy
 

@@ -1,4 +1,7 @@
-"""The backward pass of a batched Hermitian eigendecomposition."""
+"""Write the backward pass of a batched Hermitian eigendecomposition with `diag_fill_`.
+
+The result is checked against the gradient that PyTorch computes for `torch.linalg.eigh`.
+"""
 
 import torch
 

@@ -1,6 +1,7 @@
-"""Fine-tune a pretrained model through `fuse_model` and `tritonops.optim`, beside the plain one.
+"""Fine-tune a pretrained model with `fuse_model` and `tritonops.optim`.
 
-Both checkpoint their layers, and offload the checkpoints' inputs to the host.
+An unfused copy trains alongside it, so that gradients and generated text can be compared. Both
+models checkpoint their layers, and offload the inputs of those checkpoints to host memory.
 """
 
 import copy

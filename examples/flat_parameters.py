@@ -1,4 +1,8 @@
-"""Train on flat buffers: an LSTM, and SGD on a channels_last model as one update."""
+"""Train models whose parameters `flatten_parameters` has moved into one flat buffer.
+
+The first example trains an LSTM with PyTorch's Adam. The second takes an SGD step on a
+channels-last model as a single update of the buffer.
+"""
 
 import copy
 

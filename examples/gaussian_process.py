@@ -1,4 +1,8 @@
-"""Fit a Gaussian process's length scale and noise by maximum likelihood."""
+"""Fit a Gaussian process's length scale and noise by maximum likelihood.
+
+`fuse` and `diag_add` build the covariance matrix in one pass, and `batch_diag` reads the diagonal
+of its Cholesky factor for the log-determinant.
+"""
 
 import torch
 

@@ -1,4 +1,8 @@
-"""An optimiser of your own, whose base gives it one launch a step, clipping and rounding."""
+"""Write the Lion optimiser as a subclass of `tritonops.optim.Optimizer`.
+
+The subclass has only the update rule. The base class runs that rule as a fused kernel, and adds
+gradient clipping and bfloat16 rounding.
+"""
 
 import torch
 
