@@ -16,6 +16,7 @@ MODELS = .venv/models
 endif
 
 .PHONY: demo test test-oldest test-sanitized test-full mutants lint docs perf gpu-check
+.PHONY: perf-times perf-counts perf-peers
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/demo.py
@@ -48,10 +49,21 @@ lint: $(ENVIRONMENT)
 docs: $(ENVIRONMENT)
 	$(PYTHON) -m tools.generate
 
+# One run, from nothing. Each of its parts can also be run alone, and adds to the same file.
 perf: $(MODELS)
+	rm -f $(OUT)/perf.json $(OUT)/perf-*.journal
+	$(MAKE) --jobs=1 --keep-going perf-counts perf-peers perf-times
+	$(PYTHON) -m perf.report $(OUT)/perf.json
+
+# ARGS takes pytest's and pytest-benchmark's options, such as --benchmark-compare.
+perf-times: $(MODELS)
 	$(PYTHON) -m perf.peers
-	rm -f $(OUT)/perf.json
-	$(PYTEST) perf --results=$(OUT)/perf.json
+	$(PYTEST) perf -m times --results=$(OUT)/perf.json --benchmark-columns=median,iqr,rounds $(ARGS)
+
+# Load does not change a count, so these run in parallel. A model's step takes a few GB.
+perf-counts perf-peers: perf-%: $(MODELS)
+	$(PYTEST) perf -m $* --results=$(OUT)/perf.json -n auto --maxprocesses=4 --dist worksteal \
+		-p tools.journal --journal=$(OUT)/$@.journal
 
 # It installs nothing, as a machine with a GPU may have no network.
 gpu-check:

@@ -32,8 +32,8 @@ class Case:
         return self.make(least if IS_REHEARSAL else self.full)
 
     def label(self, args):
-        """Its name, with the size of these arguments instead of the size that is counted."""
-        name = re.sub(r", \d+ x \d+$", "", self.name)
+        """Its name with the size of these arguments. A size in the name itself is the small one."""
+        name = re.sub(r", (\d+ x \d+|rows of \d+|\d+ classes)$", "", self.name)
         if isinstance(members := args[0], list):
             return f"{name}, {len(members)} tensors of {sum(map(torch.numel, members)):,} in all"
         largest = max((x for x in args if isinstance(x, torch.Tensor)), key=torch.numel)

@@ -15,7 +15,8 @@ from .list_cases import LISTS
 from .row_cases import ROWS
 
 
-def twins(name):
+def both_ops(name):
+    """Our op of this name, and PyTorch's."""
     return getattr(ops, name), getattr(torch, name, None) or getattr(torch.ops.aten, name)
 
 
@@ -69,7 +70,7 @@ def several(count, dtype, *shape):
 
 GELU, ROPE = (ops.fuse(gelu), gelu), (fused.rope, rope)
 SWIGLU = fused.swiglu, lambda gate, up: F.silu(gate) * up
-ADD, MUL, TRIL, TRIU = map(twins, ["add", "mul", "tril", "triu"])
+ADD, MUL, TRIL, TRIU = map(both_ops, ["add", "mul", "tril", "triu"])
 CONTIGUOUS = into_new(ops.copy_), into_new(torch.Tensor.copy_)
 TO_FLOAT = into_new(ops.copy_, f32), torch.Tensor.float
 TO_BF16 = into_new(ops.copy_, bf16), torch.Tensor.bfloat16
@@ -123,7 +124,7 @@ DIAGONAL = [
     Case("diag_fill 3x3 f32", "tiny", *DIAG_FILL, lambda n: (rand(f32, n, 3, 3), rand(f32, n, 3)), 1 << 22, 1 << 14),
     Case("diag_fill 16x16 f32", "tiny", *DIAG_FILL, lambda n: (rand(f32, n, 16, 16), rand(f32, n, 16)), 1 << 18, 1 << 10),
     Case("diag_add, against K + s * eye, f32", "diag_fill", ops.diag_add, plus_scaled_eye, lambda n: (rand(f32, n, n), 0.1), 8192, 512),
-    Case("gp diag_embed f32", "diag_fill", *twins("diag_embed"), lambda n: (rand(f32, 1).expand(n),), 8192, 512),
+    Case("gp diag_embed f32", "diag_fill", *both_ops("diag_embed"), lambda n: (rand(f32, 1).expand(n),), 8192, 512),
     Case("gp tril f32", "triangle", *TRIL, lambda n: (rand(f32, n, n),), 8192, 512, triangle_bytes),
     Case("triu bf16", "triangle", *TRIU, lambda n: (rand(bf16, n, n),), 12288, 1024, triangle_bytes),
     Case("triu column-major f32", "triangle", *TRIU, lambda n: (rand(f32, n, n).T,), 8192, 512, triangle_bytes),
@@ -138,16 +139,16 @@ DIAGONAL = [
 ]
 
 LIBRARY = [
-    Case("gpt2 pow f32", "dense", *twins("pow"), lambda n: (rand(f32, 8, n, 3072), 3.0), 1024, 8),
+    Case("gpt2 pow f32", "dense", *both_ops("pow"), lambda n: (rand(f32, 8, n, 3072), 3.0), 1024, 8),
     Case("gelu bf16", "dense", ops.gelu, F.gelu, lambda n: (rand(bf16, 8, n, 3072),), 4096, 8),
-    Case("llama silu_backward bf16", "dense", *twins("silu_backward"), lambda n: several(2, bf16, 8, n, 1536), 2048, 16),
-    Case("t5 dropout backward f32", "mixed", *twins("native_dropout_backward"), lambda n: (rand(f32, 32, n, 2048), rand(torch.bool, 32, n, 2048), 1 / 0.9), 512, 4),
-    Case("llama mean backward f32", "broadcast", *twins("div"), lambda n: (rand(f32, 8, n, 1).expand(8, n, 576), 576), 2048, 64),
-    Case("eigh outer difference f32", "broadcast", *twins("sub"), lambda n: (rand(f32, n, 1, 1024), rand(f32, n, 1024, 1)), 32, 1),
-    Case("llama neg of half bf16", "sliced", *twins("neg"), lambda n: (bshd(n)[..., 32:],), 2048, 64),
-    Case("llama rotate_half cat bf16", "sliced", *twins("cat"), lambda n: ([-bshd(n)[..., 32:], bshd(n)[..., :32]], -1), 2048, 64),
-    Case("gpt2 qkv cat f32", "sliced", *twins("cat"), lambda n: (several(3, f32, 8, n, 768), 2), 1024, 16),
-    Case("resnet relu backward NCHW by NHWC f32", "unaligned", *twins("threshold_backward"), lambda n: (rand(f32, n, 2048, 7, 7), nhwc(f32, n, 2048, 7, 7), 0), 64, 2),
+    Case("llama silu_backward bf16", "dense", *both_ops("silu_backward"), lambda n: several(2, bf16, 8, n, 1536), 2048, 16),
+    Case("t5 dropout backward f32", "mixed", *both_ops("native_dropout_backward"), lambda n: (rand(f32, 32, n, 2048), rand(torch.bool, 32, n, 2048), 1 / 0.9), 512, 4),
+    Case("llama mean backward f32", "broadcast", *both_ops("div"), lambda n: (rand(f32, 8, n, 1).expand(8, n, 576), 576), 2048, 64),
+    Case("eigh outer difference f32", "broadcast", *both_ops("sub"), lambda n: (rand(f32, n, 1, 1024), rand(f32, n, 1024, 1)), 32, 1),
+    Case("llama neg of half bf16", "sliced", *both_ops("neg"), lambda n: (bshd(n)[..., 32:],), 2048, 64),
+    Case("llama rotate_half cat bf16", "sliced", *both_ops("cat"), lambda n: ([-bshd(n)[..., 32:], bshd(n)[..., :32]], -1), 2048, 64),
+    Case("gpt2 qkv cat f32", "sliced", *both_ops("cat"), lambda n: (several(3, f32, 8, n, 768), 2), 1024, 16),
+    Case("resnet relu backward NCHW by NHWC f32", "unaligned", *both_ops("threshold_backward"), lambda n: (rand(f32, n, 2048, 7, 7), nhwc(f32, n, 2048, 7, 7), 0), 64, 2),
 ]
 
 FUSED = [

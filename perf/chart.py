@@ -2,20 +2,23 @@
 
 from html import escape
 
+from .report import copy_bandwidth
+
 COLOURS = ["#1f6feb", "#8c959f", "#d4a72c", "#bf3989", "#2da44e", "#8250df"]
 LEFT, FULL, BAR = 270, 420, 8  # pixels: the labels, 100%, and a bar's height
 
 
 def shares(results):
     if results["gpu"]:
-        rows, ceiling = results["kernels"].items(), results["ceiling"]
+        rows = results["kernels"].items()
+        ceiling = copy_bandwidth(results)
         return f"Share of the copy ceiling, {results['gpu']}", {
             case: {name: row["bytes"] / s / ceiling for name, s in row["seconds"].items()}
             for case, row in rows
         }
     peers = {"sm_90": "tritonops"} | {name: name for name in ("eager", "torch.compile", "Liger")}
     return (
-        "Bytes that the job needs over bytes moved, forward and backward. Counts, not GPU speed",
+        "Bytes needed as a share of bytes moved, forward and backward. Counts, not GPU speed",
         {
             case: {name: 1 / row[who]["traffic"] for who, name in peers.items() if who in row}
             for case, row in results["counts"].items()

@@ -45,11 +45,13 @@ def for_hollow_steps():
             ctypes.memset(tensor.data_ptr(), 4 * (tensor.dtype == torch.int8), tensor.nbytes)
         return tensor
 
-    guards._empty_strided_cpu, config.triton.autotune_pointwise = allocate, False
+    guards._empty_strided_cpu = allocate
+    config.triton.autotune_pointwise = False
 
 
 def install():
-    config.cpu_backend, config.compile_threads = "triton", 1
+    config.cpu_backend = "triton"
+    config.compile_threads = 1
     config.use_static_cuda_launcher = config.dynamic_scale_rblock = False
     config.fx_graph_cache = config.autotune_local_cache = False
     config.force_pointwise_cat = True  # which it never considers for the CPU, at a cost in bytes

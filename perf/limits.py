@@ -64,6 +64,7 @@ def figures(found):
 
 
 def of_case(case, who):
+    """Its label, which has the size that was counted, and its launches' limits. Or None."""
     function = implementations(case).get(who if who in PEERS else "tritonops", [None])[0]
     if function is None or case.kind in ("list", "clipped"):
         return None
@@ -73,7 +74,7 @@ def of_case(case, who):
             function(*args)  # which tunes it
     with limits() as found:
         function(*args)
-    return found
+    return (case.label(args), found) if found else None
 
 
 def of_step(name, who):
@@ -104,8 +105,9 @@ def main(who, pattern=""):
         inductor.install()
     for case in (case for case in CASES if re.search(pattern, f"{case.kind} {case.name}")):
         with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):  # as `counts` reports
-            if found := of_case(case, who):
-                print(json.dumps([case.name, figures(found)]), flush=True)
+            if counted := of_case(case, who):
+                label, found = counted
+                print(json.dumps([label, figures(found)]), flush=True)
 
 
 if __name__ == "__main__":

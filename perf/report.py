@@ -1,159 +1,217 @@
 """usage: python -m perf.report RESULTS.json
 
-Results as tables, which are Markdown and also read well in a terminal.
+Results as tables, which are Markdown and also read well in a terminal. `text` has every figure, and
+`summary` the rows that docs/performance.md shows. In a partial run any figure may be absent.
 """
 
 import json
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 
-def table(header, rows):
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    first, *widths = (max(3, *map(len, column)) for column in zip(*cells, strict=True))
-    lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells]
-    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+class Table(NamedTuple):
+    title: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def __str__(self):
+        cells = [self.header, *([str(cell) for cell in row] for row in self.rows)]
+        first, *widths = (max(3, *map(len, column)) for column in zip(*cells, strict=True))
+        lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells]
+        lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+        grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"### {self.title}\n\n{self.caption}\n\n{grid}"
+
+
+def cells(row, columns, cell):
+    """`cell` of each column's figures, or a dash where the row has none."""
+    return [cell(row[column]) if column in row else "-" for column in columns]
+
+
+def gigabytes(figures, keys, digits):
+    return " / ".join(f"{figures[key] / 1e9:.{digits}f}" for key in keys)
+
+
+def copy_bandwidth(results):
+    """Bytes a second of a large device-to-device copy, or None if it was not timed."""
+    if "copy" not in results:
+        return None
+    copy = results["copy"]["1 GiB"]
+    return copy["bytes"] / copy["seconds"]
 
 
 def kernels(results):
-    rows, ceiling = results["kernels"], results["ceiling"]
-    peers = [*dict.fromkeys(name for row in rows.values() for name in row["seconds"])][1:]
+    rows = {name: row for name, row in results["kernels"].items() if "tritonops" in row["seconds"]}
+    timed = dict.fromkeys(who for row in rows.values() for who in row["seconds"])
+    peers = [who for who in timed if who != "tritonops"]
+    ceiling = copy_bandwidth(results)
 
-    def cells(moved, seconds):
+    def line(name, moved, seconds):
         ours = seconds["tritonops"]
-        yield from (f"{moved / 1e6:.0f}", f"{ours * 1e6:.1f}", f"{moved / ours / 1e9:.0f}")
-        yield f"{moved / ours / ceiling:.0%}"
-        for peer in peers:
-            theirs = seconds.get(peer)
-            yield f"{moved / theirs / 1e9:.0f} ({theirs / ours:.2f}x)" if theirs else ""
+        share = f"{moved / ours / ceiling:.0%}" if ceiling else "-"
+        own = [f"{moved / 1e6:.0f}", f"{ours * 1e6:.1f}", f"{moved / ours / 1e9:.0f}", share]
+        theirs = cells(seconds, peers, lambda s: f"{moved / s / 1e9:.0f} ({s / ours:.2f}x)")
+        return [name, *own, *theirs]
 
-    return (
-        f"Device time. A 1 GiB copy reaches {ceiling / 1e9:.0f} GB/s. "
-        "A peer's column has its GB/s, and how many times as fast tritonops is.",
+    caption = "A peer's column has its GB/s, and how many times as fast tritonops is."
+    if ceiling:
+        caption += f" A 1 GiB copy reaches {ceiling / 1e9:.0f} GB/s."
+    return Table(
+        "Device time of kernels",
+        caption,
         ["case", "MB", "µs", "GB/s", "of copy", *peers],
-        [[name, *cells(row["bytes"], row["seconds"])] for name, row in rows.items()],
+        [line(name, row["bytes"], row["seconds"]) for name, row in rows.items()],
     )
 
 
-FIGURES = {  # each one's heading and format, and whether more is better
-    "launches": ("launches", "d", False),
-    "traffic": ("DRAM", ".2f", False),
-    "requested": ("requested", ".2f", False),
-    "coalescing": ("coalescing", ".2f", True),
-    "request": ("B/request", ".0f", True),
-    "instructions": ("instr./B", ".2f", False),
-    "registers": ("registers", "d", False),
+class Count(NamedTuple):
+    heading: str
+    format: str
+    more_is_better: bool = False
+
+
+COUNTS = {
+    "launches": Count("launches", "d"),
+    "traffic": Count("DRAM", ".2f"),
+    "requested": Count("requested", ".2f"),
+    "coalescing": Count("coalescing", ".2f", more_is_better=True),
+    "request": Count("B/request", ".0f", more_is_better=True),
+    "instructions": Count("instr./B", ".2f"),
+    "registers": Count("registers", "d"),
 }
+COUNT_HEADINGS = [count.heading for count in COUNTS.values()]
 
 
-def shown(figures, key):
-    return format(figures[key], FIGURES[key][1]) if key in (figures or ()) else "-"
+def shown(row, who, key):
+    figures = row.get(who, {})
+    return format(figures[key], COUNTS[key].format) if key in figures else "-"
 
 
-def beside(peer):
-    def table(results):
-        rows = {n: row for n, row in results["counts"].items() if peer != "Liger" or peer in row}
-        return (
-            f"The simulator's counts for sm_90, as ours / {peer}'s. These are not GPU times.",
-            ["case", *(heading for heading, _, _ in FIGURES.values())],
-            [
-                [name, *(f"{shown(row['sm_90'], k)} / {shown(row.get(peer), k)}" for k in FIGURES)]
-                for name, row in rows.items()
-            ],
-        )
+def counts_beside(peer, results):
+    def line(name, row):
+        return [name, *(f"{shown(row, 'sm_90', k)} / {shown(row, peer, k)}" for k in COUNTS)]
 
-    return table
-
-
-def contest(results):
-    rows = []
-    for key, (heading, _, more_is_better) in FIGURES.items():
-        margin = 1.01 if key in ("launches", "traffic") else 1.25
-        ratios = {
-            name: (row["sm_90"][key] / row["torch.compile"][key]) ** (1 if more_is_better else -1)
-            for name, row in results["counts"].items()
-            if key in row.get("torch.compile", ())
-        }
-        ahead, behind = (sum(r**sign > margin for r in ratios.values()) for sign in (1, -1))
-        rows.append([heading, ahead, len(ratios) - ahead - behind, behind])
-    caption = (
-        "Cases in which either leads: by 1% in launches and DRAM bytes, and by 25% in the rest."
+    # Every case is in torch.compile's table, so that all of our own counts are printed once.
+    who = "sm_90" if peer == "torch.compile" else peer
+    return Table(
+        f"Counts beside {peer}'s",
+        f"Each cell is our count for sm_90 / {peer}'s. These are not GPU times. `DRAM` and "
+        "`requested` are bytes, as multiples of the least that the case needs, and `launches` "
+        "includes PyTorch's own. Coalescing, `B/request` and registers are the worst launch's.",
+        ["case", *COUNT_HEADINGS],
+        [line(name, row) for name, row in results["counts"].items() if who in row],
     )
-    return caption, ["count", "tritonops", "neither", "torch.compile"], rows
 
 
-def multiples(results):
-    columns = ["eager", "torch.compile", "Liger", "sm_90"]
-
-    def cell(row, who):
-        return f"{row[who]['multiples']:.2f} in {row[who]['launches']}" if who in row else "-"
-
-    return (
-        "DRAM bytes forward and backward, in multiples of the bfloat16 input's, and launches.",
-        ["function", *columns[:-1], "tritonops"],
+def counts_for_amd(results):
+    return Table(
+        "Counts for gfx942",
+        "These are our kernels' counts. On this target a request is at most 1,024 bytes.",
+        ["case", *COUNT_HEADINGS],
         [
-            [name, *(cell(row, who) for who in columns)]
+            [name, *(shown(row, "gfx942", key) for key in COUNTS)]
             for name, row in results["counts"].items()
-            if "multiples" in row["sm_90"]
+            if "gfx942" in row
+        ],
+    )
+
+
+def leads(results):
+    rows = []
+    for key, count in COUNTS.items():
+        margin = 1.01 if key in ("launches", "traffic") else 1.25
+        ratios = [
+            row["sm_90"][key] / row["torch.compile"][key]
+            for row in results["counts"].values()
+            if key in row.get("sm_90", ()) and key in row.get("torch.compile", ())
+        ]
+        higher = sum(ratio > margin for ratio in ratios)
+        lower = sum(1 / ratio > margin for ratio in ratios)
+        ahead, behind = (higher, lower) if count.more_is_better else (lower, higher)
+        if ratios:
+            rows.append([count.heading, ahead, len(ratios) - ahead - behind, behind])
+    return Table(
+        "Who leads in each count",
+        "The number of cases in which each leads, by 1% in launches and DRAM bytes or by 25% in "
+        "the other counts.",
+        ["count", "tritonops", "neither", "torch.compile"],
+        rows,
+    )
+
+
+def row_kernels(results):
+    def cell(figures):
+        return f"{figures['multiples']:.2f} / {figures['launches']}"
+
+    peers = ["eager", "torch.compile", "Liger"]
+    return Table(
+        "Norms, softmaxes and losses",
+        "Counts for the forward and backward pass together. Each cell is the DRAM bytes moved, as "
+        "a multiple of the bfloat16 input's size / the number of launches.",
+        ["function", *peers, "tritonops"],
+        [
+            [name, *cells(row, [*peers, "sm_90"], cell)]
+            for name, row in results["counts"].items()
+            if any("multiples" in figures for figures in row.values())
         ],
     )
 
 
 def steps(results):
-    def cell(figures):
-        return " / ".join(f"{figures[key] / 1e9:.1f}" for key in ("bytes", "head", "peak"))
-
     ways = ["eager", "torch.compile", "Liger", "fuse_model"]
-    return (
-        "Counts for a bfloat16 training step on 4 x 2048 tokens, in GB: moved outside matmuls and "
-        "attention / moved by the head's matmuls / held at the peak beyond weights and gradients.",
+    cell = partial(gigabytes, keys=["bytes", "head", "peak"], digits=1)
+    return Table(
+        "Language models",
+        "Counts for a bfloat16 training step on 4 x 2048 tokens. Each cell is the GB moved outside "
+        "matmuls and attention / the GB moved by the output head's matmuls / the peak GB beyond "
+        "weights and gradients.",
         ["model", *ways],
-        [
-            [name, *(cell(row[way]) if way in row else "-" for way in ways)]
-            for name, row in results["steps"].items()
-        ],
+        [[name, *cells(row, ways, cell)] for name, row in results["steps"].items()],
     )
 
 
 def families(results):
-    def cell(figures):
-        return " / ".join(f"{figures[key] / 1e9:.2f}" for key in ("bytes", "peak"))
-
     ways = ["eager", "torch.compile", "fuse_model"]
-    return (
-        "Counts for a training step under bfloat16 autocast, in GB: moved outside matmuls, "
-        "convolutions and attention / held at the peak. Host time is ours over eager's.",
+    cell = partial(gigabytes, keys=["bytes", "peak"], digits=2)
+    return Table(
+        "Other models",
+        "Counts for a training step under bfloat16 autocast. Each cell is the GB moved outside "
+        "matmuls, convolutions and attention / the peak GB. The last column is the host time of "
+        "`fuse_model` divided by eager's.",
         ["model", *ways, "host time"],
         [
-            [
-                name,
-                *(cell(row[way]) if way in row else "-" for way in ways),
-                f"{row['host']:.2f}" if "host" in row else "-",
-            ]
+            [name, *cells(row, ways, cell), *cells(row, ["host"], "{:.2f}".format)]
             for name, row in results["families"].items()
         ],
     )
 
 
 def limits(results):
-    def cell(row, who):
-        if who not in row:
-            return "-"
-        kernels, least = row[who]["kernels"], min(x["bytes"] for x in row.values())
-        loads = row[who]["instructions"] / least, row[who]["bytes"] / least
-        resident, busy = (min(x[key] for x in kernels) for key in ("resident", "busy"))
-        spills = ", spills" * any(x["spills"] for x in kernels)
-        return f"{loads[0]:.1f} / {loads[1]:.2f} / {resident} / {busy:.0%}{spills}"
+    def line(name, row):
+        least = min(figures["bytes"] for figures in row.values())
 
-    columns = ["torch.compile", "Liger", "sm_90", "gfx942"]
-    return (
-        "Limits at full size: machine instructions / bytes past the cache, both over the fewest "
-        "bytes that anyone moves / programs resident / multiprocessors busy, both of the worst "
-        "large launch. The last two columns are ours.",
-        ["work", *columns],
+        def cell(figures):
+            resident = min(kernel["resident"] for kernel in figures["kernels"])
+            busy = min(kernel["busy"] for kernel in figures["kernels"])
+            loads = f"{figures['instructions'] / least:.1f} / {figures['bytes'] / least:.2f}"
+            spills = any(kernel["spills"] for kernel in figures["kernels"])
+            return f"{loads} / {resident} / {busy:.0%}" + (", spills" if spills else "")
+
+        return [name, *cells(row, ["torch.compile", "Liger", "sm_90", "gfx942"], cell)]
+
+    return Table(
+        "Instructions and occupancy",
+        "Counts at full size. Each cell is the machine instructions per byte / the bytes that miss "
+        "the cache / the programs resident on a multiprocessor / the share of multiprocessors that "
+        "are busy. The first two are divided by the fewest bytes that any column moves. The last "
+        "two are those of the worst large launch.",
+        ["work", "torch.compile", "Liger", "tritonops, sm_90", "tritonops, gfx942"],
         [
-            [name, *(cell(row, who) for who in columns)]
+            line(name, row)
             for name, row in results["limits"].items()
             if name not in results.get("steps", ())  # where a peer leaves some work to ATen
         ],
@@ -162,9 +220,10 @@ def limits(results):
 
 def limits_by_kernel(results):
     keys = ["cache", "instructions", "special", "registers", "spills", "resident", "busy"]
-    return (
-        "Each large launch. Instructions and special functions are for each byte that it moves, "
-        "and `cache` is those bytes over what a cache that forgets nothing would leave.",
+    return Table(
+        "Limits of each large launch",
+        "Instructions and special functions are per byte that the launch moves. `cache` is those "
+        "bytes divided by what it would move with an unlimited cache.",
         ["work", "who", "kernel", *keys, "tightest"],
         [
             [name, who, kernel["name"][:40], *(kernel[key] for key in keys), kernel["tightest"]]
@@ -176,168 +235,211 @@ def limits_by_kernel(results):
 
 
 def peaks(results):
-    ignored = results["ignored"]["matmul work"]["ratio"] if "ignored" in results else None
-    return (
-        "GB at the peak, for that Llama and those tokens: of the head and a loss in a user's own "
-        "loop, and of a trainer's step."
-        + (
-            f" With 75% of targets ignored, the head does {ignored:.2f} of its matmul work."
-            if ignored
-            else ""
-        ),
+    def line(name, row):
+        sizes = cells(row, ["plain", "fused"], lambda peak: f"{peak / 1e9:.2f}")
+        has_both = "plain" in row and "fused" in row
+        return [name, *sizes, f"{row['fused'] / row['plain']:.2f}" if has_both else "-"]
+
+    caption = (
+        "Peak GB for Llama 3.2 1B on 4 x 2048 tokens, either of the output head and a loss written "
+        "in plain PyTorch, or of a whole step of a TRL trainer."
+    )
+    if "ignored" in results:
+        share = results["ignored"]["matmul work"]["ratio"]
+        caption += (
+            f" When 75% of targets are ignored, the head does {share:.0%} of its matmul work."
+        )
+    return Table(
+        "Heads and trainers",
+        caption,
         ["work", "plain", "fuse_model", "ratio"],
-        [
-            [name, f"{plain / 1e9:.2f}", f"{fused / 1e9:.2f}", f"{fused / plain:.2f}"]
-            for name, row in results["peaks"].items()
-            if (plain := row.get("plain")) and (fused := row.get("fused"))
-        ],
+        [line(name, row) for name, row in results["peaks"].items()],
     )
 
 
 def linear_loss(results):
-    return (
-        "Cross-entropy over a linear layer, in bfloat16. Peak memory at 8,192 tokens and at ten "
-        "times as many is over the size of 8,192 tokens' logits, beyond inputs, gradients and a "
-        "float32 copy of the weight. Errors are relative, against float64.",
-        ["through", "peak", "tenfold", "loss error", "input's gradient", "weight's gradient"],
-        [
-            [
-                who,
-                *(f"{row[key]:.3f}" if key in row else "-" for key in ("peak", "tenfold")),
-                *(f"{error:.1e}" for error in row["errors"]),
-            ]
-            for who, row in results["linear loss"].items()
-        ],
-    )
+    def line(who, row):
+        sizes = cells(row, ["peak", "tenfold"], "{:.3f}".format)
+        return [who, *sizes, *(f"{error:.1e}" for error in row["errors"])]
 
-
-def amd(results):
-    return (
-        "Our counts for gfx942, where a request is at most 1,024 bytes.",
-        ["case", *(heading for heading, _, _ in FIGURES.values())],
-        [
-            [name, *(shown(row.get("gfx942"), k) for k in FIGURES)]
-            for name, row in results["counts"].items()
-        ],
+    return Table(
+        "Cross-entropy over a linear layer",
+        "Peak memory in bfloat16, as a multiple of the size of 8,192 tokens' logits. It leaves out "
+        "the inputs, their gradients and a float32 copy of the weight, so it is negative without "
+        "that copy. The last three columns are relative errors against float64.",
+        ["through", "8,192 tokens", "81,920 tokens", "loss", "input gradient", "weight gradient"],
+        [line(who, row) for who, row in results["linear loss"].items()],
     )
 
 
 def host(results):
-    note = "" if results["gpu"] else " Launches are stubbed out, and PyTorch runs on the CPU."
-    rows = results["host"].items()
-    return (
-        "Host time of a call. The ratio is to `add`, with gradients where the call has them, or "
-        "for a list to `torch._foreach_mul_`, and for AdamW "
-        "to PyTorch's with `fused=True`. Without the router, it is to a plain Triton "
-        f"launch.{note}",
+    caption = (
+        "The ratio is to PyTorch's `add`, with gradients where the call has them. For a list it is "
+        "to `torch._foreach_mul_`, for AdamW to PyTorch's with `fused=True`, and without the C++ "
+        "fast path to a plain Triton launch."
+    )
+    if not results["gpu"]:
+        caption += " Our launches are stubbed out, and PyTorch runs on the CPU."
+    return Table(
+        "Host time of a call",
+        caption,
         ["call", "µs", "ratio"],
-        [[name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"] for name, row in rows],
+        [
+            [name, f"{row['seconds'] * 1e6:.1f}", f"{row['ratio']:.2f}"]
+            for name, row in results["host"].items()
+        ],
     )
 
 
 def recorder(results):
-    rows = [[name, f"{row['ratio']:.2f}"] for name, row in results["recorder"].items()]
-    caption = "Host time of fused code, over the same code's in plain PyTorch unless it says."
-    return caption, ["work", "ratio"], rows
-
-
-def first_call(results):
-    rows = [[name, f"{row['seconds']:.1f}"] for name, row in results["first call"].items()]
-    return (
-        "The first call, with cold caches: of a GELU, or of a small Llama.",
-        ["through", "s"],
-        rows,
+    return Table(
+        "Host time of fused code",
+        "The ratio is to the same code in plain PyTorch, unless the row names another baseline.",
+        ["work", "ratio"],
+        [[name, f"{row['ratio']:.2f}"] for name, row in results["recorder"].items()],
     )
 
 
-def timed_whole(row):
+def first_call(results):
+    return Table(
+        "The first call",
+        "The time to trace and compile a GELU, or a narrow Llama's training step, with no kernel "
+        "in the cache. The C++ module is already built.",
+        ["through", "seconds"],
+        [[name, f"{row['seconds']:.1f}"] for name, row in results["first call"].items()],
+    )
+
+
+def speed_and_peak(row):
     seconds = row["seconds"]
     return f"{seconds * 1e3:.1f}", f"{row['tokens'] / seconds:,.0f}", f"{row['peak'] / 1e9:.2f}"
 
 
 def training(results):
-    return (
+    return Table(
+        "Time of a training step",
         "A bfloat16 training step with PyTorch's fused AdamW, host time included. The peak is "
         "beyond the weights and the optimiser's state.",
         ["model", "ms", "tokens/s", "peak GB", "first loss", "tenth loss"],
         [
-            [name, *timed_whole(row), *(f"{loss:.3f}" for loss in row["losses"])]
+            [name, *speed_and_peak(row), *(f"{loss:.3f}" for loss in row["losses"])]
             for name, row in sorted(results["training"].items())
         ],
     )
 
 
 def head(results):
-    return (
+    return Table(
+        "Time of a head and its loss",
         "A bfloat16 head and its cross-entropy, forward and backward, host time included. The "
         "peak is beyond the input and the weight.",
         ["tokens x width", "ms", "tokens/s", "peak GB", "loss"],
         [
-            [name, *timed_whole(row), f"{row['losses'][0]:.3f}"]
+            [name, *speed_and_peak(row), f"{row['losses'][0]:.3f}"]
             for name, row in results["head"].items()
         ],
     )
 
 
-TABLES = [
+# Each table's key in the results, and the function that makes it.
+MAIN_TABLES = [
     ("training", training),
     ("head", head),
     ("kernels", kernels),
     ("steps", steps),
-    ("peaks", peaks),
     ("families", families),
-    ("limits", limits),
-    ("limits", limits_by_kernel),
+    ("peaks", peaks),
     ("linear loss", linear_loss),
-    ("host", host),
+    ("counts", row_kernels),
+    ("limits", limits),
     ("recorder", recorder),
+    ("host", host),
     ("first call", first_call),
-    *(
-        ("counts", make)
-        for make in (multiples, contest, beside("torch.compile"), beside("Liger"), amd)
-    ),
+]
+DETAIL_TABLES = [
+    ("limits", limits_by_kernel),
+    ("counts", leads),
+    ("counts", partial(counts_beside, "torch.compile")),
+    ("counts", partial(counts_beside, "Liger")),
+    ("counts", counts_for_amd),
 ]
 
 
-def text(results, tables=TABLES):
-    parts = [f"{results['gpu'] or 'No GPU'}, {results['software']}, {results['date']}."]
-    for caption, header, rows in (make(results) for key, make in tables if key in results):
-        parts += [caption, table(header, rows)] if rows else []
-    return "\n\n".join(parts)
+def text(results, makers=(*MAIN_TABLES, *DETAIL_TABLES)):
+    heading = f"{results['gpu'] or 'No GPU'}, {results['software']}, {results['date']}."
+    tables = [make(results) for key, make in makers if key in results]
+    return "\n\n".join([heading, *(str(table) for table in tables if table.rows)])
 
 
-FUNCTIONS = ["RMSNorm, 32768 x 128", "LayerNorm, 4096 x 768", "softmax, rows of 50257"]
-FUNCTIONS += ["causal softmax with dropout", "cross_entropy, 50257 classes"]
-# The rows that a user decides by. A table that is not named here is kept whole.
+ROW_KERNELS = [
+    "RMSNorm, 4096 x 2048",
+    "LayerNorm, 4096 x 768",
+    "causal softmax with dropout",
+    "cross_entropy, 50257 classes",
+]
+# The rows that a user decides by, losses included. A table that is not named here is kept whole.
 SUMMARY = {
-    "kernels": FUNCTIONS,
-    "counts": FUNCTIONS,
-    "limits": [
-        "swiglu, with backward bf16",
-        "RMSNorm, 4096 x 2048",
-        *FUNCTIONS[1:],
+    "kernels": ROW_KERNELS,
+    "steps": [
+        "Llama 3.2 1B",
+        "Qwen3 0.6B",
+        "Gemma 2B",
+        "GPT-2",
+        "Llama 3.2 1B, LoRA",
+        "Llama 3.2 1B, checkpointed",
+        "Llama 3.2 1B, autocast",
+    ],
+    "families": [
+        "ResNet-50, channels last",
+        "ConvNeXt-T",
+        "ViT-B",
+        "UNet",
+        "DiT",
+        "Swin-T",
+        "Whisper",
+        "graph attention",
+        "mixture of experts",
+        "float8 Llama",
+    ],
+    "peaks": [
+        "head and loss: cross-entropy",
+        "head and loss: DPO",
+        "head and loss: distillation",
+        "TRL's SFT",
+        "TRL's SFT, checkpointed",
     ],
     "linear loss": ["eager", "torch.compile", "Liger", "tritonops"],
-    "host": [
-        "add",
-        "add, through the switch",
-        "a user's op, without the router",
-        "fused gelu",
-        "AdamW's step",
+    "counts": ROW_KERNELS,
+    "limits": [
+        "RMSNorm, 32768 x 2048",
+        "LayerNorm, 65536 x 768",
+        "softmax, 2048 x 50257",
+        "causal softmax with dropout, 256 x 512 x 512",
+        "cross_entropy, 2048 x 50257",
     ],
+    "recorder": [
+        "a training step: Llama",
+        "a training step: GPT-2",
+        "a training step: Llama, checkpointed",
+        "a step at a new length: Llama",
+        "a step in which nothing fuses",
+        "a decoded token: Llama",
+        "fuse: RMSNorm, and backward",
+        "fuse: SwiGLU",
+    ],
+    "host": ["add", "add, through the switch", "AdamW's step"],
     "first call": ["tritonops.fuse", "torch.compile", "fuse_model, a step of 32 layers"],
 }
 
 
 def summary(results):
     def named(rows, names):
-        """A timed row's label has its size, so it keeps its case's name apart."""
+        """A timed kernel's label has the size that was timed, so it is found by its case."""
         labels = {row.get("case", label): label for label, row in rows.items()}
         return {labels[name]: rows[labels[name]] for name in names if name in labels}
 
     chosen = {key: named(results[key], names) for key, names in SUMMARY.items() if key in results}
-    tables = [(key, make) for key, make in TABLES if key != "counts" or make is multiples]
-    return text(results | chosen, [pair for pair in tables if pair[1] is not limits_by_kernel])
+    return text(results | chosen, MAIN_TABLES)
 
 
 if __name__ == "__main__":

@@ -61,16 +61,18 @@ def build(settings, way, device, how=None):
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     if how == "checkpointed":
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return made(model, way)
+    return wrapped(model, way)
 
 
-def made(model, way):
+def wrapped(model, way):
     if way == "fuse_model":
         tritonops.fuse_model(model)
     if way == "torch.compile":
         from . import inductor
 
-        inductor.install(), inductor.for_hollow_steps(), model.compile(dynamic=False)
+        inductor.install()
+        inductor.for_hollow_steps()
+        model.compile(dynamic=False)
     return model.train()
 
 
@@ -78,16 +80,24 @@ def prepared(name, way):
     """The mode that counts, and a step to take under it. None if that way has no such step."""
     if name in FAMILIES:
         model, loss_of = FAMILIES[name](is_tiny=False)
-        model, hollow, is_cast = made(model, way), Hollow(), True
+        model = wrapped(model, way)
+        hollow = Hollow()
+        is_cast = True
     else:
-        settings, how = MODELS[STEPS[name][0]], STEPS[name][1]
-        if (model := build(settings, way, "meta", how)) is None:
+        model_name, how = STEPS[name]
+        model = build(MODELS[model_name], way, "meta", how)
+        if model is None:
             return None
-        tokens, hollow = torch.randint(50000, BATCH), Hollow(model.config.vocab_size)
-        loss_of, is_cast = lambda m: m(input_ids=tokens, labels=tokens).loss, how == "autocast"
+        tokens = torch.randint(50000, BATCH)
+        hollow = Hollow(model.config.vocab_size)
+        is_cast = how == "autocast"
+
+        def loss_of(model):
+            return model(input_ids=tokens, labels=tokens).loss
 
     def step(keeps_gradients=False):
-        keeps_gradients or model.zero_grad()
+        if not keeps_gradients:
+            model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=is_cast):
             loss = loss_of(model)
         loss.backward()

@@ -6,7 +6,9 @@ as a share of the copy ceiling. A rule worth changing shows as a column that bea
 
 import gc
 import re
+import statistics
 import sys
+import timeit
 from dataclasses import replace
 
 import torch
@@ -17,7 +19,7 @@ from tritonops.runtime.native import fast_path
 
 from .cases import CASES
 from .peers import on_every_core
-from .timing import Replay, argument_sets, copy_ceiling
+from .timing import Replay, argument_sets, large_copy
 
 CURRENT = tiling.RULES
 RUNS = {
@@ -71,22 +73,31 @@ def compile_ahead(index):
     torch.cuda.empty_cache()
 
 
+def bandwidth(replay, moved):
+    """Bytes a second."""
+    seconds = statistics.median(timeit.repeat(replay, number=1))
+    return moved * replay.calls / seconds
+
+
 def main(pattern=""):
     chosen = [n for n, case in enumerate(CASES) if re.search(pattern, f"{case.kind} {case.name}")]
     on_every_core(compile_ahead, chosen)
-    ceiling, header = copy_ceiling(), None
+    ceiling = bandwidth(*large_copy())
     print(f"{torch.cuda.get_device_name()}: copy ceiling {ceiling / 1e9:.0f} GB/s")
-    for case in sorted(
-        (CASES[n] for n in chosen), key=lambda case: list(alternatives(case))[1], reverse=True
-    ):
+    cases = [CASES[n] for n in chosen]
+    cases.sort(key=lambda case: list(alternatives(case))[1], reverse=True)  # alike columns together
+    header = None
+    for case in cases:
         sets, moved = argument_sets(case)
-        if header != (header := ["eager", *alternatives(case)]):
+        columns = ["eager", *alternatives(case)]
+        if columns != header:
+            header = columns
             print(" " * 30, *(f"{name:>6}" for name in header))
-        times = [Replay(case.calling(case.eager), sets, moved).seconds_per_call()]
+        speeds = [bandwidth(Replay(case.calling(case.eager), sets, moved), moved)]
         for rules in alternatives(case).values():
             use(rules)
-            times.append(Replay(case.calling(case.ours), sets, moved).seconds_per_call())
-        shares = (f"{100 * moved / ceiling / seconds:6.1f}" for seconds in times)
+            speeds.append(bandwidth(Replay(case.calling(case.ours), sets, moved), moved))
+        shares = (f"{100 * speed / ceiling:6.1f}" for speed in speeds)
         print(f"{case.name:30.30}", *shares, flush=True)
 
 

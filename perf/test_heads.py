@@ -75,19 +75,22 @@ def peak_of(step, hollow):
 @pytest.mark.parametrize("way", ["plain", "fused"])
 def test_a_users_own_loop(name, way, save):
     models = Head(), Head()
-    for model in models if way == "fused" else ():
-        tritonops.fuse_model(model)
+    if way == "fused":
+        for model in models:
+            tritonops.fuse_model(model)
     peak = peak_of(lambda: LOSSES[name](*models).backward(), Hollow())
     save("peaks", f"head and loss: {name}", **{way: peak})
 
 
 def test_ignored_targets(save):
     def products(target):
-        with simulator.dry(), (hollow := Hollow(CLASSES)).as_on_a_gpu():
+        hollow = Hollow(CLASSES)
+        with simulator.dry(), hollow.as_on_a_gpu():
             cross_entropy(model, None, target).backward()
         return hollow.head_products
 
-    tritonops.fuse_model(model := Head())
+    model = Head()
+    tritonops.fuse_model(model)
     ratio = products(TOKENS.where(torch.arange(TOKENS.shape[1]) % 4 == 0, -100)) / products(TOKENS)
     save("ignored", "matmul work", ratio=ratio)
 
@@ -114,7 +117,8 @@ def test_a_step_of_trl(kind, checkpoints, way, tmp_path, monkeypatch, save):
     if checkpoints:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     batch = sampled(*steps.BATCH) if kind == "GRPO" else next(iter(trainer.get_train_dataloader()))
-    trainer.current_gradient_accumulation_steps, hollow = 1, Hollow()
+    trainer.current_gradient_accumulation_steps = 1
+    hollow = Hollow()
     monkeypatch.setattr(kernels, "_addmm_fp32", hollow.add_matmul)
     for module in ("trl.kernels.chunked_logprob", "trl.trainer.utils"):
         monkeypatch.setattr(f"{module}._use_triton", lambda _: True)

@@ -2,9 +2,6 @@
 
 import functools
 import itertools
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -14,13 +11,13 @@ import triton
 import triton.language as tl
 
 import tritonops
-from tests.support import launches
-from tritonops import simulator
 from tritonops.runtime.native import fast_path
 
 from .case import DEVICE
 from .cases import gelu
-from .timing import cold_cache, host_ratio
+from .timing import first_call_seconds, host_ratio
+
+pytestmark = pytest.mark.benchmark(group="host time of a call")
 
 x, y, matrix = (torch.randn(shape, device=DEVICE) for shape in [(16,), (16,), (4, 4)])
 leaf, long = x.clone().requires_grad_(), torch.randn(1 << 16, device=DEVICE)
@@ -87,49 +84,27 @@ PYTORCHS = {"add, through the switch, left to PyTorch", "gelu in eager", "gelu u
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_host_time(name, save):
-    switch = functools.partial(tritonops.enabled, include=["add"])
-    count, context = 2 if ",000" in name else 200, switch if "switch" in name else nullcontext
+def test_host_time(benchmark, name, save):
     ours, theirs = CALLS[name]
-    figures = host_ratio(ours, theirs, count, context)
-    # Afterwards, since counting launches takes host time.
-    with context(), simulator.dry(), launches(any_number=name in PYTORCHS):
-        ours()
+    calls = 2 if ",000" in name else 200
+    switch = functools.partial(tritonops.enabled, include=["add"])
+    context = switch if "switch" in name else nullcontext
+    figures = host_ratio(benchmark, ours, theirs, calls, context=context, is_plain=name in PYTORCHS)
     save("host", name, **figures)
 
 
-def test_host_time_without_the_router(save):
+def test_host_time_without_the_fast_path(benchmark, save):
     """Against a plain Triton launch."""
-    op = tritonops.elementwise(add.__wrapped__)  # which the router has not seen
+    op = tritonops.elementwise(add.__wrapped__)  # for which the C++ module has no plan
     with mock.patch.object(fast_path, "native_module", lambda waits=False: None):
-        ratio = host_ratio(lambda: op(x, y), plain, 200)
-        with launches(1):
-            op(x, y)
-    save("host", "a user's op, without the router", **ratio)
-
-
-FIRST_CALL = """
-import time, torch, tritonops, tritonops.simulator
-from perf.cases import gelu
-torch.cuda.is_available() or tritonops.simulator.install()
-x = torch.randn(1024, device="{device}")
-start = time.perf_counter()
-with tritonops.simulator.dry():
-    function = {wrapper}(gelu)
-    function(x)
-print(time.perf_counter() - start)
-from tests.support import launches
-with tritonops.simulator.dry(), launches(any_number={wrapper} is torch.compile):
-    function(x)
-"""
+        figures = host_ratio(benchmark, lambda: op(x, y), plain, 200)
+    save("host", "a user's op, without the C++ fast path", **figures)
 
 
 # Without a GPU torch.compile would build C++, which is other work.
 @pytest.mark.parametrize(
     "wrapper", ["tritonops.fuse", pytest.param("torch.compile", marks=pytest.mark.gpu)]
 )
-def test_first_call_with_cold_caches(wrapper, tmp_path, save):
-    caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], cold_cache(tmp_path))
-    command = [sys.executable, "-c", FIRST_CALL.format(device=DEVICE, wrapper=wrapper)]
-    printed = subprocess.check_output(command, env=os.environ | caches, text=True)
-    save("first call", wrapper, seconds=float(printed))
+@pytest.mark.benchmark(group="first call")
+def test_first_call_with_cold_caches(benchmark, wrapper, tmp_path, save):
+    save("first call", wrapper, seconds=first_call_seconds(benchmark, tmp_path, "gelu", wrapper))

@@ -6,36 +6,62 @@ import sys
 from contextlib import nullcontext
 
 import pytest
+import torch
 
 from tests.support import launches
 
 from .cases import CASES, ROWS
 from .counts import PEERS
 from .peers import implementations
-from .timing import Replay, argument_sets
+from .timing import Replay, argument_sets, large_copy, seconds_per_call
+
+TIMED_CASES = {
+    "test_row_kernel": ROWS,
+    "test_other_kernel": [case for case in CASES if case not in ROWS],
+}
 
 
-def time_on_the_device(case, save):
-    (sets, moved), seconds = argument_sets(case), {}
+def pytest_generate_tests(metafunc):
+    """A benchmark for each implementation of each case. Finding them imports the peers."""
+    if metafunc.function.__name__ not in TIMED_CASES:
+        return
+    cases = TIMED_CASES[metafunc.function.__name__] if torch.cuda.is_available() else []
+    pairs = [
+        pytest.param(case, who, id=f"{case.name}: {who}")
+        for case in cases
+        for who in implementations(case)
+    ]
+    metafunc.parametrize(("case", "who"), pairs)
+
+
+def time_on_the_device(benchmark, case, who, save):
+    sets, moved = argument_sets(case)
+    function, context = implementations(case)[who]
+    with context(), launches() if who == "tritonops" else nullcontext():
+        replay = Replay(function, sets, moved)
     label = case.label(sets[0])
-    for name, (function, context) in implementations(case).items():
-        with context(), launches() if name == "tritonops" else nullcontext():
-            replay = Replay(function, sets, moved)
-        seconds[name] = replay.seconds_per_call(7)
-        del replay
-        save("kernels", label, case=case.name, kind=case.kind, bytes=moved, seconds=seconds)
+    benchmark.group = label
+    benchmark.extra_info["bytes"] = moved
+    seconds = seconds_per_call(benchmark, replay, replay.calls, rounds=7)
+    save("kernels", label, case=case.name, kind=case.kind, bytes=moved, seconds={who: seconds})
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ROWS, ids=lambda case: case.name)
-def test_row_kernel(case, save):
-    time_on_the_device(case, save)
+def test_copy_ceiling(benchmark, save):
+    replay, moved = large_copy()
+    benchmark.extra_info["bytes"] = moved
+    seconds = seconds_per_call(benchmark, replay, replay.calls, rounds=9)
+    save("copy", "1 GiB", bytes=moved, seconds=seconds)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [x for x in CASES if x not in ROWS], ids=lambda case: case.name)
-def test_other_kernel(case, save):
-    time_on_the_device(case, save)
+def test_row_kernel(benchmark, case, who, save):
+    time_on_the_device(benchmark, case, who, save)
+
+
+@pytest.mark.gpu
+def test_other_kernel(benchmark, case, who, save):
+    time_on_the_device(benchmark, case, who, save)
 
 
 @pytest.mark.simulator

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import torch
 from torch.nn import functional as F
 
 import tritonops
-from tests.support import launches
 from tritonops import simulator
 
 from . import limits, steps
@@ -21,7 +19,7 @@ from .families import FAMILIES
 from .hollow import Hollow
 from .list_cases import gpt2
 from .memory import peak_bytes
-from .timing import cold_cache, host_ratio
+from .timing import first_call_seconds, host_ratio
 from .training import LOSSES
 
 
@@ -46,26 +44,11 @@ def test_step_of_another_family(name, way, save):
     save("families", name, **{way: json.loads(printed.splitlines()[-1])})
 
 
-FIRST_STEP = """
-import time, torch, tritonops
-from perf import steps
-torch.cuda.is_available() or tritonops.simulator.install()
-settings = steps.decoder("llama", {layers}, 128, 256, 2, 1, 64, 1024)
-model = steps.build(settings, "fuse_model", "{device}")
-tokens = torch.randint(1024, (2, 32), device="{device}")
-start = time.perf_counter()
-with tritonops.simulator.dry():
-    model(tokens, labels=tokens).loss.backward()
-print(time.perf_counter() - start)
-"""
-
-
 @pytest.mark.parametrize("layers", [2, 32])
-def test_first_step_with_cold_caches(layers, tmp_path, save):
-    cold = {"TRITON_CACHE_DIR": cold_cache(tmp_path)}
-    command = [sys.executable, "-c", FIRST_STEP.format(layers=layers, device=DEVICE)]
-    printed = subprocess.check_output(command, env=os.environ | cold)
-    save("first call", f"fuse_model, a step of {layers} layers", seconds=float(printed))
+@pytest.mark.benchmark(group="first call")
+def test_first_step_with_cold_caches(benchmark, layers, tmp_path, save):
+    seconds = first_call_seconds(benchmark, tmp_path, "llama", str(layers))
+    save("first call", f"fuse_model, a step of {layers} layers", seconds=seconds)
 
 
 @pytest.mark.simulator
@@ -77,20 +60,22 @@ def test_linear_cross_entropy(who, save):
         leaves = [t.bfloat16().to(DEVICE, dtype).requires_grad_() for t in (x, weight)]
         return *leaves, torch.randint(words, (tokens,), device=DEVICE)
 
-    def outcome(loss, *args):
-        return (found := loss(*args)), *torch.autograd.grad(found, args[:2])
+    def loss_and_gradients(loss, *args):
+        value = loss(*args)
+        return value, *torch.autograd.grad(value, args[:2])
 
     def peak(tokens):
         x, weight, _ = args = arguments(tokens, 256, 16384)
         # The CPU's bfloat16 product has a float32 buffer of its own.
         with simulator.dry(), Hollow().as_on_a_gpu():
-            outcome(LOSSES[who], *args)
-            found = peak_bytes(lambda: outcome(LOSSES[who], *args))
+            loss_and_gradients(LOSSES[who], *args)
+            found = peak_bytes(lambda: loss_and_gradients(LOSSES[who], *args))
         return (found - x.nbytes - 3 * weight.nbytes) / (8192 * 16384 * 2)
 
     figures = {"peak": peak(8192)} | ({"tenfold": peak(81920)} if who == "tritonops" else {})
-    exact = outcome(plain_loss_in_double, *arguments(512, 64, 1024, torch.float64))
-    pairs = zip(outcome(LOSSES[who], *arguments(512, 64, 1024)), exact, strict=True)
+    exact = loss_and_gradients(plain_loss_in_double, *arguments(512, 64, 1024, torch.float64))
+    rounded = loss_and_gradients(LOSSES[who], *arguments(512, 64, 1024))
+    pairs = zip(rounded, exact, strict=True)
     errors = [((a - b).norm() / b.norm()).item() for a, b in pairs]
     save("linear loss", who, **figures, errors=errors)
 
@@ -106,17 +91,17 @@ def adamw(module, shapes, **options):
     return module.AdamW(params, **options)
 
 
-def test_host_time_of_adamw(save):
+@pytest.mark.benchmark(group="host time of AdamW")
+def test_host_time_of_adamw(benchmark, save):
     """On GPT-2's list, shrunk so that PyTorch's kernel takes no time on the CPU."""
     shapes = [[4] * param.ndim for param in gpt2(96)]
     ours, theirs = adamw(tritonops.optim, shapes), adamw(torch.optim, shapes, fused=True)
-    with launches():
-        ours.step()
-    save("host", "AdamW's step", **host_ratio(ours.step, theirs.step, 5))
+    save("host", "AdamW's step", **host_ratio(benchmark, ours.step, theirs.step, 5))
 
 
 @pytest.mark.parametrize("clips", [False, True])
-def test_host_time_of_adamw_with_other_gradients_each_step(clips, save):
+@pytest.mark.benchmark(group="host time of AdamW")
+def test_host_time_of_adamw_with_other_gradients_each_step(benchmark, clips, save):
     def stepper(optimiser, clip):
         params, rng = optimiser.param_groups[0]["params"], random.Random(0)
         grads = [param.grad for param in params]
@@ -124,7 +109,8 @@ def test_host_time_of_adamw_with_other_gradients_each_step(clips, save):
         def step():
             for param, grad in zip(params, grads, strict=True):
                 param.grad = None if rng.random() < 0.1 else grad
-            clip(params), optimiser.step()
+            clip(params)
+            optimiser.step()
 
         return step
 
@@ -133,7 +119,7 @@ def test_host_time_of_adamw_with_other_gradients_each_step(clips, save):
     clip = functools.partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0) if clips else len
     theirs = stepper(adamw(torch.optim, shapes, fused=True), clip)
     name = "AdamW's step, another tenth of the gradients None" + ", clipped" * clips
-    save("recorder", name, **host_ratio(ours, theirs, 2, warm_ups=1))
+    save("recorder", name, **host_ratio(benchmark, ours, theirs, 2, warm_ups=1))
 
 
 @pytest.mark.simulator

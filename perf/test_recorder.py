@@ -24,6 +24,8 @@ from .counts import moves_bytes
 from .families import FAMILIES
 from .timing import host_ratio
 
+pytestmark = pytest.mark.benchmark(group="host time of fused code")
+
 WIDTHS = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 96}
 DECODER = WIDTHS | {"num_key_value_heads": 1, "head_dim": 16}
 CONFIGS = {
@@ -44,7 +46,8 @@ def pair(name, change=lambda model: model):
     builder = getattr(transformers, BUILDERS.get(name, "AutoModelForCausalLM"))
     plain = builder.from_config(transformers.AutoConfig.for_model(kind, **settings))
     plain = change(plain.to(DEVICE).train())
-    tritonops.fuse_model(fused := copy.deepcopy(plain))
+    fused = copy.deepcopy(plain)
+    tritonops.fuse_model(fused)
     return fused, plain
 
 
@@ -81,13 +84,13 @@ STEPS |= {
 
 
 @pytest.mark.parametrize("label", STEPS)
-def test_a_training_step(label, save):
+def test_a_training_step(benchmark, label, save):
     steps = [stepper(STEPS[label][0], model) for model in pair(*STEPS[label])]
-    save("recorder", f"a training step: {label}", **host_ratio(*steps, 2))
+    save("recorder", f"a training step: {label}", **host_ratio(benchmark, *steps, 2))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_training_step_of_another_family(name, save):
+def test_a_training_step_of_another_family(benchmark, name, save):
     def stepper(model):
         parameters = [*model.parameters()]
 
@@ -99,8 +102,10 @@ def test_a_training_step_of_another_family(name, save):
         return step
 
     plain, loss_of = FAMILIES[name](is_tiny=True)
-    tritonops.fuse_model(fused := copy.deepcopy(plain))
-    save("families", name, host=host_ratio(stepper(fused), stepper(plain), 1)["ratio"])
+    fused = copy.deepcopy(plain)
+    tritonops.fuse_model(fused)
+    figures = host_ratio(benchmark, stepper(fused), stepper(plain), 1)
+    save("families", name, host=figures["ratio"])
 
 
 def decoder(model):
@@ -112,14 +117,15 @@ def decoder(model):
 
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3"])
-def test_a_decoded_token(name, save):
+def test_a_decoded_token(benchmark, name, save):
     models = [model.eval() for model in pair(name)]
     with simulator.dry():
         earlier = decoder(models[0])
         for _ in range(50):  # another sequence has compiled the kernels
             earlier()
     fused, plain = map(decoder, models)
-    save("recorder", f"a decoded token: {name}", **host_ratio(fused, plain, 2, warm_ups=0))
+    figures = host_ratio(benchmark, fused, plain, 2, warm_ups=0)
+    save("recorder", f"a decoded token: {name}", **figures)
 
 
 @tritonops.fuse_under
@@ -136,7 +142,8 @@ class Launches(torch.utils._python_dispatch.TorchDispatchMode):
 @pytest.mark.simulator
 def test_launches_of_a_decoded_token(save):
     def count(token):
-        token(), token()
+        token()
+        token()
         before = simulator.launch_count()
         with Launches() as seen:
             token()
@@ -146,7 +153,7 @@ def test_launches_of_a_decoded_token(save):
     save("recorder", "launches of a decoded token: Llama", ratio=fused / plain)
 
 
-def test_a_step_at_a_new_length(save):
+def test_a_step_at_a_new_length(benchmark, save):
     """Other lengths have compiled its kernels."""
     fused, plain = pair("Llama")
     lengths = random.Random(0).sample(range(9, 200), 190)
@@ -154,7 +161,8 @@ def test_a_step_at_a_new_length(save):
     with simulator.dry():
         for step in steps * 100:
             step()
-    save("recorder", "a step at a new length: Llama", **host_ratio(*steps, 1, warm_ups=0))
+    figures = host_ratio(benchmark, *steps, 1, warm_ups=0)
+    save("recorder", "a step at a new length: Llama", **figures)
 
 
 class Block(nn.Module):
@@ -171,24 +179,32 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["rate", "exponent", "smoothing"])
-def test_a_scalar_that_changes(name, save):
-    tritonops.fuse_model(model := Block().to(DEVICE))
-    tokens, values = torch.arange(8, device=DEVICE), (0.2 + n / 9973 for n in itertools.count())
-    changing = lambda: model(tokens, **{name: next(values)}).backward()  # noqa: E731
-    fixed = lambda: model(tokens, **{name: 0.2}).backward()  # noqa: E731
-    save(
-        "recorder",
-        f"a step whose {name} changes, over a fixed one",
-        **host_ratio(changing, fixed, 3),
+def test_a_scalar_that_changes(benchmark, name, save):
+    model = Block().to(DEVICE)
+    tritonops.fuse_model(model)
+    tokens = torch.arange(8, device=DEVICE)
+    values = (0.2 + n / 9973 for n in itertools.count())
+
+    def changing():
+        model(tokens, **{name: next(values)}).backward()
+
+    def fixed():
+        model(tokens, **{name: 0.2}).backward()
+
+    figures = host_ratio(benchmark, changing, fixed, 3)
+    save("recorder", f"a step whose {name} changes, over a fixed one", **figures)
+
+
+@pytest.mark.parametrize("name", ["fuse", "a built-in op"])
+def test_many_shapes(benchmark, name, save):
+    function = tritonops.fuse(gelu) if name == "fuse" else tritonops.neg
+    x = torch.randn(2400, 8, device=DEVICE)[:, :4]
+    different = [x[:n] for n in range(100, 1300)]
+    alike = different[:1] * 1200
+    figures = host_ratio(
+        benchmark, lambda: [*map(function, different)], lambda: [*map(function, alike)], 1
     )
-
-
-def test_many_shapes(save):
-    op, x = tritonops.fuse(gelu), torch.randn(2400, 8, device=DEVICE)[:, :4]
-    shapes = [x[:n] for n in range(100, 1300)]
-    for name, function in {"fuse": op, "a built-in op": tritonops.neg}.items():
-        every, one = (lambda f=function, xs=xs: [*map(f, xs)] for xs in (shapes, shapes[:1] * 1200))
-        save("recorder", f"1,200 shapes, over one: {name}", **host_ratio(every, one, 1))
+    save("recorder", f"1,200 shapes, over one: {name}", **figures)
 
 
 def norm(x, weight):
@@ -200,7 +216,7 @@ FUNCTIONS = {"GELU": lambda x, _: gelu(x), "RMSNorm": norm, "SwiGLU": lambda x, 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_fused_function(name, backward, save):
+def test_a_fused_function(benchmark, name, backward, save):
     args = [torch.randn(2, 8, device=DEVICE, requires_grad=backward) for _ in range(2)]
 
     def call(function):
@@ -209,24 +225,27 @@ def test_a_fused_function(name, backward, save):
         return lambda: torch.autograd.grad(function(*args), args[0], args[1])
 
     calls = map(call, (tritonops.fuse(FUNCTIONS[name]), FUNCTIONS[name]))
-    save("recorder", f"fuse: {name}" + ", and backward" * backward, **host_ratio(*calls, 100))
+    figures = host_ratio(benchmark, *calls, 100)
+    save("recorder", f"fuse: {name}" + ", and backward" * backward, **figures)
 
 
-def test_a_model_in_which_nothing_fuses(save):
-    plain = nn.Sequential(*(x for _ in range(16) for x in (nn.Linear(32, 32), nn.ReLU()))).to(
-        DEVICE
-    )
-    tritonops.fuse_model(fused := copy.deepcopy(plain))
+def test_a_model_in_which_nothing_fuses(benchmark, save):
+    layers = [layer for _ in range(16) for layer in (nn.Linear(32, 32), nn.ReLU())]
+    plain = nn.Sequential(*layers).to(DEVICE)
+    fused = copy.deepcopy(plain)
+    tritonops.fuse_model(fused)
     x = torch.randn(8, 32, device=DEVICE)
     steps = (lambda model=model: model(x).sum().backward() for model in (fused, plain))
-    save("recorder", "a step in which nothing fuses", **host_ratio(*steps, 10))
+    figures = host_ratio(benchmark, *steps, 10, is_plain=True)
+    save("recorder", "a step in which nothing fuses", **figures)
 
 
 @pytest.mark.simulator
 @pytest.mark.slow
 def test_host_memory(save):
     """Resident pages, as every step has a length of its own."""
-    tritonops.fuse_model(model := nn.Sequential(nn.Embedding(4, 2), nn.LayerNorm(2), nn.SiLU()))
+    model = nn.Sequential(nn.Embedding(4, 2), nn.LayerNorm(2), nn.SiLU())
+    tritonops.fuse_model(model)
     tokens, sizes = torch.zeros(10_100, dtype=torch.long), []
     lengths = random.Random(0).sample(range(100, 10_100), 10_000)
     with simulator.dry():

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import statistics
-import timeit
 
 import pytest
 import torch
@@ -13,9 +11,10 @@ from tests.support import launches
 
 from . import training
 from .memory import peak_bytes
+from .timing import seconds_per_call
 
 # Slow, since torch.compile may take longer over a model than the watchdog allows.
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.benchmark(disable_gc=True)]
 
 # By the names that select them. Liger Kernel comes last, since its patch stays.
 WAYS = {
@@ -29,24 +28,25 @@ WAYS = {
 PEERS = {"eager", "torch.compile", "Liger"}
 
 
-def measure(run, who):
+def measure(benchmark, run, who):
     """`run` gives a loss, and reading that waits for the device."""
     losses = []
 
     def once():
         losses.append(run().item())
 
-    times = timeit.repeat(once, number=1, repeat=10)[3:]
-    figures = {"seconds": statistics.median(times), "losses": [losses[0], losses[-1]]}
+    seconds = seconds_per_call(benchmark, once, warmup_rounds=3, rounds=7)
+    figures = {"seconds": seconds, "losses": [losses[0], losses[-1]]}
     with contextlib.nullcontext() if who in PEERS else launches():
         figures["peak"] = peak_bytes(once)
     assert all(map(math.isfinite, losses)), losses
+    benchmark.extra_info.update(figures)
     return figures
 
 
 @pytest.mark.parametrize("name", training.MODELS)
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-def test_step(name, way, save):
+def test_step(benchmark, name, way, save):
     if way == "Liger":
         pytest.importorskip("liger_kernel")
     if (model := training.build(name, way)) is None:
@@ -60,17 +60,19 @@ def test_step(name, way, save):
         optimiser.zero_grad()
         return loss
 
+    benchmark.group = f"a training step: {name}"
     with tritonops.enabled() if way == "enable()" else contextlib.nullcontext():
-        figures = measure(step, way)
+        figures = measure(benchmark, step, way)
     sequences, length = training.BATCH
     size = f"{model.config.num_hidden_layers} layers, {sequences} x {length} tokens"
     save("training", f"{name}, {size}: {way}", tokens=sequences * length, **figures)
 
 
 @pytest.mark.parametrize("who", ["tritonops", "eager", "Liger", "torch.compile"])
-def test_head(who, save):
+def test_head(benchmark, who, save):
     if who == "Liger":
         pytest.importorskip("liger_kernel")
     tokens, width, classes = training.HEAD
-    figures = measure(training.head_and_loss(who), who)
+    benchmark.group = "a head and its loss"
+    figures = measure(benchmark, training.head_and_loss(who), who)
     save("head", f"{tokens} x {width}, {classes} classes: {who}", tokens=tokens, **figures)

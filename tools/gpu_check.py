@@ -19,12 +19,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
+from packaging.version import Version
 
 from perf import report
 from perf.peers import WORKERS
@@ -34,14 +36,16 @@ from .journal import Journal
 
 MINUTES = 8.5
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
-PARALLEL = ["-n", str(WORKERS), "--dist", "worksteal", "--max-worker-restart=99"]
-PARALLEL *= find_spec("xdist") is not None
+XDIST = ["-n", str(WORKERS), "--dist", "worksteal", "--max-worker-restart=99"]
+PARALLEL = XDIST if find_spec("xdist") else []
 QUICK = ["-m", "not slow and not offline and not simulator"]
 CUDA_TESTS = ["tests/runtime/test_cuda.py", "tests/capture/test_barriers.py"]
 # Built-in ops launch from Python until the C++ module is built.
 BUILT_IN_TESTS = [
     f"tests/ops/test_{x}.py" for x in ("diagonal", "library", "elementwise", "packing")
 ]
+COPY_CEILING = "perf/test_kernels.py::test_copy_ceiling"
+OLDEST_BENCHMARK = Version("5.2")  # the first whose rounds have a teardown
 LOAD_MODULE = """
 from tritonops.runtime.native import fast_path
 print("fast path:", fast_path.description())
@@ -77,7 +81,7 @@ PARTS = {
             training_step("liger", 0.75),
             training_step("inductor", 0.85),
             Step("head", 0.9, ["perf/test_training.py::test_head"]),
-            Step("row kernels", 1, ["perf/test_kernels.py::test_row_kernel"]),
+            Step("row kernels", 1, [COPY_CEILING, "perf/test_kernels.py::test_row_kernel"]),
         ],
     ),
     "tests": Part(
@@ -93,7 +97,7 @@ PARTS = {
         [sys.executable, "-m", "perf.peers", "kernels"],
         0.4,
         [
-            Step("other kernels", 0.87, ["perf/test_kernels.py::test_other_kernel"]),
+            Step("other kernels", 0.87, [COPY_CEILING, "perf/test_kernels.py::test_other_kernel"]),
             Step("host time", 1, ["perf/test_host.py"]),
         ],
     ),
@@ -187,6 +191,15 @@ def run_tests(log: Path, name: str, deadline: float, *arguments: str) -> bool:
     return status == 0 and {state for state, _ in results.values()} - {"skipped"} == {"passed"}
 
 
+def unusable_benchmark() -> str | None:
+    """What there is of pytest-benchmark, if it cannot take the timings."""
+    try:
+        version = metadata.version("pytest-benchmark")
+    except metadata.PackageNotFoundError:
+        return "none"
+    return version if Version(version) < OLDEST_BENCHMARK else None
+
+
 def run_part(name: str, folder: Path, minutes: float) -> bool:
     start, part = time.monotonic(), PARTS[name]
     log, results = folder / f"{name}.log", folder / f"{name}.json"
@@ -201,7 +214,7 @@ def run_part(name: str, folder: Path, minutes: float) -> bool:
         require_module(log, deadline(1))
         wait(warm_up, deadline(part.warm_up_until))
     # A failure ends a timing's process, since a failed capture spoils all later ones.
-    options = ["-x", f"--results={results}"] if part.is_timed else []
+    options = ["-x", "--benchmark-quiet", f"--results={results}"] if part.is_timed else []
     unfinished = []
     for step in part.steps:
         say(log, f"-- {step.name}, from second {time.monotonic() - start:.0f}")
@@ -228,6 +241,11 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"no part is called {unknown[0]!r}: choose among {', '.join(PARTS)}")
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
+    if any(PARTS[name].is_timed for name in options.parts) and (found := unusable_benchmark()):
+        parser.error(
+            f"timings need pytest-benchmark {OLDEST_BENCHMARK} or later, and this Python has "
+            f'{found}. "A short visit to a GPU" in docs/development.md says how to bring its wheel'
+        )
     options.out.mkdir(parents=True, exist_ok=True)
     try:
         passed = [run_part(name, options.out, options.minutes) for name in options.parts]

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import sys
 import time
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -117,32 +118,54 @@ def test_a_failed_build_stops_the_check_and_its_log_is_kept(folder, monkeypatch,
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("installed", "found"), [("5.1.0", "5.1.0"), (metadata.PackageNotFoundError, "none")]
+)
+def test_a_missing_or_old_pytest_benchmark_is_named_before_anything_runs(
+    installed, found, folder, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(metadata, "version", mock.Mock(side_effect=[installed]))
+    monkeypatch.setattr(gpu_check, "run_part", mock.Mock(return_value=True))
+    assert gpu_check.main(["tests", "--out", "out"]) == 0  # which times nothing
+    with pytest.raises(SystemExit):
+        gpu_check.main(["tests", "kernels", "--out", "out"])
+    message = f"timings need pytest-benchmark 5.2 or later, and this Python has {found}."
+    assert message in capsys.readouterr().err
+    assert gpu_check.run_part.call_count == 1
+
+
 def test_plain_pytorch_is_not_timed_under_our_name(monkeypatch):
     def replay(function, sets, moved):
         function(*sets[0])
-        return mock.Mock()
+        return mock.Mock(calls=4)
 
     def implementations(case):
         return {"tritonops": (case.ours, contextlib.nullcontext)}
 
-    case, save = CASES[0], mock.Mock()
+    case = CASES[0]
+    plain = dataclasses.replace(case, ours=case.eager)
+    save = mock.Mock()
+    benchmark = mock.Mock(disabled=False, stats={"median": 2.0}, extra_info={})
     monkeypatch.setattr(test_kernels, "Replay", replay)
     monkeypatch.setattr(test_kernels, "implementations", implementations)
     monkeypatch.setattr(test_kernels, "argument_sets", lambda case: ([case.make(1)], 1))
     with pytest.raises(AssertionError, match="0 launches"):
-        test_kernels.time_on_the_device(dataclasses.replace(case, ours=case.eager), save)
+        test_kernels.time_on_the_device(benchmark, plain, "tritonops", save)
     save.assert_not_called()
-    test_kernels.time_on_the_device(case, save)
+    test_kernels.time_on_the_device(benchmark, case, "tritonops", save)
     assert save.call_args.args == ("kernels", "gpt2 mul f32, 8 x 1 x 3072")
+    assert save.call_args.kwargs["seconds"] == {"tritonops": 0.5}
 
 
 def test_a_summary_has_the_size_that_was_timed_and_tokens_a_second():
-    case = ROWS[1]
+    case = ROWS[0]
     label = case.label(case.make(3))
     kernel = {"case": case.name, "bytes": 10**9, "seconds": {"tritonops": 0.001}}
     step = {"tokens": 8192, "seconds": 0.5, "peak": 3e9, "losses": [11, 10]}
-    results = {"gpu": "A GPU", "software": "", "date": "", "ceiling": 2e12}
+    results = {"gpu": "A GPU", "software": "", "date": ""}
+    results["copy"] = {"1 GiB": {"bytes": 2e9, "seconds": 0.001}}
     text = report.summary(results | {"kernels": {label: kernel}, "training": {"a model": step}})
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     assert ["a model", "500.0", "16,384", "3.00", "11.000", "10.000"] in rows
-    assert ["RMSNorm, 3 x 128", "1000", "1000.0", "1000", "50%"] in rows
+    assert ["RMSNorm, 3 x 2048", "1000", "1000.0", "1000", "50%"] in rows
