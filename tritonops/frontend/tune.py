@@ -5,10 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
-import triton
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -50,31 +48,34 @@ def tune(script: Sequence[str] = ()) -> str | None:
 
 
 def _samples(script: Sequence[str]) -> list[_Sample]:
-    samples, launch = dict[tuple[Variant, torch.device], _Sample](), LoadedKernel.launch
+    samples: dict[tuple[Variant, torch.device], _Sample] = {}
 
-    def noted(kernel: LoadedKernel, programs: int, arguments: Sequence[object]) -> None:
-        known = samples.get(key := (kernel.variant, kernel.device))
+    def keep_largest(kernel: LoadedKernel, programs: int, arguments: Sequence[object]) -> None:
+        key = kernel.variant, kernel.device
+        known = samples.get(key)
         if candidates(*key) and (not known or programs > 2 * known.programs):
             samples[key] = _Sample(kernel, programs, [_copied(x, "cpu") for x in arguments])
-        launch(kernel, programs, arguments)
 
-    with (
-        mock.patch.object(triton.knobs.runtime, "launch_enter_hook", _keep_launches_in_python),
-        mock.patch.object(LoadedKernel, "launch", noted),
-        mock.patch.object(loading, "winner_for", lambda variant, _: variant),
-        mock.patch.object(sys, "argv", list(script)),
-        mock.patch.object(sys, "path", [*(str(Path(x).parent) for x in script[:1]), *sys.path]),
-    ):
-        try:
-            runpy.run_path(script[0], run_name="__main__") if script else _common_calls()
-        except SystemExit as ending:
-            if ending.code:
-                raise
+    with loading.sampling(keep_largest):
+        if script:
+            _run_script(script)
+        else:
+            _common_calls()
     return list(samples.values())
 
 
-def _keep_launches_in_python(_: object) -> None:
-    """While Triton has a hook, C++ launches nothing."""
+def _run_script(script: Sequence[str]) -> None:
+    """As `python script.py arguments` would."""
+    argv, path = sys.argv, sys.path
+    sys.argv = list(script)
+    sys.path = [str(Path(script[0]).parent), *path]
+    try:
+        runpy.run_path(script[0], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    finally:
+        sys.argv, sys.path = argv, path
 
 
 def _copied(argument: object, device: torch.device | str) -> object:

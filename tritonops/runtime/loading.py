@@ -1,7 +1,8 @@
 """Compiled kernels, loaded on a device, and launched with as little work as Triton allows."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,6 +22,24 @@ loaded: dict[tuple[Variant, object, torch.device], "LoadedKernel"] = {}
 _loading = threading.Lock()
 at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 _knobs = triton.knobs.runtime
+
+# It is given the kernel, the number of programs and the arguments, just before each launch.
+Sampler = Callable[["LoadedKernel", int, Sequence[object]], None]
+_sampler: Sampler | None = None
+
+
+@contextlib.contextmanager
+def sampling(sampler: Sampler) -> Iterator[None]:
+    """For the tuner: show it every launch in a block, and load new kernels untuned."""
+    global _sampler
+    with _knobs.scope():
+        # While Triton has a launch hook, C++ leaves every launch to `LoadedKernel.launch`.
+        _knobs.launch_enter_hook = lambda metadata: None
+        _sampler = sampler
+        try:
+            yield
+        finally:
+            _sampler = None
 
 
 def launch_hooks() -> list[object]:
@@ -48,6 +67,8 @@ class LoadedKernel:
             with selected(self.index):
                 self.launch(programs, arguments)
         elif any(launch_hooks()):
+            if _sampler:
+                _sampler(self, programs, arguments)
             compiled[programs, 1, 1](*arguments)
         else:
             stream = driver.get_current_stream(self.index)
@@ -66,14 +87,14 @@ def fit_to_grid(variant: Variant, programs: int, target: GPUTarget) -> Variant:
 def load(variant: Variant, device: torch.device, programs: int) -> LoadedKernel:
     if INTERPRETED:
         return LoadedKernel(variant, device, -1, variant.function().jitted())
-    variant = fit_to_grid(variant, max(programs, 1), target_of(device))
+    programs = max(programs, 1)
+    variant = fit_to_grid(variant, programs, target_of(device))
     key = variant, drivers.active, device
     with _loading:  # what holds this waits for no other thread
         if (kernel := loaded.get(key)) is None:
             with selected(index := index_of(device)):
-                tuned = fit_to_grid(
-                    winner_for(variant, device), max(programs, 1), target_of(device)
-                )
+                tuned = variant if _sampler else winner_for(variant, device)
+                tuned = fit_to_grid(tuned, programs, target_of(device))
                 kernel = loaded[key] = load_as_it_is(tuned, device, index)
     return kernel
 
