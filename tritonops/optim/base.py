@@ -146,7 +146,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> Any:
         """The arguments of `_stepped`, and the lists that it writes."""
         names, rounding = list(self.state_names(group)), group["rounding"]
-        if draws := rounding != "nearest" and params[0].dtype == torch.bfloat16:
+        is_random = rounding != "nearest" and params[0].dtype == torch.bfloat16
+        if is_random:
             names += ["step"] * ("step" not in names) + ["compensation"] * (rounding == "kahan")
         state = self._state_of(params, names, group)
         columns: Any = [params, grads, *state.values()]
@@ -158,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         if "step" in state:
             _advance(state["step"])
-        if draws:
+        if is_random:
             names, columns = [*names, "key"], [*columns, [key_of(group["seed"], n) for n in places]]
         norm = None if group["max_grad_norm"] is None else self.grad_norm
         norm = None if norm is None else norm.to(params[0].device)

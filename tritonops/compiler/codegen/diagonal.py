@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ..ir.tensors import Argument
-from ..ir.tiles import Axis, Tiling, Walk
+from ..ir.tiles import Axis, TileWalk, Tiling
 from . import steps
 from .casts import convert, decode, encode, from_memory, with_lazy_bits
 from .inlining import Parts
@@ -45,7 +45,7 @@ class MatrixPass(Code):
     def write_tile(self, tile: Tile) -> None:
         raise NotImplementedError
 
-    def step(self, tile: Tile, walk: Walk) -> str:
+    def step(self, tile: Tile, walk: TileWalk) -> str:
         """The change of distance from one lane of a vector to the next."""
         distance = tile.tiling.walks[self.distance]
         slot = distance.row_strides if walk.transposed else distance.col_strides
@@ -55,7 +55,7 @@ class MatrixPass(Code):
             else tile.arguments.slot(slot, "distance_stride")
         )
 
-    def pieces(self, tile: Tile, walk: Walk) -> list[_Piece]:
+    def pieces(self, tile: Tile, walk: TileWalk) -> list[_Piece]:
         """Each vector is one piece of a row, or at most two."""
         let, distances = tile.source.let, tile.tiling.walks[self.distance]
         (rows, cols, *_), last = tile.vectors(walk), walk.width - 1
@@ -132,7 +132,7 @@ class SetDiagonal(MatrixPass):
 class BandPass(MatrixPass):
     breadth: int  # slot of the band's last distance
 
-    def reaches(self, tile: Tile, walk: Walk) -> str:
+    def reaches(self, tile: Tile, walk: TileWalk) -> str:
         """Which vectors reach into the band."""
         let, step, each = tile.source.let, self.step(tile, walk), []
         breadth = tile.arguments.slot(self.breadth, "breadth")
@@ -146,7 +146,7 @@ class BandPass(MatrixPass):
             )
         return let("reaches", " | ".join(each))
 
-    def kept(self, tile: Tile, walk: Walk) -> str:
+    def kept(self, tile: Tile, walk: TileWalk) -> str:
         """[vectors, width] of the elements that lie in the band."""
         let, unsigned = tile.source.let, tile.arguments.index.replace("int", "uint")
         lanes = let("lanes", f"tl.arange(0, {walk.width})[None, :]")

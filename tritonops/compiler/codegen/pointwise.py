@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..ir.body import Body, Fetch
-from ..ir.kernel import Call, Immediate
+from ..ir.kernel import Compute, Immediate
 from ..ir.tensors import Argument
 from ..ir.tiles import Tiling
 from . import steps
@@ -54,7 +54,7 @@ def values_of(body: Body, tile: Tile) -> list[Parts]:
     inputs = iter([_fetched(tile, fetch.argument, f"in{n}") for n, fetch in enumerate(fetches)])
     values: list[Parts] = []
     for step in body.steps:
-        if isinstance(step, Call):
+        if isinstance(step, Compute):
             operands = [values[n] for n in step.operands]
             values.append(steps.computed(tile.source, step.operation, operands))
         else:

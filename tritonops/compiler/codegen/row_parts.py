@@ -121,7 +121,7 @@ class Span:
         )
 
     def positions(self, part: Part, walk: RowWalk, indices: Sequence[Value]) -> str:
-        """Their lowest bits are set apart, so that neighbours are seen to share a random draw."""
+        """Their lowest bits are set apart, so that neighbours are seen to share random bits."""
         if walk.width < 4 or not part.is_wide or self.tiling.transposed:
             return self.offsets(part, walk, indices, "position")
         lanes = self.let("lanes", f"tl.arange(0, {self.tiling.cols.block})[None, :]")

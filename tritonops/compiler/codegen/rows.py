@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..ir.body import Body, Fetch, Put
 from ..ir.formats import FORMATS
-from ..ir.kernel import Call, Check, Fold, Immediate, Scan, name_of
+from ..ir.kernel import Check, Compute, Fold, Immediate, Scan, name_of
 from ..ir.tiles import RowTiling
 from . import conversions, scalars, steps
 from .casts import cast, convert, from_memory, to_memory
@@ -57,8 +57,8 @@ class Rows(Code):
 class _Exponent(NamedTuple):
     """The two calls in `sum(exp(x - shift))`."""
 
-    exp: Call
-    difference: Call
+    exp: Compute
+    difference: Compute
 
 
 class _Writer:
@@ -102,9 +102,9 @@ class _Writer:
         is_one_a_row = not self.code.by_col[difference.operands[1]]
         return _Exponent(exp, difference) if is_alike and is_one_a_row else None
 
-    def _call_of(self, name: str, n: int) -> Call | None:
+    def _call_of(self, name: str, n: int) -> Compute | None:
         step = self.steps[n]
-        return step if isinstance(step, Call) and name_of(step) == name else None
+        return step if isinstance(step, Compute) and name_of(step) == name else None
 
     def write(self) -> None:
         span, puts = self.span, self.code.body.puts
@@ -207,7 +207,7 @@ class _Writer:
             reduction.add([self._value(m, part) for m in reduction.operands], part, part.is_wide)
         self._store({n: put for n, put in puts.items() if not put.partial}, part)
 
-    def _term(self, difference: Call, place: int, part: Part) -> Value:
+    def _term(self, difference: Compute, place: int, part: Part) -> Value:
         """One side of a subtraction, as that would be given it."""
         value, way = (
             self._value(difference.operands[place], part),
@@ -249,7 +249,7 @@ class _Writer:
                 value = self._fetched(n, step, operands, part)
             elif isinstance(step, Immediate):
                 (value,) = steps.immediate(step)
-            elif isinstance(step, Call):
+            elif isinstance(step, Compute):
                 (value,) = steps.computed(self.source, step.operation, [(x,) for x in operands])
             elif isinstance(step, Check):
                 value = self._checked(n, step, operands, part)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..ir.tensors import Argument
-from ..ir.tiles import Tiling, Walk
+from ..ir.tiles import TileWalk, Tiling
 from .inlining import Parts
 from .source import Arguments, Source
 from .values import Value
@@ -39,7 +39,7 @@ class Tile:
         first_row = let("first_row", f"{down} * {tiling.rows.block}")
         return cls(arguments, tiling, first_row, let("first_col", f"({across}) * {cols.block}"))
 
-    def vectors(self, walk: Walk, is_whole: bool = True) -> Vectors:
+    def vectors(self, walk: TileWalk, is_whole: bool = True) -> Vectors:
         """Where all lines of the tile are equal it gives only the first, unless `is_whole`."""
         let, slot, tiling = self.source.let, self.arguments.slot, self.tiling
         per_line = walk.length // walk.width
@@ -61,7 +61,7 @@ class Tile:
             bounds.append(f"{place} < {slot(tiling.limit, 'limit')}")
         return Vectors(rows, cols, let("mask", conjunction(bounds)), count)
 
-    def offsets(self, rows: str, cols: str, walk: Walk, name: str) -> str:
+    def offsets(self, rows: str, cols: str, walk: TileWalk, name: str) -> str:
         """Of the elements at these rows and columns."""
         arguments, tiling = self.arguments, self.tiling
         terms = [cols] if walk.flat else []
@@ -203,7 +203,7 @@ def repeated(values: str, count: int, width: int) -> str:
     return f"{values}[:, None].broadcast_to({count}, {width}).reshape({count * width})"
 
 
-def in_tile_order(values: str, size: int, walk: Walk) -> str:
+def in_tile_order(values: str, size: int, walk: TileWalk) -> str:
     if walk.lines == 1 and not walk.transposed:
         return values
     values += f".reshape({size // walk.length}, {walk.length})"

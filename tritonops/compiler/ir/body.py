@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .kernel import Call, Check, Fold, Immediate, Scan
+from .kernel import Check, Compute, Fold, Immediate, Scan
 from .tensors import Argument
 
 
@@ -20,7 +20,7 @@ class Fetch:
         return self.indices if self.mask is None else (*self.indices, self.mask)
 
 
-Step = Fetch | Immediate | Call | Check | Fold | Scan
+BodyInstruction = Fetch | Immediate | Compute | Check | Fold | Scan
 
 
 class Put(NamedTuple):
@@ -39,19 +39,19 @@ class Put(NamedTuple):
 
 @dataclass(frozen=True)
 class Body:
-    steps: tuple[Step, ...]  # each after its operands
+    steps: tuple[BodyInstruction, ...]  # each after its operands
     puts: tuple[Put, ...]
     needs_barrier: bool = False  # an output may be an input, which other threads have yet to load
 
     @property
     def ops(self) -> list[str]:
         """The names of what it computes, casts aside."""
-        names = [_name(step) for step in self.steps if isinstance(step, Call | Fold | Scan)]
+        names = [_name(step) for step in self.steps if isinstance(step, Compute | Fold | Scan)]
         partials = [f"partial {put.partial.op}" for put in self.puts if put.partial]
         return [name for name in names if name != "identity"] + partials
 
 
-def _name(step: Call | Fold | Scan) -> str:
-    if isinstance(step, Call):
+def _name(step: Compute | Fold | Scan) -> str:
+    if isinstance(step, Compute):
         return step.operation.name
     return step.op if isinstance(step, Fold) else "cumsum"

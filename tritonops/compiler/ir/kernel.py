@@ -57,7 +57,9 @@ class Immediate:
 
 
 @dataclass(frozen=True)
-class Call:
+class Compute:
+    """A scalar operation on the values of earlier instructions."""
+
     operation: Operation
     operands: tuple[int, ...]
 
@@ -89,7 +91,7 @@ class Scan:
     op: str
 
 
-Instruction = Read | Count | Given | Immediate | Call | Check | Fold | Scan
+Instruction = Read | Count | Given | Immediate | Compute | Check | Fold | Scan
 
 
 def operands_of(instruction: Instruction) -> tuple[int, ...]:
@@ -105,7 +107,7 @@ def operands_of(instruction: Instruction) -> tuple[int, ...]:
 
 def name_of(instruction: Instruction) -> str:
     """Of the function that it calls, if that is ours."""
-    if isinstance(instruction, Call) and instruction.operation.function.is_ours:
+    if isinstance(instruction, Compute) and instruction.operation.function.is_ours:
         return instruction.operation.name
     return ""
 
@@ -244,7 +246,7 @@ class Kernel:
                     x = Read(x.memory, index(x.offset), None if x.mask is None else places[x.mask])
                 elif isinstance(x, Count):
                     x = Count(index(x.offset), x.reach)
-                elif isinstance(x, Call | Check | Fold | Scan):
+                elif isinstance(x, Compute | Check | Fold | Scan):
                     x = replace(x, operands=operands(x.operands))
                 place = self.add(x)
             places.append(place)

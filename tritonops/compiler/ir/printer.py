@@ -93,7 +93,7 @@ def _instruction(x: k.Instruction) -> str:
             return repr(x.value) if x.argument is None else f"argument {x.argument}"
         case k.Immediate():
             return x.text
-        case k.Call():
+        case k.Compute():
             name = "cast" if x.operation.name == "identity" else x.operation.name
             return f"{name}({operands}): {_dtype(x.operation.dtype)}"
         case k.Fold():

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...strides import TensorMeta, broadcast_strides, span
 from .formats import BITS, FORMATS, Format
-from .tiles import INT32_MAX, VECTOR_BYTES, Stream, Walk
+from .tiles import INT32_MAX, VECTOR_BYTES, Stream, TileWalk
 
 
 class TensorSpec(NamedTuple):
@@ -82,7 +82,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Place:
+class LinearIndex:
     """An int64 that is worked out as a view's offset is."""
 
     start: int
@@ -172,7 +172,7 @@ class View:
         size = self.dtype.itemsize
         return Stream(self.strides, self.start, size, max(self.alignment, size), self.format.parts)
 
-    def operand(self, walk: Walk | None) -> tuple[int, Parameter]:
+    def operand(self, walk: TileWalk | None) -> tuple[int, Parameter]:
         return self.pointer(1 if walk is None or walk.repeats else walk.width)
 
     def pointer(self, width: int) -> tuple[int, Parameter]:

@@ -37,7 +37,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Walk:
+class TileWalk:
     """How a kernel reaches one stream."""
 
     width: int  # elements in a vector
@@ -58,7 +58,7 @@ class Tiling:
     cols: Axis
     rows: Axis | None
     across: int | None  # slot of the number of tiles side by side
-    walks: tuple[Walk, ...]
+    walks: tuple[TileWalk, ...]
     limit: int | None  # slot of a bound: where the last stream reaches it, nothing is touched
     tail: "Tiling | None" = None  # for the elements past the last whole vector
     load_policy: str = ""

@@ -75,7 +75,7 @@ def verify_kernel(kernel: k.Kernel, memories: Mapping[int, View]) -> None:
             verify_index(
                 x.offset, f"%{n}", x.memory if isinstance(x, k.Read) and is_whole else None
             )
-        elif isinstance(x, k.Call):
+        elif isinstance(x, k.Compute):
             _require(len(x.operands) == len(x.operation.casts), f"%{n}", "wrong count of operands")
         elif isinstance(x, k.Fold):
             _require(kernel.cols is not None, f"%{n}", "a reduction needs a row")

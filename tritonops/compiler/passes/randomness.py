@@ -19,7 +19,7 @@ from ...strides import contiguous_strides
 from ..codegen.scalars import random_word
 from ..ir.operations import Arithmetic
 from ..ir.scalar_function import ScalarFunction
-from ..ir.tensors import Place
+from ..ir.tensors import LinearIndex
 from ..schedule.builder import PlanBuilder
 from ..schedule.pointwise import Output, pointwise_calls
 from .checks import required
@@ -32,7 +32,7 @@ _source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", 
 
 def _plan(builder: PlanBuilder, *shape: int) -> Plan:
     out = builder.allocate(torch.int32, shape, contiguous_strides(shape))
-    inputs = builder.operand(0, "key"), builder.operand(1, "serial"), Place(0, out.strides)
+    inputs = builder.operand(0, "key"), builder.operand(1, "serial"), LinearIndex(0, out.strides)
     calls = pointwise_calls(
         builder, RANDOM_WORD, inputs, [Output(out, out.dtype)], Arithmetic(torch.int64)
     )

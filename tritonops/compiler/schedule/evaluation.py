@@ -18,7 +18,7 @@ from ..codegen.reductions import RULES
 from ..codegen.scalars import IDENTITY, select
 from ..ir import graph as g
 from ..ir.index import Index, Where, along, constant, flattened, total, value_of
-from ..ir.kernel import Call, Fold, Given, Immediate, Kernel, Read, Scan, Store
+from ..ir.kernel import Compute, Fold, Given, Immediate, Kernel, Read, Scan, Store
 from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Scalar, View
@@ -95,7 +95,7 @@ class Evaluation:
                 sources = g.sources_of(node)
                 places = [self._broadcast(where, value.shape, source) for source in sources]
                 operands = tuple(self.at(*each, mask) for each in zip(sources, places, strict=True))
-                return self.kernel.add(Call(node.operation, operands))
+                return self.kernel.add(Compute(node.operation, operands))
             case g.Checked():
                 index = self.at(node.source.value_index, where, mask)
                 return self.indexing.checked(index, sized.size(node.length), node.message, mask)
@@ -308,7 +308,7 @@ class Evaluation:
         a, b = self.fold(node, first), self.fold(node, second)
         rule, casts = _COMBINED[node.op], [Cast.to(dtype) for dtype in a.dtypes * 2]
         calls = (
-            Call(operation(rule, casts, dtype, n), a.operands + b.operands)
+            Compute(operation(rule, casts, dtype, n), a.operands + b.operands)
             for n, dtype in enumerate(a.dtypes)
         )
         return replace(a, operands=tuple(map(self.kernel.add, calls)))

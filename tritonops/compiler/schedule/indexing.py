@@ -6,7 +6,7 @@ import torch
 
 from ..codegen import scalars
 from ..ir.index import Index, Where, total, value_of
-from ..ir.kernel import Call, Check, Count, Given, Kernel
+from ..ir.kernel import Check, Compute, Count, Given, Kernel
 from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tiles import INT32_MAX
@@ -52,7 +52,7 @@ class Indexing:
         result: torch.dtype,
     ) -> int:
         casts = [Cast.to(dtype) for dtype in dtypes]
-        return self.kernel.add(Call(operation(function, casts, result), tuple(operands)))
+        return self.kernel.add(Compute(operation(function, casts, result), tuple(operands)))
 
     def _integer(self, function: ScalarFunction, operands: Sequence[int], length: int) -> Index:
         term = self.call(function, operands, [torch.int64] * len(operands), torch.int64)

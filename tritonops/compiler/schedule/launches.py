@@ -9,13 +9,13 @@ import torch
 from ...refusals import require
 from ...runtime.device import sizes_of
 from ..codegen.rows import Rows
-from ..ir.body import Body, Fetch, Put, Step
+from ..ir.body import Body, BodyInstruction, Fetch, Put
 from ..ir.formats import FORMATS
 from ..ir.graph import Graph
 from ..ir.index import Index
 from ..ir.kernel import (
-    Call,
     Check,
+    Compute,
     Count,
     Fold,
     Given,
@@ -27,7 +27,7 @@ from ..ir.kernel import (
     operands_of,
 )
 from ..ir.scalar_function import have_one_name
-from ..ir.tensors import Argument, Parameter, Place, Scalar, View
+from ..ir.tensors import Argument, LinearIndex, Parameter, Scalar, View
 from .builder import KernelCall, PlanBuilder
 from .pointwise import Output, tiled_calls
 from .rewrites.one_hots import with_plain_one_hots
@@ -85,7 +85,7 @@ class Launches:
         return replace(whole, shape=kernel.sizes, strides=offset.strides, start=offset.start)
 
     def _calls(self, kernel: Kernel) -> list[KernelCall]:
-        functions = {x.operation.function for x in kernel.instructions if isinstance(x, Call)}
+        functions = {x.operation.function for x in kernel.instructions if isinstance(x, Compute)}
         require(
             not have_one_name(functions),
             "two functions of one name, which Triton confuses",
@@ -115,10 +115,10 @@ class Launches:
         is_odd = kernel.sizes[cols[0]] > 1024 and kernel.sizes[cols[0]] % 8
         return frozenset(cols) if is_odd and any(any(s) and not s[cols[0]] for s in moves) else None
 
-    def _input(self, kernel: Kernel, x: Read | Count | Given) -> View | Place | Scalar:
+    def _input(self, kernel: Kernel, x: Read | Count | Given) -> View | LinearIndex | Scalar:
         if isinstance(x, Given):
             return self._scalar(kernel, x)
-        return self._view(kernel, x) if isinstance(x, Read) else Place(*x.offset[:2])
+        return self._view(kernel, x) if isinstance(x, Read) else LinearIndex(*x.offset[:2])
 
     def _scalar(self, kernel: Kernel, given: Given) -> Scalar:
         """In the float type that takes it, so that 2 and 2.5 share a kernel."""
@@ -128,7 +128,7 @@ class Launches:
         dtypes = {
             cast.dtype
             for call in kernel.instructions
-            if isinstance(call, Call)
+            if isinstance(call, Compute)
             for cast, operand in zip(call.operation.casts, call.operands, strict=True)
             if operand == kernel.instructions[given]
         }
@@ -142,7 +142,7 @@ class Launches:
         by_row, by_col = kernel.variation()
         operands = _RowOperands()
         puts = tuple(self._put(kernel, cols, store, operands) for store in kernel.stores)
-        steps: list[Step] = []
+        steps: list[BodyInstruction] = []
         for x, n in kernel.instructions.items():
             if isinstance(x, Read | Count):
                 is_scattered = any(by_col[m] for m in operands_of(x))
@@ -245,9 +245,8 @@ class _RowOperands:
         self, whole: View | None, offset: Index, by_row: bool, by_col: bool, is_scattered: bool
     ) -> Argument:
         """Through a tensor, or with none through the offsets themselves."""
-        stream = (
-            (whole or Place(0, ())).stream()._replace(strides=offset.strides, start=offset.start)
-        )
+        stream = (whole or LinearIndex(0, ())).stream()
+        stream = stream._replace(strides=offset.strides, start=offset.start)
         factors, walk = tuple(factor for _, factor in offset.terms), len(self.walked)
         self.walked.append(Operand(stream, by_row, by_col, factors, is_scattered))
         if whole is None:

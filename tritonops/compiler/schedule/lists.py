@@ -18,7 +18,7 @@ from ..codegen.lists import PointwiseList, SummedList
 from ..codegen.pointwise import Pointwise
 from ..codegen.variant import Variant
 from ..ir.body import Body, Fetch
-from ..ir.kernel import Call
+from ..ir.kernel import Compute
 from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Access, Argument, Parameter, View
@@ -133,7 +133,7 @@ def plan_partial_sums(
     def call_for(view: View) -> KernelCall:
         space = tiling.arrange(view.shape, [view.stream()])
         tiles, grid = tiling.lay_out(space, sizes_of(builder.device).warp)
-        term = Call(operation(function, [Cast.to(wide)], wide), (0,))
+        term = Compute(operation(function, [Cast.to(wide)], wide), (0,))
         code = Pointwise(Body((Fetch(Argument.of(view, 1, 0)), term), ()), tiles, is_one_op=True)
         return KernelCall(code, grid, (pointer, view.operand(tiles.walks[0])), {1: view})
 

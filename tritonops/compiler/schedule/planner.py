@@ -19,7 +19,7 @@ from .launches import Launches
 from .nests import Filler
 from .sizing import GraphArgument, SizedGraph
 from .tiles.rows import KEPT_LENGTH
-from .turns import Filling, Step, earliest_turns, ordered
+from .turns import Filling, KernelOrMatmul, earliest_turns, ordered
 
 
 class Planner:
@@ -41,7 +41,7 @@ class Planner:
                 self.sized.stored[n] = view
         self.memories = {view.value_index: view for view in self.sized.stored.values()}
         self.homes: dict[int, View] = {}  # of the buffers that lie in a result's memory
-        self.steps: list[Step] = []
+        self.steps: list[KernelOrMatmul] = []
         self.kept: list[View | None] = []  # for each costly node, where these steps leave it
 
     def layout(self, result: g.Result) -> View:
@@ -206,7 +206,7 @@ class Planner:
         return Filling(filler.values(n, view, view.dtype))
 
 
-def _can_overwrite(step: Step, old: int, new: int) -> bool:
+def _can_overwrite(step: KernelOrMatmul, old: int, new: int) -> bool:
     """Whether each element of the one is read only by the program that stores it of the other."""
     if isinstance(step, Matmul) or step.cols is not None:
         return False

@@ -13,12 +13,12 @@ from ...runtime.torch_state import unobserved
 from ...strides import broadcast_shapes, result_strides
 from ..codegen.pointwise import Pointwise
 from ..codegen.scalars import IDENTITY
-from ..ir.body import Body, Fetch, Put, Step
+from ..ir.body import Body, BodyInstruction, Fetch, Put
 from ..ir.formats import FORMATS, Format
-from ..ir.kernel import Call
+from ..ir.kernel import Compute
 from ..ir.operations import Arithmetic, Cast, cast_of, operation
 from ..ir.scalar_function import ScalarFunction
-from ..ir.tensors import Argument, Constant, Input, Place, Scalar, View
+from ..ir.tensors import Argument, Constant, Input, LinearIndex, Scalar, View
 from ..ir.tiles import Grid, Stream, Tiling
 from .builder import KernelCall, PlanBuilder
 from .tiles import tiling as rules
@@ -57,18 +57,19 @@ def require_fits(name: str, value: object, dtype: torch.dtype) -> None:
 def pointwise_calls(
     builder: PlanBuilder,
     function: ScalarFunction,
-    inputs: Sequence[Input | Place],
+    inputs: Sequence[Input | LinearIndex],
     outputs: Sequence[Output],
     arithmetic: Arithmetic,
     limit: Limit | None = None,
 ) -> list[KernelCall]:
     """Of one op."""
     parameters = [
-        Cast.to(torch.int64) if isinstance(x, Place) else cast_of(x, arithmetic) for x in inputs
+        Cast.to(torch.int64) if isinstance(x, LinearIndex) else cast_of(x, arithmetic)
+        for x in inputs
     ]
     operands = [x for x in inputs if not isinstance(x, Constant)]
     calls = [
-        Call(operation(function, parameters, dtype, result), tuple(range(len(operands))))
+        Compute(operation(function, parameters, dtype, result), tuple(range(len(operands))))
         for _, dtype, result in outputs
     ]
     stored = [output._replace(result=n) for n, output in enumerate(outputs, len(operands))]
@@ -77,7 +78,7 @@ def pointwise_calls(
 
 def tiled_calls(
     builder: PlanBuilder,
-    steps: Sequence[View | Scalar | Place | Step],
+    steps: Sequence[View | Scalar | LinearIndex | BodyInstruction],
     outputs: Sequence[Output],
     limit: Limit | None = None,
     is_one_op: bool = False,
@@ -95,16 +96,16 @@ def tiled_calls(
             builder.keep_apart(view, other, may_coincide=True)
 
     walked = {n: view.stream() for n, view in read.items() if _moves(view)}
-    walked |= {n: x.stream() for n, x in enumerate(steps) if isinstance(x, Place)}
+    walked |= {n: x.stream() for n, x in enumerate(steps) if isinstance(x, LinearIndex)}
     streams = [*(view.stream() for view in written), *walked.values()]
-    is_heavy = any(isinstance(x, Call) and x.operation.function.weight > 1 for x in steps)
+    is_heavy = any(isinstance(x, Compute) and x.operation.function.weight > 1 for x in steps)
     tiling, grid = _tiled(builder, shape, streams, limit, is_heavy)
 
     walks = {n: walk for walk, n in enumerate(walked, len(written))}
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
-    views, body = dict(enumerate(written)), list[Step]()
+    views, body = dict(enumerate(written)), list[BodyInstruction]()
     for n, step in enumerate(steps):
-        if isinstance(step, Place):
+        if isinstance(step, LinearIndex):
             step = Fetch(Argument(-1, None, walks[n]))
         elif isinstance(step, Scalar):
             format = _format_wanted(steps, n) if is_one_op else FORMATS[step.dtype]
@@ -128,7 +129,7 @@ def tiled_calls(
 def _format_wanted(steps: Sequence[object], n: int) -> Format:
     """In which the one op that is the last step takes its n-th operand."""
     call = steps[-1]
-    assert isinstance(call, Call)
+    assert isinstance(call, Compute)
     return call.operation.casts[n].format
 
 

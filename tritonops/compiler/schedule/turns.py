@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ..ir.kernel import Kernel, Matmul, memories_read
 from .merging import merged
 
-Step = Kernel | Matmul
+KernelOrMatmul = Kernel | Matmul
 _Needs = Mapping[int, Sequence[int]]
 
 
 class Filling(NamedTuple):
     """The steps that fill one memory."""
 
-    first: Sequence[Step]
+    first: Sequence[KernelOrMatmul]
     then: Sequence[Kernel] = ()  # which add to what the first have stored
     overwrites: frozenset[int] = frozenset()  # the caller's tensors that it may share memory with
 
@@ -43,7 +43,7 @@ def earliest_turns(fillings: Mapping[int, Filling]) -> dict[int, int]:
     return _turns(fillings, _needs(fillings))[0]
 
 
-def ordered(fillings: Mapping[int, Filling]) -> list[Step]:
+def ordered(fillings: Mapping[int, Filling]) -> list[KernelOrMatmul]:
     """Each step goes as early as it can, unless waiting lets it share a read."""
     needs = _needs(fillings)
     begins, ends = _turns(fillings, needs)
@@ -54,7 +54,8 @@ def ordered(fillings: Mapping[int, Filling]) -> list[Step]:
     for memory, own in fillings.items():  # a write waits for the last who reads what was there
         readers = (ends[m] for m in fillings if not own.overwrites.isdisjoint(fillings[m].reads))
         begins[memory] = max([begins[memory], *readers])
-    steps, in_order = list[Step](), sorted(fillings, key=lambda m: bool(fillings[m].overwrites))
+    steps: list[KernelOrMatmul] = []
+    in_order = sorted(fillings, key=lambda m: bool(fillings[m].overwrites))
     for turn in sorted({*begins.values(), *ends.values()}):
         first = [step for m in in_order if begins[m] == turn for step in fillings[m].first]
         steps += [step for step in first if isinstance(step, Matmul)]

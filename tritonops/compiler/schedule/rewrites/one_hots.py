@@ -7,7 +7,7 @@ import torch
 from ...codegen import scalars
 from ...ir.index import along
 from ...ir.kernel import (
-    Call,
+    Compute,
     Count,
     Fold,
     Given,
@@ -38,9 +38,9 @@ def with_plain_one_hots(kernel: Kernel) -> Kernel:
     def is_one_hot(step: Instruction) -> bool:
         if name_of(step) != "eq" or by_col[operands_of(step)[1]]:
             return False
-        assert isinstance(step, Call)
+        assert isinstance(step, Compute)
         column = steps[step.operands[0]]
-        if isinstance(column, Call) and name_of(column) == "identity":
+        if isinstance(column, Compute) and name_of(column) == "identity":
             column = steps[column.operands[0]] if column.operation.dtype == torch.int64 else column
         is_exact = all(cast.dtype == torch.int64 for cast in step.operation.casts)
         return is_exact and isinstance(column, Count) and column.offset == columns
@@ -49,7 +49,7 @@ def with_plain_one_hots(kernel: Kernel) -> Kernel:
         def call(
             function: ScalarFunction, given: torch.dtype, dtype: torch.dtype, *own: int
         ) -> int:
-            return new.add(Call(operation(function, [Cast.to(given)] * len(own), dtype), own))
+            return new.add(Compute(operation(function, [Cast.to(given)] * len(own), dtype), own))
 
         if is_one_hot(step):  # in 32 bits
             count = new.add(Given(None, length, -1))
@@ -64,11 +64,11 @@ def with_plain_one_hots(kernel: Kernel) -> Kernel:
             return None
         made = list(new.instructions)
         chosen = made[operands[0]]
-        if not isinstance(chosen, Call) or chosen.operation.dtype != step.dtypes[0]:
+        if not isinstance(chosen, Compute) or chosen.operation.dtype != step.dtypes[0]:
             return None
         place = operands_of(made[chosen.operands[0]])[1]
         is_inside = call(_IS_PLACE, torch.int32, torch.bool, place)
-        return new.add(Call(chosen.operation, (is_inside, *chosen.operands[1:])))
+        return new.add(Compute(chosen.operation, (is_inside, *chosen.operands[1:])))
 
     return kernel.rewritten(plain) if any(map(is_one_hot, steps)) else kernel
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...codegen.conversions import half_of, pair_of
 from ...ir.formats import BITS
 from ...ir.index import Index
-from ...ir.kernel import Call, Instruction, Kernel, Read, Store
+from ...ir.kernel import Compute, Instruction, Kernel, Read, Store
 from ...ir.operations import Cast, operation
 from ...ir.scalar_function import ScalarFunction
 from ...ir.tensors import Constant, View
@@ -39,7 +39,7 @@ def in_pairs(kernel: Kernel, memories: dict[int, View]) -> Kernel:
             Constant(view.format),
         )
         both = paired.add(Read(wide, offset))
-        return paired.add(Call(operation(_HALF_OF, parameters, view.dtype), (both,)))
+        return paired.add(Compute(operation(_HALF_OF, parameters, view.dtype), (both,)))
 
     paired.take(kernel, lambda offset: offset, widened)
     stores = {(s.memory, s.offset): s for s in paired.stores if s.dtype == memories[s.memory].dtype}
@@ -49,7 +49,7 @@ def in_pairs(kernel: Kernel, memories: dict[int, View]) -> Kernel:
         high, wide = stores[low.memory, low.offset.shifted(1)], memories[low.memory + _WIDE]
         formats = Constant(memories[low.memory].format), Constant(wide.format)
         join = operation(_PAIR_OF, [Cast.to(low.dtype), Cast.to(low.dtype), *formats], wide.dtype)
-        both = paired.add(Call(join, (low.value, high.value)))
+        both = paired.add(Compute(join, (low.value, high.value)))
         paired.stores[paired.stores.index(low)] = Store(
             low.memory + _WIDE, offset, both, wide.dtype
         )

@@ -7,7 +7,7 @@ import torch
 
 from ...codegen import scalars
 from ...ir.graph import EXTREMES
-from ...ir.kernel import Call, Fold, Instruction, Kernel, name_of, operands_of
+from ...ir.kernel import Compute, Fold, Instruction, Kernel, name_of, operands_of
 from ...ir.operations import Cast, operation
 from ...ir.promotion import is_narrow
 from ...ir.scalar_function import QUICK, ScalarFunction
@@ -32,7 +32,7 @@ def with_quick_math(kernel: Kernel, is_repeated: bool) -> Kernel:
     """
     free = set[int]() if is_repeated else _free_steps(kernel)
     loose = free & _after_a_reduction(kernel)
-    calls = (x for x in kernel.instructions if isinstance(x, Call))
+    calls = (x for x in kernel.instructions if isinstance(x, Compute))
     if not loose and not any(call.operation.function in QUICK for call in calls):
         return kernel
     return kernel.rewritten(_Rewrite(kernel, free, loose).instead)
@@ -48,7 +48,7 @@ class _Rewrite:
         self.uses.update(n for store in kernel.stores for n in store.operands)
 
     def instead(self, step: Instruction, new: Kernel, operands: tuple[int, ...]) -> int | None:
-        if not isinstance(step, Call):
+        if not isinstance(step, Compute):
             return None
         n, old = self.numbers[step], step.operation
         if old.function in QUICK and (is_narrow(old.dtype) or n in self.free):  # eager rounds too
@@ -60,13 +60,13 @@ class _Rewrite:
         if (side := self._side_of_a_product(step)) is None:
             return None
         product = list(new.instructions)[operands[side]]
-        if not isinstance(product, Call) or not _is_plain(product):
+        if not isinstance(product, Compute) or not _is_plain(product):
             return None
         function = _PLUS_PRODUCT if name_of(step) == "add" else _MINUS_PRODUCT
         casts = old.casts[1 - side], *product.operation.casts
         return new.add(_like(step, function, casts, (operands[1 - side], *product.operands)))
 
-    def _side_of_a_product(self, step: Call) -> int | None:
+    def _side_of_a_product(self, step: Compute) -> int | None:
         """In `a + b * c`, `b * c + a` or `a - b * c`, if nothing else needs that product.
 
         Of two products neither is taken in, so that `a * s - b * s` is 0 where a is b.
@@ -79,14 +79,14 @@ class _Rewrite:
 
 
 def _like(
-    step: Call,
+    step: Compute,
     function: ScalarFunction,
     parameters: Sequence[Cast | Constant],
     operands: tuple[int, ...],
-) -> Call:
+) -> Compute:
     """Another call, whose result has this one's dtype and rounding."""
     old = step.operation
-    return Call(operation(function, parameters, old.dtype, old.result, old.is_rounded), operands)
+    return Compute(operation(function, parameters, old.dtype, old.result, old.is_rounded), operands)
 
 
 def _after_a_reduction(kernel: Kernel) -> set[int]:
@@ -107,17 +107,17 @@ def _free_steps(kernel: Kernel) -> set[int]:
         if isinstance(step, Fold) and _is_sum_below_a_peak(steps, step):
             continue
         is_smooth = name_of(step) in _SMOOTH or (isinstance(step, Fold) and step.op == "sum")
-        if isinstance(step, Call):
+        if isinstance(step, Compute):
             is_smooth &= step.operation.dtype.is_floating_point and not _has_settings(step)
         if n in exact or not is_smooth:
             exact.update(operands_of(step))
         elif name_of(step) == "where":
             exact.add(operands_of(step)[0])
-    calls = ((n, x.operation.dtype) for n, x in enumerate(steps) if isinstance(x, Call))
+    calls = ((n, x.operation.dtype) for n, x in enumerate(steps) if isinstance(x, Compute))
     return {n for n, dtype in calls if dtype == torch.float32 or is_narrow(dtype)} - exact
 
 
-def _has_settings(step: Call) -> bool:
+def _has_settings(step: Compute) -> bool:
     """Such as a division's rounding mode."""
     parameters = step.operation.parameters
     return any(isinstance(x, Constant) and x.value is not None for x in parameters)
@@ -125,7 +125,7 @@ def _has_settings(step: Call) -> bool:
 
 def _is_plain(step: Instruction) -> bool:
     """Whether it takes two floats as they are, and gives one in float32."""
-    if not isinstance(step, Call) or len(step.operands) != 2 or _has_settings(step):
+    if not isinstance(step, Compute) or len(step.operands) != 2 or _has_settings(step):
         return False
     own = step.operation
     is_float = own.dtype == torch.float32 or is_narrow(own.dtype)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ....sizes import gcd
 from ....strides import coalesce, dense_strides
-from ...ir.tiles import INT32_MAX, SECTOR_BYTES, VECTOR_BYTES, Axis, Grid, Stream, Tiling, Walk
+from ...ir.tiles import INT32_MAX, SECTOR_BYTES, VECTOR_BYTES, Axis, Grid, Stream, TileWalk, Tiling
 
 
 @dataclass(frozen=True)
@@ -267,16 +267,16 @@ def assemble(space: Space, cut: Cut, slots: Slots | None = None) -> tuple[Tiling
         strides = [stream.strides[dim] for dim in dims]
         return slots.add(*strides) if any(strides) else None
 
-    def walk(stream: Stream, width: int, transposed: bool) -> Walk:
+    def walk(stream: Stream, width: int, transposed: bool) -> TileWalk:
         has_start = stream.start or not (stream.itemsize or stream.is_position)
         start = slots.add(stream.start) if has_start else None
         if not cut.row_dims and is_flat(sizes, stream):
-            return Walk(width, False, 1, cut.cols, True, False, True, start, None, None)
+            return TileWalk(width, False, 1, cut.cols, True, False, True, start, None, None)
         repeats = stream.strides[(cut.row_dims if transposed else cut.col_dims)[0]] == 0
         strides = add_strides(stream, cut.row_dims), add_strides(stream, cut.col_dims)
         shape = (cut.cols, cut.rows) if transposed else (cut.rows, cut.cols)
         differ = strides[transposed] is not None
-        return Walk(width, transposed, *shape, differ, repeats, False, start, *strides)
+        return TileWalk(width, transposed, *shape, differ, repeats, False, start, *strides)
 
     walks = tuple(walk(s, *vector) for s, vector in zip(streams, cut.vectors, strict=True))
     col_sizes, row_sizes = ([sizes[dim] for dim in dims] for dims in (cut.col_dims, cut.row_dims))
