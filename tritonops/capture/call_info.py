@@ -11,13 +11,13 @@ from ..compat.dispatcher import OpOverload, schema_of
 from ..compat.tensors import storage_of
 from ..compiler.ir.tensors import TensorSpec
 from ..compiler.passes.fakes import faking
-from ..compiler.passes.symbols import Sizes, Symbols, expression_of
 from ..compiler.passes.tape import Argument, State
 from ..dispatch.cache import Bounded
 from ..dispatch.sized import Traced
 from ..runtime.device import device_type
 from ..runtime.plan import Values
 from ..sizes import SizeProgram
+from ..sizes.symbols import Sizes, Symbols, expression_of
 from .metadata import Call, OutputMetadata, layouts_of
 
 _first_sizes: Bounded[Values] = Bounded(16_384)

@@ -63,13 +63,6 @@ def symbol_source(name: str) -> "Source":
     return ConstantSource(name)
 
 
-def python_text(expression: object) -> str:
-    """Of a symbolic size."""
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return str(PythonPrinter().doprint(expression))
-
-
 def count_quotients(size: int | torch.SymInt) -> int:
     """Of its factors, those that divide by a symbol. Heads and their width count as one."""
     from torch.utils._sympy.functions import FloorDiv

@@ -15,7 +15,6 @@ from ..compat.dispatcher import OpOverload
 from ..compiler.ir.graph import Standalone
 from ..compiler.passes.lowering import ALIASES, VIEWS, Lowering, NotFusable
 from ..compiler.passes.partition import partition
-from ..compiler.passes.symbols import example_size
 from ..compiler.passes.tracing import order_of
 from ..compiler.schedule.builder import PlanBuilder
 from ..compiler.schedule.planner import Planner, arguments_of
@@ -24,6 +23,7 @@ from ..refusals import NO_KERNEL, Unsupported
 from ..report import Tally
 from ..runtime.device import device_type
 from ..runtime.plan import Plan
+from ..sizes.symbols import example_size
 
 
 class Region(torch.nn.Module):

@@ -19,13 +19,13 @@ from ...ops.publish import op_of
 from ...refusals import REFUSED, Unsupported
 from ...runtime.plan import Values
 from ...runtime.torch_state import unobserved
+from ...sizes.symbols import Sizes, Symbols, example_size
 from ...strides import dimension_order
 from ..ir.graph import Graph, Load
 from ..ir.tensors import TensorSpec
 from .fakes import faking
 from .log import Log
 from .lowering import Lowering, NotFusable
-from .symbols import Sizes, Symbols, example_size
 from .tape import Cut, Tape
 
 RESULT = -1  # at the end of `wanted`, each asks for one of the results too
