@@ -210,7 +210,7 @@ def has_self_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     for slowest, (stride, size) in enumerate(dims):
         faster = [(step, 2 * (count - 1)) for step, count in dims[:slowest]]
         reach = sum(step * (count - 1) for step, count in dims[:slowest])
-        if _is_reachable(reach - stride, [*faster, (stride, size - 2)]):
+        if stride <= reach and _is_reachable(reach - stride, [*faster, (stride, size - 2)]):
             return True
     return False
 

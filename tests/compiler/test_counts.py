@@ -138,7 +138,7 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
     for n in range(1, 100):
         x = rand(4 * n)
         assert_same(double(x, out=x.clone()), 2 * x)
-    assert 0 < len(double._op.known) <= 20
+    assert 0 < len(double._op.plan_cache.exact) <= 20
     alive = weakref.ref(x)
     gc.disable()
     del x

@@ -1,37 +1,30 @@
 """A plan that is made for some sizes is right for all that pass its guards."""
 
 import gc
+import math
 import operator
 import random
 
 import pytest
 import torch
+import triton
 from torch.nn import functional as F
 
 from tests.support import assert_matches_eager, leaves, rand
 from tritonops import fuse
+from tritonops.compiler.ir.tensors import TensorSpec
+from tritonops.compiler.schedule.sized_builder import Traced
 from tritonops.dispatch.sized import SizedOp
 from tritonops.sizes import Size, SizeProgram, gcd
+from tritonops.sizes.symbols import Symbols, expression_of
+from tritonops.sizes.template import Evaluator
 
 OPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max, gcd]
 OPS += [lambda a, b: abs(a).bit_length(), lambda a, b: a << b % 5, lambda a, b: a >> b % 5]
 OPS += [lambda a, b: a if a == b else -a, lambda a, b: len(range(a % 3)) + b, lambda a, b: a or b]
 OPS += [lambda a, b: int(a / 2) + b, lambda a, b: a if a <= 2.5 else b, lambda a, b: 7 - a % 2 * 1]
-
-
-def evaluated(program, inputs):
-    """As csrc/sizes.h does it. None if a guard fails."""
-    ops = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
-    ops |= {"g": gcd, "^": lambda a, _: 1 << a, "b": lambda a, _: a.bit_length()}
-    guards = {"<": operator.lt, "[": operator.le, "=": operator.eq, "!": operator.ne}
-    registers = [*inputs, *((high << 64) + low for high, low in program.constants)]
-    for op, a, b in program.steps:
-        if (op == "/" and not registers[b]) or not guards.get(op, slice)(
-            registers[a], registers[b]
-        ):
-            return None
-        registers.append(ops[op](registers[a], registers[b]) if op in ops else 0)
-    return [registers[n] for n in program.outputs]
+OPS += [lambda a, b: a if a * b - 3 > 2 else b, lambda a, b: a if a + b == 4 else b]
+OPS += [lambda a, b: a if a < 3 else b, lambda a, b: a if (a - 4) * (b - 4) >= 0 else b]
 
 
 def test_a_program_gives_what_its_function_would():
@@ -39,7 +32,7 @@ def test_a_program_gives_what_its_function_would():
         rng, values = random.Random(seed), list(values)
         for _ in range(6):
             values.append(rng.choice(OPS)(*rng.choices(values, k=2)))
-        return values[-3:]
+        return tuple(values[-3:])
 
     rng, held = random.Random(0), 0
     for seed in range(400):
@@ -47,12 +40,45 @@ def test_a_program_gives_what_its_function_would():
         program = SizeProgram()
         try:
             [*map(program.give, function(seed, map(program.size, first)))]
-            pairs = [(evaluated(program, x), function(seed, x)) for x in [first, *others]]
+            evaluate = Evaluator(program)
+            pairs = [(evaluate(x), function(seed, x)) for x in [first, *others]]
         except ZeroDivisionError:
             continue
         assert pairs[0][0] and all(found in (None, expected) for found, expected in pairs), seed
         held += sum(found is not None for found, _ in pairs[1:])
     assert held > 1000
+
+
+FORMULAS = [
+    lambda a, b: a * a * b - 3 * b + (a + 7) // b + a % b,
+    lambda a, b: torch.sym_max(a, 2 * b) - torch.sym_min(a, 5) + abs(a - b),
+    lambda a, b: a if a < b or a == 9 else b if a >= 2 * b else -a,
+    lambda a, b: math.ceil(a / b) + math.floor(a * 1.5) + math.trunc(b / 2),
+    lambda a, b: 2.0 / (a - 1) * torch.sym_sqrt(b),
+]
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_symbols_give_what_their_formula_would_and_guard_a_size_program(formula):
+    def values(a, b):
+        return (TensorSpec(torch.float32, torch.device("cpu"), (a, b), (b, 1)),)
+
+    symbols = Symbols(values(6, 8))
+    result = formula(*symbols.values[0].shape)
+    sizes = symbols.sizes([result.node.expr, expression_of(symbols.values[0].strides[0])])
+    traced = Traced(values(6, 8))
+    first, _ = sizes(traced.values)
+    is_float = isinstance(first, float)  # then it has pinned the sizes that it came from
+    traced.sizes.give(0 if is_float else first)
+    evaluate, held = Evaluator(traced.sizes), 0
+    for a in range(1, 12):
+        for b in range(1, 12):
+            found, outputs = sizes(values(a, b)), evaluate(Traced.inputs_for(values(a, b)))
+            assert found is None or found == (formula(a, b), b)
+            assert outputs is None or found[0] == (first if is_float else outputs[0])
+            held += found is not None
+    assert held >= 45 and evaluate([6, 8, 8, 1]) is not None
+    assert sizes((values(6, 8)[0]._replace(strides=(9, 1)),)) is None
 
 
 def rope(x, w):
@@ -82,6 +108,17 @@ def test_other_sizes_are_right_and_mostly_not_planned(name, monkeypatch):
         args = leaves((rows, cols), (cols,))
         assert_matches_eager(op, FUNCTIONS[name], *args, forward=None, backward=None)
     assert len(planned) < 80
+
+
+@pytest.mark.parametrize("name", ["norm", "rope"])
+def test_python_fits_plans_when_it_has_to_launch(name, monkeypatch):
+    op, planned, build = fuse(FUNCTIONS[name]), [], SizedOp._build
+    monkeypatch.setattr(SizedOp, "_build", lambda *args: planned.append(None) or build(*args))
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None)
+    for rows in range(33, 57):
+        args = leaves((rows, 8), (8,))
+        assert_matches_eager(op, FUNCTIONS[name], *args, forward=None, backward=None)
+    assert len(planned) < 24
 
 
 def test_no_size_outlives_its_plan():

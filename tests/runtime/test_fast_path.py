@@ -263,14 +263,7 @@ def shapes():
     assert (pages[-1] - pages[0]) * resource.getpagesize() < 10_000 * 1024, pages
 
 
-def test_a_plan_is_data_that_prints_and_a_resized_one_equals_a_fresh_one():
-    op, rng = op_of(torch.ops.aten.add_.Tensor), random.Random(0)
-    for _ in range(60):
-        shape = [rng.choice([1, 2, 7, 64, 1025]) for _ in range(2)]
-        dtype, skip = rng.choice([(torch.float32, 0), (torch.float32, 1), (torch.bfloat16, 0)])
-        x = rand(skip + shape[0] * shape[1], dtype=dtype)[skip:].view(shape)
-        values = x, rng.choice([x.clone(), 2.0])
-        assert op.find(values).plan == op.plan(values, (), True)[0].plan
+def test_a_plan_is_data_that_prints():
     op = op_of(torch.ops.aten.neg.default)
     plan = [op.find((rand(size),)).plan for size in (8, 4100)][1]
     assert isinstance(plan, Plan) and [*map(type, plan.extras + plan.launches)] == [

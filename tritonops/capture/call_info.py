@@ -12,8 +12,8 @@ from ..compat.tensors import storage_of
 from ..compiler.ir.tensors import TensorSpec
 from ..compiler.passes.fakes import faking
 from ..compiler.passes.tape import Argument, State
+from ..compiler.schedule.sized_builder import Traced
 from ..dispatch.cache import Bounded
-from ..dispatch.sized import Traced
 from ..runtime.device import device_type
 from ..runtime.plan import Values
 from ..sizes import SizeProgram

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from ..compiler.ir.tensors import TensorSpec
-from ..dispatch.sized import Traced
+from ..compiler.schedule.sized_builder import Traced
 from .metadata import OutputMetadata
 
 Described = tuple[OutputMetadata, tuple[int, ...], tuple[int, ...]]  # with its inputs and results

@@ -1,10 +1,10 @@
-"""Which ATen overloads our ops stand in for, and the way to have them do so below autograd."""
+"""Our ops' ATen counterparts, and how our kernels are substituted for theirs below autograd."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ covered: dict[str, Cover] = {}  # by ATen's name
 
 
 def binders(ops: Iterable[str]) -> dict[OpOverload, Binder]:
-    """What may be overridden for these ops. A composite op may not: its gradient would vanish."""
+    """The overloads that these ops can override. A composite one would lose its gradient."""
     ops = frozenset(ops)
     return {
         overload: binder
@@ -34,12 +34,16 @@ def binders(ops: Iterable[str]) -> dict[OpOverload, Binder]:
 
 
 @functools.cache
-def _substitutes() -> tuple[Any, list[Override]]:
-    """On a dispatch key that no tensor has, so that they reach only the thread that asks for it."""
-    rest = torch.library.Library("_", "IMPL")
-    rest.fallback(torch.library.fallthrough_kernel, SUBSTITUTE_NAME)
+def _substitutes() -> tuple[torch.library.Library, list[Override]]:
+    """Register our kernels on a dispatch key that no tensor has, and that a thread can turn on.
+
+    Every other op falls through that key, for as long as the returned library lives.
+    """
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, SUBSTITUTE_NAME)
     every = binders({cover.op for cover in covered.values()})
-    return rest, [Override(overload, binder, SUBSTITUTE_NAME) for overload, binder in every.items()]
+    overrides = [Override(overload, binder, SUBSTITUTE_NAME) for overload, binder in every.items()]
+    return library, overrides
 
 
 _lock = threading.Lock()
@@ -49,7 +53,7 @@ _lock = threading.Lock()
 def substituted() -> Iterator[None]:
     """In a block, PyTorch's ops keep their derivatives and run on our kernels."""
     with _lock:
-        overrides = _substitutes()[1]
+        _, overrides = _substitutes()
         if overrides[-1].could_be_native():
             for override in overrides:
                 override.make_native()

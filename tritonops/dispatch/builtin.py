@@ -1,19 +1,19 @@
 """Built-in ops whose planner and reference take the values and then the options, one by one."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .. import registry
-from ..compat.dispatcher import schema_of
+from ..compat.dispatcher import OpOverload, schema_of
 from ..compiler.ir.tensors import TensorSpec
-from ..runtime.plan import Values
+from ..runtime.plan import Plan, Values
 from .aten import Cover, covered
 from .foreach import Foreach
-from .gradients import Derivative
+from .gradient_rule import GradientRule
 from .op import Op
-from .override import Bound
+from .override import Binder, Bound
 
 # Takes the result's gradient, which values need one, each value's `TensorSpec` and the options.
 Adjoint = Callable[..., Values]
@@ -27,22 +27,20 @@ def builtin(function: Function) -> Function:
 
 
 class BuiltinOp(Op):
-    """One that PyTorch lacks is linear in its values, and has an `adjoint`."""
+    """An op with no ATen counterpart must be linear in its values, and have an `adjoint`."""
+
+    __call__: Callable[..., Tensor]
 
     def __init__(
         self,
         name: str,
-        planner: Callable[..., Any],
+        planner: Callable[..., Plan],
         reference: Callable[..., Any],
         adjoint: Adjoint | None = None,
     ) -> None:
-        derivative = _Linear(adjoint) if adjoint else None
-        super().__init__(name, planner, lambda values, rest: reference(*values, *rest), derivative)
+        super().__init__(name, planner, lambda values, options: reference(*values, *options))
+        self.derivative = _LinearGradient(self, adjoint) if adjoint else None
         self.foreach = Foreach(self)
-
-    if TYPE_CHECKING:
-
-        def __call__(self, values: Values, options: Values = ()) -> Tensor: ...
 
     def covers(
         self,
@@ -52,37 +50,47 @@ class BuiltinOp(Op):
     ) -> None:
         """Stand in for an ATen op. `split` sorts its arguments into values and options."""
 
-        def bind(*args: Any, **kwargs: Any) -> Bound:
+        def bind(*args: object, **kwargs: object) -> Bound:
             return Bound(self, *split(*args, **kwargs))
 
-        covered[name] = Cover(
-            self.name.rstrip("_"),
-            lambda own: bind if (schema_of(own).overload_name or "default") in overloads else None,
-        )
+        def binder_of(overload: OpOverload) -> Binder | None:
+            overload_name = schema_of(overload).overload_name or "default"
+            return bind if overload_name in overloads else None
+
+        covered[name] = Cover(self.name.rstrip("_"), binder_of)
 
 
-class _Linear(Derivative):
-    """Its derivatives are ops too, so they have their own."""
+class _LinearGradient(GradientRule):
+    """Of a linear op. Its gradient and its tangent are ops too, and so are differentiable."""
 
     saves_inputs = False
 
-    def __init__(self, adjoint: Adjoint) -> None:
+    def __init__(self, op: BuiltinOp, adjoint: Adjoint) -> None:
+        self.op = op
         self.adjoint = adjoint
 
-    def backward(self, values: Values, options: Values, grads: Values, wanted: Values) -> Any:
-        needs = list(map({*wanted}.__contains__, range(len(values))))
+    def backward(
+        self, values: Values, options: Values, grads: Values, wanted: tuple[int, ...]
+    ) -> list[Tensor]:
+        needs = [False] * len(values)
+        for n in wanted:
+            needs[n] = True
         gradients = self.adjoint(grads[0], needs, values, *options)
         return [gradients[n] if values[n].dtype.is_complex else gradients[n].real for n in wanted]
 
-    def jvp(self, op: Op, values: Values, options: Values, tangents: Values) -> Any:
+    def jvp(self, values: Values, options: Values, tangents: Values) -> Tensor:
+        """The op itself on the tangents, with zeros for those that are missing."""
         given = next(tangent for tangent in tangents if tangent is not None)
         shapes = (value.shape if isinstance(value, TensorSpec) else () for value in values)
-        pairs = zip(tangents, shapes, strict=True)
-        return op(tuple(given.new_zeros(shape) if t is None else t for t, shape in pairs), options)
+        filled = tuple(
+            given.new_zeros(shape) if tangent is None else tangent
+            for tangent, shape in zip(tangents, shapes, strict=True)
+        )
+        return self.op(filled, options)
 
 
 def call(function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str]) -> Any:
-    """The last values go by keyword."""
+    """Call a function with these values, of which the last are passed by these keywords."""
     if not keywords:
         return function(*values)
     count = len(values) - len(keywords)

@@ -4,24 +4,24 @@ import ctypes
 import threading
 from collections import Counter
 
-Outcome = tuple[str, str | None]  # an op, and why it was left to PyTorch if it was
+CountKey = tuple[str, str | None]  # an op's name, and why it was left to PyTorch if it was
 
 _lock = threading.Lock()
-_by_python: Counter[Outcome] = Counter()
-_by_fast_path: dict[Outcome, ctypes.c_int64] = {}
+_by_python: Counter[CountKey] = Counter()
+_by_fast_path: dict[CountKey, ctypes.c_int64] = {}
 
 
-def count(outcome: Outcome) -> None:
+def count(key: CountKey) -> None:
     with _lock:
-        _by_python[outcome] += 1
+        _by_python[key] += 1
 
 
-def counter_address(outcome: Outcome) -> int:
+def counter_address(key: CountKey) -> int:
     """Where the fast path is to count."""
     with _lock:
-        return ctypes.addressof(_by_fast_path.setdefault(outcome, ctypes.c_int64()))
+        return ctypes.addressof(_by_fast_path.setdefault(key, ctypes.c_int64()))
 
 
-def totals() -> Counter[Outcome]:
+def totals() -> Counter[CountKey]:
     with _lock:
-        return _by_python + Counter({outcome: n.value for outcome, n in _by_fast_path.items()})
+        return _by_python + Counter({key: n.value for key, n in _by_fast_path.items()})

@@ -1,7 +1,6 @@
-"""`out=`, where no plan takes it."""
+"""Check `out=` arguments, and fill them for a call that has no plan."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ def as_outs(name: str, out: Out, count: int | None = None) -> Values:
     return outs
 
 
-def as_out_lists(name: str, out: Any, count: int) -> Values:
+def as_out_lists(name: str, out: Sequence[object], count: int) -> Values:
     outs = (out,) if count == 1 else tuple(out)
     if len(outs) != count or not all(isinstance(each, (list, tuple)) for each in outs):
         wanted = "a list" if count == 1 else f"a tuple of {count} lists"
@@ -38,16 +37,21 @@ def require_no_gradient(name: str, args: Values, outs: Values) -> None:
         )
 
 
-def copy_out(name: str, results: Any, outs: Values) -> Any:
-    """`out=` for calls that PyTorch has to see, such as traced ones."""
+def copy_out(
+    name: str, results: torch.Tensor | Sequence[torch.Tensor], outs: tuple[torch.Tensor, ...]
+) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    """`out=` for a call that PyTorch made. All is checked before anything is written."""
     each = (results,) if isinstance(results, torch.Tensor) else results
     as_outs(name, outs, len(each))
-    for n, result in enumerate(each):
-        require_castable(name, result.dtype, outs[n].dtype)
-        shape = outs[n].shape if outs[n].numel() else result.shape  # an empty one is resized
-        given = outs[n].layout, outs[n].device, tuple(shape)
-        if given != (needed := (result.layout, result.device, tuple(result.shape))):
+    for result, out in zip(each, outs, strict=True):
+        require_castable(name, result.dtype, out.dtype)
+        shape = out.shape if out.numel() else result.shape  # an empty one is resized
+        given = out.layout, out.device, tuple(shape)
+        needed = result.layout, result.device, tuple(result.shape)
+        if given != needed:
             raise RuntimeError(f"{name}: out is a {given} tensor, but must be a {needed} one")
-    for n, result in enumerate(each):
-        (outs[n] if outs[n].shape == result.shape else outs[n].resize_(result.shape)).copy_(result)
-    return outs[0] if each is not results else outs
+    for result, out in zip(each, outs, strict=True):
+        if out.shape != result.shape:
+            out.resize_(result.shape)
+        out.copy_(result)
+    return outs[0] if isinstance(results, torch.Tensor) else outs

@@ -1,99 +1,55 @@
-"""An op that C++ launches at any sizes, from plans that are made once for many. See `sizes`."""
+"""A region's kernels as C++ calls them: at any sizes, from a plan that is made once for many."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from ..compiler.ir.kernel import Matmul
-from ..compiler.ir.tensors import TensorSpec, View
-from ..compiler.schedule.builder import KernelCall, PlanBuilder
-from ..refusals import Unsupported, require
+from ..compat.dispatcher import is_deterministic
+from ..compat.jit import chosen_driver
+from ..compiler.ir.tensors import TensorSpec
+from ..compiler.schedule.builder import PlanBuilder
+from ..compiler.schedule.sized_builder import SizedBuilder, Traced
+from ..refusals import Refusal, Unsupported, require
 from ..runtime.native import fast_path
 from ..runtime.native.plans import NativePlan, native_plan_of
 from ..runtime.plan import Plan, Values
 from ..runtime.replay import Replay
-from ..sizes import Size, SizeProgram, pinned
-from .cache import Bounded
-from .guards import exactly, guard_of
+from ..sizes import SizeProgram
+from .guards import exactly, guard_of, without_layout
+from .plan_cache import GeneralPlan, PlanCache, SizedCall, general_plan
 
 Results = tuple[Tensor | None, ...]
-# `Kernels` in csrc/kernels.h. It takes values and options, and gives None if there is no plan.
+Options = tuple[int, ...]
+# C++'s class of this name. It takes values and options, and gives None if there is no plan.
 Kernels = Callable[[Values, Sequence[int]], Results | None]
 
 
 class SizedPlan(NamedTuple):
+    """A general plan as C++ reads it. A refusal too holds wherever the program's guards do."""
+
     sizes: SizeProgram
     is_refused: bool = False
     native_plan: NativePlan | None = None  # None if only Python can launch it
 
 
-def traced(sizes: SizeProgram, spec: TensorSpec) -> TensorSpec:
-    """With its sizes and strides as the program's next inputs."""
-    shape = tuple(map(sizes.size, spec.shape))
-    return spec._replace(shape=shape, strides=tuple(map(sizes.size, spec.strides)))
-
-
-class Traced:
-    """Some values, of which a size program takes the integers, and each float by its bits."""
-
-    def __init__(self, values: Values) -> None:
-        self.sizes, self._scalars = SizeProgram(), dict[int, Size]()
-        self.values: Values = tuple(map(self._traced, range(len(values)), values))
-
-    def _traced(self, n: int, value: object) -> object:
-        if isinstance(value, TensorSpec):
-            return traced(self.sizes, value)
-        if type(value) is float:
-            self._scalars[n] = self.sizes.take(value)
-        return self.sizes.size(value) if type(value) is int else value
-
-    def pin(self, n: int) -> None:
-        """What is being worked out holds only for this scalar's present value."""
-        pinned(self._scalars.get(n, self.values[n]))
-
-    def pin_integers(self) -> None:
-        pinned(self.values)
-
-
-class _TracingBuilder(PlanBuilder):
-    def __init__(self, name: str, values: Values) -> None:
-        super().__init__(name, values, is_direct=False)
-        self.traced = Traced(self.specs)
-        self.guarded_specs = self.traced.values
-
-    def tensor(self, index: int, label: str) -> View:
-        spec = self.guarded_specs[index]
-        return replace(super().tensor(index, label), shape=spec.shape, strides=spec.strides)
-
-    def pin(self, index: int) -> None:
-        self.traced.pin(index)
-
-    def plan(self, calls: Sequence[KernelCall | Matmul], *results: View) -> Plan:
-        """What is compiled into a kernel is pinned."""
-        own = [
-            call._replace(code=pinned(call.code), operands=pinned(tuple(call.operands)))
-            if isinstance(call, KernelCall)
-            else call
-            for call in calls
-        ]
-        return super().plan(own, *results)
-
-
 class SizedOp:
-    """Its plans return a tuple. They write only memory that no other value shares."""
+    """Its planner's plans return a tuple, and write only memory that no other value shares."""
 
     def __init__(self, name: str, planner: Callable[..., Plan]) -> None:
-        self.name, self.planner = name, planner
-        self._replays: Bounded[Replay] = Bounded()
+        self.name = name
+        self.planner = planner
+        self.plan_cache: PlanCache[Replay] = PlanCache()
 
-    def plan_for_many_sizes(self, values: Values, options: tuple[int, ...]) -> SizedPlan:
+    def plan_for_many_sizes(self, values: Values, options: Options) -> SizedPlan:
+        """C++ calls this when none of its general plans holds for a call."""
         sizes = SizeProgram()
         try:
-            builder = _TracingBuilder(self.name, values)
+            builder = self._sized_builder(values)
             sizes = builder.traced.sizes
-            plan = self._plan(builder, options)
+            plan = self._build(builder, options)
         except Unsupported:
             return SizedPlan(sizes, is_refused=True)
         native_plan = native_plan_of(plan, sizes.give) if fast_path.has_native_launch() else None
@@ -101,17 +57,48 @@ class SizedOp:
             native_plan = native_plan._replace(is_repeatable=not builder.overwrites)
         return SizedPlan(sizes, native_plan=native_plan)
 
-    def run(self, values: Values, options: tuple[int, ...]) -> Results:
-        """For a driver or a launch hook that needs Python."""
-        key = options, *(guard_of(x) if isinstance(x, Tensor) else exactly(x) for x in values)
-        if (replay := self._replays.get(key)) is None:
-            plan = self._plan(PlanBuilder(self.name, values, is_direct=False), options)
-            replay = self._replays.keep(key, Replay(plan), len(key))
-        return replay(values)  # type: ignore[no-any-return]
+    def run(self, values: Values, options: Options) -> Results:
+        """C++ calls this when a launch hook or the driver needs the launch to come from Python."""
+        found = self.find(values, options)
+        if isinstance(found, Refusal):
+            raise found.kind(found.reason)
+        return cast(Results, found(values))
 
-    def _plan(self, builder: PlanBuilder, options: tuple[int, ...]) -> Plan:
+    def find(self, values: Values, options: Options) -> Replay | Refusal:
+        state = is_deterministic(), chosen_driver()
+        guards = [guard_of(x) if isinstance(x, Tensor) else exactly(x) for x in values]
+        key = state, options, *guards
+        found = self.plan_cache.exact.get(key)
+        if found is not None:
+            return found
+        family = state, options, *map(_without_sizes, values)
+        trace = functools.partial(self._trace, values, options)
+        sized = SizedCall(family, Traced.inputs_for(values), trace)
+        return self.plan_cache.add(key, functools.partial(self.plan, values, options), sized)
+
+    def plan(self, values: Values, options: Options) -> tuple[Replay, bool]:
+        builder = PlanBuilder(self.name, values, is_direct=False)
+        return Replay(self._build(builder, options)), True
+
+    def _trace(self, values: Values, options: Options) -> GeneralPlan[Replay]:
+        builder = self._sized_builder(values)
+        return general_plan(self._build(builder, options), builder.traced.sizes)
+
+    def _sized_builder(self, values: Values) -> SizedBuilder:
+        return SizedBuilder(self.name, values, is_direct=False, trace=Traced)
+
+    def _build(self, builder: PlanBuilder, options: Options) -> Plan:
         plan = self.planner(builder, *options)
         require(all(a.value != b.value for a, b, _ in plan.hazards), "it cannot work in place")
         unread = {n for n, value in enumerate(builder.values) if isinstance(value, TensorSpec)}
         assert not unread & plan.operands, f"{self.name} reads a tensor that was not saved"
         return replace(plan, hazards=())
+
+
+def _without_sizes(value: Hashable) -> Hashable:
+    """What is left of a value's guards when `Traced` has taken its numbers."""
+    if isinstance(value, Tensor):
+        return value.ndim, without_layout(guard_of(value))
+    if isinstance(value, TensorSpec):
+        return len(value.shape), value._replace(shape=(), strides=())
+    return type(value) if type(value) in (int, float) else exactly(value)

@@ -122,7 +122,7 @@ class PointwiseOp(Op):
     and `inplace`. A call's options are the keywords of its last values.
     """
 
-    is_elementwise = True
+    has_general_plans = True
 
     def __init__(
         self, formula: Formula, function: Callable[..., Any], signature: Signature, in_place: bool
@@ -203,7 +203,8 @@ class PointwiseOp(Op):
             raise Unsupported("several outputs")
         if self.in_place or given.get("inplace"):
             name, position = next(iter(positions.items()))
-            if (own := tuple(given[name].shape)) != shape:
+            own = builder.tensor(position, name).shape
+            if own != shape:
                 raise RuntimeError(
                     f"{builder.name}: {name} has shape {own}, "
                     f"which doesn't match the broadcast shape {shape}"

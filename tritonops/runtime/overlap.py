@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from ..compiler.ir.tensors import Access
+import torch
+
+from ..compiler.ir.tensors import Access, ByteLayout
 from ..strides import TensorMeta, overlaps
 from .plan import Plan
 
@@ -25,10 +26,11 @@ def overlap_error(name: str) -> OverlapError:
 
 
 @functools.lru_cache(maxsize=1024)
-def share_memory(a: TensorMeta, b: TensorMeta, distance: int) -> bool:
+def share_memory(a: ByteLayout, b: ByteLayout, distance: int) -> bool:
     """Where b's tensor lies `distance` bytes after a's."""
-    a = replace(a, offset=a.offset + max(-distance, 0))
-    return overlaps(a, replace(b, offset=b.offset + max(distance, 0)))
+    first = TensorMeta(torch.uint8, a.shape, a.strides, a.offset + max(-distance, 0))
+    second = TensorMeta(torch.uint8, b.shape, b.strides, b.offset + max(distance, 0))
+    return overlaps(first, second)
 
 
 def walk_of(access: Access) -> tuple[tuple[int, int], ...]:

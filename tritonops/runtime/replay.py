@@ -1,4 +1,4 @@
-"""Carry a plan out, from Python. csrc/ does so for the calls that need no close look."""
+"""Carry out a plan from Python. The fast path in C++ does the same for most warm calls."""
 
 import functools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from ..compiler.ir.graph import Window
 from ..compiler.ir.kernel import Matmul
 from ..compiler.ir.tensors import TensorSpec, View
 from .overlap import need_turns, overlap_error, share_memory
@@ -16,15 +17,17 @@ from .tables import TableLauncher
 
 
 class Replay:
+    """A plan as a function of a call's values."""
+
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.has_run = plan, False
+        self.plan = plan
+        self.has_run = False
         self.may_be_native = True  # until the fast path is found unable to replay it
-        self.tables = [TableLauncher(each) for each in plan.launches if type(each) is ListLaunch]
-        self.tabled = {index for table in self.tables for index in table.indices}
-        self.checked: tuple[list[int], bool] = [], False  # the last addresses; if they need turns
+        self._lists = _ListLaunches(plan) if ListLaunch in map(type, plan.launches) else None
 
     def __call__(self, values: Values) -> Any:
-        plan, made = self.plan, list(values)
+        plan = self.plan
+        made = list(values)  # and then the extras
         if plan.written or plan.hazards:
             self._check_writes(values)
         for extra in plan.extras:
@@ -33,8 +36,8 @@ class Replay:
                 made.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
             else:
                 made.append(_scalar(extra, made))
-        if self.tables:
-            self._launch_lists(made)
+        if self._lists:
+            self._lists.launch(made)
         for launch in plan.launches:
             if type(launch) is Launch:
                 kernel, (operands, programs, geometry, _, _) = launch
@@ -60,23 +63,40 @@ class Replay:
             if is_near and share_memory(a.elements, b.elements, distance):
                 raise overlap_error(plan.name)
 
-    def _launch_lists(self, made: Sequence[Any]) -> None:
-        cells = list(made)
-        for n in self.tabled:  # the members that are left to PyTorch may have no address
-            cells[n] = made[n].data_ptr() if isinstance(made[n], torch.Tensor) else made[n]
-        addresses, (known, needs_turns) = [cells[a.value] for a in self.plan.accesses], self.checked
-        if addresses != known:
-            self.checked = addresses, (needs_turns := need_turns(self.plan, addresses))
-        for launch in self._in_turn if needs_turns else self.tables:
-            launch(cells)
+
+class _ListLaunches:
+    """A plan's launches over lists. Members that share memory are launched one after another."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._launches = [launch for launch in plan.launches if isinstance(launch, ListLaunch)]
+        self._together = [TableLauncher(launch) for launch in self._launches]
+        self._operands = {index for launcher in self._together for index in launcher.indices}
+        # The last call's addresses, and whether its members had to take turns. Threads share this.
+        self._last_check: tuple[list[int], bool] = [], False
+
+    def launch(self, values: Sequence[Any]) -> None:
+        cells = list(values)
+        for n in self._operands:  # the members that are left to PyTorch may have no address
+            if isinstance(values[n], torch.Tensor):
+                cells[n] = values[n].data_ptr()
+        addresses = [cells[access.value] for access in self._plan.accesses]
+        last_addresses, needs_turns = self._last_check
+        if addresses != last_addresses:
+            needs_turns = need_turns(self._plan, addresses)
+            self._last_check = addresses, needs_turns
+        for launcher in self._in_turn if needs_turns else self._together:
+            launcher(cells)
 
     @functools.cached_property
     def _in_turn(self) -> list[TableLauncher]:
-        lists = (launch for launch in self.plan.launches if isinstance(launch, ListLaunch))
         alone = [
-            launch._replace(members=(member,)) for launch in lists for member in launch.members
+            launch._replace(members=(member,))
+            for launch in self._launches
+            for member in launch.members
         ]
-        return list(map(TableLauncher, sorted(alone, key=lambda launch: launch.members[0].turn)))
+        alone.sort(key=lambda launch: launch.members[0].turn)
+        return [TableLauncher(launch) for launch in alone]
 
 
 def _scalar(extra: Extra, values: Sequence[object]) -> object:
@@ -89,36 +109,52 @@ def _scalar(extra: Extra, values: Sequence[object]) -> object:
 
 
 @torch.no_grad()
-def _multiply(matmul: Matmul, values: Values | list[object]) -> None:
+def _multiply(matmul: Matmul, values: Sequence[torch.Tensor]) -> None:
     def tensor(view: View) -> torch.Tensor:
         base = values[view.value_index]
-        assert isinstance(base, torch.Tensor)
         return base.as_strided(view.shape, view.strides, base.storage_offset() + view.start)
 
-    operands, out = [*map(tensor, matmul.operands)], tensor(matmul.out)
-    if not matmul.window:
-        getattr(torch, matmul.op)(*operands, out=out)
-        return
-    if matmul.op == "convolution":
-        x, weight, *bias = operands
-        made = torch.convolution(x, weight, bias[0] if bias else None, *matmul.window)
+    operands = [tensor(view) for view in matmul.operands]
+    out = tensor(matmul.out)
+    if matmul.window:
+        result = _convolve(matmul.op, operands, out, matmul.window)
+        _store(result, out, base=values[matmul.out.value_index])
     else:
-        (grad, other), is_input = operands, matmul.op == "convolution_input"
-        pair, needs = (out, other) if is_input else (other, out), (is_input, not is_input, False)
-        made = torch.ops.aten.convolution_backward(grad, *pair, None, *matmul.window, needs)
-        made = made[not is_input]
-    # As on the fast path, the plan's tensor takes the new memory if it can.
-    base, storage = values[matmul.out.value_index], made.untyped_storage()
-    assert isinstance(base, torch.Tensor)
+        getattr(torch, matmul.op)(*operands, out=out)
+
+
+def _convolve(
+    op: str, operands: Sequence[torch.Tensor], out: torch.Tensor, window: Window
+) -> torch.Tensor:
+    """A convolution or one of its gradients, in new memory: PyTorch takes no `out=` for these."""
+    if op == "convolution":
+        x, weight, *bias = operands
+        return torch.convolution(x, weight, bias[0] if bias else None, *window)
+    grad, other = operands
+    is_input = op == "convolution_input"
+    x, weight = (out, other) if is_input else (other, out)  # only the layout of `out` is read
+    needs = is_input, not is_input, False
+    gradients: Sequence[torch.Tensor] = torch.ops.aten.convolution_backward(
+        grad, x, weight, None, *window, needs
+    )
+    return gradients[0 if is_input else 1]
+
+
+def _store(result: torch.Tensor, out: torch.Tensor, base: torch.Tensor) -> None:
+    """`out` is a view of the plan's tensor `base`, which takes over the memory if it can."""
+    storage = result.untyped_storage()
     is_whole = storage.nbytes() == base.untyped_storage().nbytes() == out.nbytes
-    pairs = zip(out.shape, out.stride(), made.stride(), strict=True)
-    if is_whole and all(size == 1 or a == b for size, a, b in pairs):
+    dims = zip(out.shape, out.stride(), result.stride(), strict=True)
+    if is_whole and all(size == 1 or a == b for size, a, b in dims):
         base.set_(storage, 0, base.shape, base.stride())
     else:
-        out.copy_(made)
+        out.copy_(result)
 
 
-def _arranged(result: Result, values: Sequence[Any]) -> Any:
+def _arranged(result: Result, values: Sequence[object]) -> object:
+    """The values that a plan returns, in its tuples and lists."""
+    if result is None:
+        return None
     if isinstance(result, int):
         return values[result]
-    return None if result is None else type(result)([_arranged(n, values) for n in result])
+    return type(result)([_arranged(item, values) for item in result])  # type: ignore[misc]

@@ -44,11 +44,7 @@ class SizeProgram:
 
     def take(self, number: float) -> "Size":
         """Add an input that has this value now. A float is taken by its bits."""
-        if isinstance(number, float):
-            (value,) = struct.unpack("q", struct.pack("d", number))
-        else:
-            value = int(number)
-        size = Size(self, value, ("input", len(self._inputs)))
+        size = Size(self, bits_of(number), ("input", len(self._inputs)))
         self._inputs.append(size)
         return size
 
@@ -208,6 +204,13 @@ class Size:
 
     def bit_length(self) -> object:
         return self.apply("b", self, 0)
+
+
+def bits_of(number: float) -> int:
+    """A number as a program's input: an integer itself, or a float's 64 bits."""
+    if isinstance(number, float):
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    return int(number)
 
 
 def _value(number: object) -> int:

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 import triton.language as tl
 
-from ...strides import TensorMeta, broadcast_strides, span
+from ...strides import broadcast_strides, span
 from .formats import BITS, FORMATS, Format
 from .tiles import INT32_MAX, VECTOR_BYTES, Stream, TileWalk
 
@@ -52,11 +52,19 @@ class Parameter(NamedTuple):
     is_small: bool = False  # all accesses lie within 2 GiB, so AMD may use buffer instructions
 
 
+class ByteLayout(NamedTuple):
+    """A view as one of bytes, whose last dimension runs through an element."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int  # from the tensor's address
+
+
 class Access(NamedTuple):
     """Bytes of one of the caller's tensors that a launch touches."""
 
     value: int
-    elements: TensorMeta  # in bytes, from the tensor's address
+    elements: ByteLayout
     begin: int
     end: int
     is_written: bool
@@ -165,7 +173,7 @@ class View:
         back = sum(min(s, 0) * (n - 1) for n, s in zip(self.shape, self.strides, strict=True))
         strides = (*(abs(stride) * size for stride in self.strides), 1)
         begin = shift + (self.start + back) * size
-        elements = TensorMeta(torch.uint8, (*self.shape, size), strides, begin)
+        elements = ByteLayout((*self.shape, size), strides, begin)
         return Access(value, elements, begin, shift + self.end, is_written, member)
 
     def stream(self) -> Stream:

@@ -13,7 +13,6 @@ from ...refusals import require
 from ...runtime.device import sizes_of
 from ...runtime.loading import load
 from ...runtime.plan import Extra, ListLaunch, Member, Plan, Result
-from ...strides import TensorMeta
 from ..codegen.lists import PointwiseList, SummedList
 from ..codegen.pointwise import Pointwise
 from ..codegen.variant import Variant
@@ -21,7 +20,7 @@ from ..ir.body import Body, Fetch
 from ..ir.kernel import Compute
 from ..ir.operations import Cast, operation
 from ..ir.scalar_function import ScalarFunction
-from ..ir.tensors import Access, Argument, Parameter, View
+from ..ir.tensors import Access, Argument, ByteLayout, Parameter, View
 from .builder import KernelCall, PlanBuilder
 from .pointwise import copy_calls
 from .tiles import tiling
@@ -98,7 +97,7 @@ def _accesses(members: Sequence[ListMember], count: int) -> tuple[Access, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _extent(view: View, shift: int) -> tuple[TensorMeta, int, int]:
+def _extent(view: View, shift: int) -> tuple[ByteLayout, int, int]:
     """Lists that differ in a few members share most of these."""
     return view.access(-1, False, shift)[1:4]
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ...compiler.ir.tensors import TensorSpec
 from ...dispatch.builtin import BuiltinOp, builtin
-from ...dispatch.gradients import Derivative
-from ...dispatch.op import Op
+from ...dispatch.gradient_rule import GradientRule
 from ...refusals import require
 from ...runtime.plan import Values
 from . import planners, references
@@ -83,7 +82,7 @@ def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -
     return of_x, batch_diag(grad, offset) if needs[1] else None
 
 
-class _AddDerivative(Derivative):
+class _DiagAddGradient(GradientRule):
     """The dtype of the result, and so of its tangent, depends on both values."""
 
     saves_inputs = False
@@ -93,7 +92,7 @@ class _AddDerivative(Derivative):
         found = {n: batch_diag(grad, *options) if n else grad for n in wanted}
         return tuple(x if values[n].dtype.is_complex else x.real for n, x in found.items())
 
-    def jvp(self, op: Op, values: Values, options: Values, tangents: Values) -> Tensor:
+    def jvp(self, values: Values, options: Values, tangents: Values) -> Tensor:
         pairs = zip(values, tangents, strict=True)
         return _DIAG_ADD(tuple(_zero_like(x) if t is None else t for x, t in pairs), options)
 
@@ -130,7 +129,7 @@ _EMBED = BuiltinOp(
 )
 _DIAG_FILL = BuiltinOp("diag_fill", planners.diag_fill, references.diag_fill, _fill_adjoint)
 _DIAG_ADD = BuiltinOp("diag_add", planners.diag_add, references.diag_add)
-_DIAG_ADD.derivative = _AddDerivative()
+_DIAG_ADD.derivative = _DiagAddGradient()
 _DIAG_FILL_ = BuiltinOp("diag_fill_", planners.diag_fill_, references.diag_fill_)
 _DIAG_ADD_ = BuiltinOp("diag_add_", planners.diag_add_, references.diag_add_)
 _DIAG_FILL_BAND = BuiltinOp(

@@ -106,10 +106,10 @@ def elementwise(
 ) -> list[torch.Tensor]:
     plain = [t if type(t) in PLAIN_TENSORS else t.as_subclass(torch.Tensor) for t in tensors]
     user, args = function_of(key, wanted), arguments(kinds, plain, floats, ints)
-    verdict = user.op.find(args, user.options(args, tuple(wanted)), False)
-    if isinstance(verdict, Refusal):
-        raise refuse(user, args, verdict)
-    results = verdict(args)
+    found = user.op.find(args, user.options(args, tuple(wanted)), False)
+    if isinstance(found, Refusal):
+        raise refuse(user, args, found)
+    results = found(args)
     return list(results) if isinstance(results, tuple) else [results]
 
 

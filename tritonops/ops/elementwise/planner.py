@@ -17,7 +17,7 @@ from ...compiler.ir.scalar_function import ScalarFunction, is_jitted
 from ...compiler.ir.tensors import Constant, Input, Scalar, View
 from ...compiler.schedule.builder import PlanBuilder
 from ...compiler.schedule.pointwise import Output, pointwise_calls, result_layout
-from ...dispatch.gradients import Derivative
+from ...dispatch.gradient_rule import GradientRule
 from ...dispatch.op import Op
 from ...runtime.plan import Plan, Values
 from ...runtime.torch_state import requires_grad
@@ -43,8 +43,8 @@ class UserFunction:
         self.labels = list(function.signature.parameters)
         self.constants = [n for n, is_constant in enumerate(function.compiled_in) if is_constant]
         own, inputs = functools.partial(reference, self), len(self.labels)
-        self.op = Op(self.name, self._plan, own, _Derivative(self), inputs)
-        self.op.is_elementwise = True
+        self.op = Op(self.name, self._plan, own, _UserGradient(self), inputs)
+        self.op.has_general_plans = True
         self.op.has_definition = False
         self.backward: Backward | None = None
         self.key = ""  # by which traced graphs name it
@@ -168,7 +168,7 @@ class Backward(UserFunction):
         return torch.float32 if is_narrow(common) else common  # it is yet to be summed
 
 
-class _Derivative(Derivative):
+class _UserGradient(GradientRule):
     def __init__(self, user: UserFunction) -> None:
         self.user = user
 

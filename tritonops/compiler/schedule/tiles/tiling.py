@@ -301,9 +301,3 @@ def assemble(space: Space, cut: Cut, slots: Slots | None = None) -> tuple[Tiling
         tail = replace(tiling, cols=tail_cols, walks=scalar)
         tiling = replace(tiling, tail=tail, tail_start=cols.count)
     return tiling, Grid(tuple(slots.values), slots.bits, across * down, cut.warps)
-
-
-def flat_grid(tiling: Tiling, count: int) -> tuple[int, tuple[int, ...]]:
-    """The programs and geometry that `lay_out` gives `count` elements, if all walks are flat."""
-    whole = count - count % max(walk.width for walk in tiling.walks)
-    return max(1, -(-whole // tiling.cols.block)), (whole, count) if tiling.tail else (whole,)
