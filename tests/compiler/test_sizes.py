@@ -110,15 +110,21 @@ def test_other_sizes_are_right_and_mostly_not_planned(name, monkeypatch):
     assert len(planned) < 80
 
 
-@pytest.mark.parametrize("name", ["norm", "rope"])
-def test_python_fits_plans_when_it_has_to_launch(name, monkeypatch):
-    op, planned, build = fuse(FUNCTIONS[name]), [], SizedOp._build
+def convolution(x, w):
+    return F.conv1d(x.sin()[:, None], w[None, None, :3] * 2).tanh()
+
+
+@pytest.mark.parametrize(
+    "function", [FUNCTIONS["norm"], rope, lambda x, w: (x.sin() @ (x * w).T).tanh(), convolution]
+)
+def test_python_fits_plans_when_it_has_to_launch(function, monkeypatch):
+    op, planned, build = fuse(function), [], SizedOp._build
     monkeypatch.setattr(SizedOp, "_build", lambda *args: planned.append(None) or build(*args))
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None)
     for rows in range(33, 57):
         args = leaves((rows, 8), (8,))
-        assert_matches_eager(op, FUNCTIONS[name], *args, forward=None, backward=None)
-    assert len(planned) < 24
+        assert_matches_eager(op, function, *args, forward=None, backward=None)
+    assert 0 < len(planned) < 24
 
 
 def test_no_size_outlives_its_plan():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tritonops
-from tests.support import DEVICE, assert_same, launches, rand
+from tests.support import DEVICE, rand
 from tritonops import strides
 from tritonops.dispatch import plan_cache
 from tritonops.dispatch.plan_cache import PlanCache, SizedCall
@@ -120,11 +120,10 @@ def test_no_plan_is_fitted_across_the_limit_of_32_bit_offsets(layout, dtype, mem
     assert dtype.itemsize > 1 or {variant.geometry[0] for variant in variants} == {"i32", "i64"}
 
 
-def test_an_empty_out_is_resized_at_every_size():
-    for n in range(20, 25):
-        x = rand(n, 8)
-        with launches(1):
-            assert_same(tritonops.add(x, x, out=x.new_empty(0, 8)), x + x)
+def test_an_empty_out_is_resized_after_one_that_fitted():
+    for cols in (8, 9, 10):
+        out = rand(0, 16)[:, :8]
+        assert tritonops.neg(rand(0, cols), out=out).shape == (0, cols)
 
 
 def test_a_fitted_plan_checks_overlap_at_its_own_size():
