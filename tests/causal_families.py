@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tritonops
 from tests.models import differing_gradients
-from tests.support import DEVICE, is_pending
+from tests.support import DEVICE, is_lazy
 
 NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SIZES = {
@@ -114,7 +114,7 @@ def outcome(name):
     report = tritonops.fuse_model(model)
     found, grads = step(model, tokens)
     fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
-    spares_logits = is_pending(found.logits)
+    spares_logits = is_lazy(found.logits)
     pairs = (found.loss, expected.loss), (found.logits, expected.logits)
     differing = differing_gradients(grads, wanted, 1e-4)
     return {

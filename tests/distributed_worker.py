@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tritonops
 from tests import models
-from tests.support import DEVICE, is_pending, launches, leaves, rand
+from tests.support import DEVICE, is_lazy, launches, leaves, rand
 
 
 def bucket(rank):
@@ -84,7 +84,7 @@ def fused_model(rank):
             expected, wanted = plain(tokens.flatten(0, 1), tokens.flatten(0, 1))
             for total, own in ((loss, logits), (wanted, expected)):
                 (total + own.logsumexp(-1).square().mean()).backward()
-            assert is_pending(logits)
+            assert is_lazy(logits)
             norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
             for optimiser in (ours, theirs):
                 optimiser.step(), optimiser.zero_grad()

@@ -92,7 +92,7 @@ class Calls(torch.nn.Module):
         return self.function(*args)
 
 
-def is_pending(tensor):
+def is_lazy(tensor):
     """Whether it is deferred, and has no memory yet."""
     return extension.module.is_lazy(tensor)
 

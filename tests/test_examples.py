@@ -1,4 +1,4 @@
-"""The examples, and every Python snippet in the README and the docs."""
+"""The examples, and every Python snippet and link in the README and the docs."""
 
 import importlib
 import re
@@ -35,10 +35,10 @@ def snippets(page):
     return [code for _, mark, code in found if mark != "fragment"]
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if snippets(page)]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch):
     if page.name == "simulator.md" and DEVICE != "cpu":
         pytest.skip("needs the simulator, which runs where there is no GPU")
@@ -54,3 +54,27 @@ def test_snippets(page, tmp_path, monkeypatch):
             runpy.run_path("page.py")
     finally:
         tritonops.disable()
+
+
+def prose(page):
+    """The page without its code blocks, where `#` starts a comment and `[i](x)` is a call."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchor that GitHub gives each heading."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", prose(page))
+    broken = [link for link in links if "://" not in link and not resolves(page, link)]
+    assert not broken

@@ -4,6 +4,8 @@ import ast
 import inspect
 import pkgutil
 import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 
 import torch
 import triton
@@ -49,30 +51,64 @@ def test_generated_files_are_current():
     assert not stale, "run `make docs`"
 
 
-LAYERS = ["stored", "models", "optim", "fused", "frontend", "recorder", "passes", "ops", "dispatch"]
-LAYERS += [
-    "schedule",
+# From the top down. A module may import only from its own layer and from those after it.
+LAYERS = [
+    "stored",
+    "optim",
+    "fused",
+    "frontend",
+    "fusion",
+    "capture",
+    "compiler.passes",
+    "ops",
+    "dispatch",
+    "compiler.schedule",
     "runtime",
-    "codegen",
-    "ir",
+    "compiler.codegen",
+    "compiler.ir",
     "compat",
     "report",
     "refusals",
     "registry",
     "strides",
+    "sizes",
+    "simulator",
 ]
-LAYERS += ["sizes", "simulator"]
+
+
+def imports_of(path):
+    """The modules of the package that a file imports, for type checking too."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for name in node.names:
+                yield f"{source}.{name.name}" if f"{source}.{name.name}" in MODULES else source
+
+
+def layer_of(module):
+    return next((n for n, x in enumerate(LAYERS) if f"{module}.".startswith(f"tritonops.{x}.")), -1)
+
+
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "tritonops").rglob("*.py")
+}
 
 
 def test_imports_point_down():
-    for path in (ROOT / "tritonops").rglob("*.py"):
-        parts = path.relative_to(ROOT / "tritonops").with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if parts[0] in LAYERS and isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for target in [node.module] if node.module else [n.name for n in node.names]:
-                    layer = target.split(".")[0]
-                    assert LAYERS.index(parts[0]) < LAYERS.index(layer), path
-                    assert layer != "simulator" or path.name == "explain.py", path
+    for module, path in MODULES.items():
+        for imported in imports_of(path):
+            assert layer_of(module) <= layer_of(imported), (module, imported)
+            if imported.startswith("tritonops.simulator") and 0 <= layer_of(module) < layer_of(
+                imported
+            ):
+                assert path.name == "explain.py", module
+
+
+def test_no_modules_import_one_another():
+    graph = {module: set(imports_of(path)) - {module} for module, path in MODULES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_no_folder_is_crowded():
@@ -105,7 +141,6 @@ def private_names():
 
 REACHED_THROUGH_OBJECTS = [
     "torch.autograd.forward_ad._current_level",
-    "torch.fx.graph._BoxedCodeGen",
     "torch.library.Library._destroy",
     "torch.ops.aten.add.Tensor._overloadname",
     "torch.ops.aten.add.Tensor._schema",

@@ -16,8 +16,8 @@ from tests import cuda_stand_in
 from tests.capture.test_random_programs import assert_seeds_as_eager, in_a_block, in_a_function
 from tests.cuda_stand_in import SEEDS, seeded
 from tests.random_events import EVENTS
-from tests.support import Calls, is_pending, launches, rand, run_python
-from tritonops.fusion.program import ProgramBuilder
+from tests.support import Calls, is_lazy, launches, rand, run_python
+from tritonops.fusion.builder import ProgramBuilder
 
 pytestmark = pytest.mark.gpu
 
@@ -120,7 +120,7 @@ def test_a_barrier_on_another_stream_or_device_cuts_nothing():
         as_torch_stream(side).record_event()
         for other in range(1, torch.cuda.device_count()):
             torch.cuda.synchronize(other)
-        assert is_pending(y)
+        assert is_lazy(y)
 
 
 def test_an_offloaded_weights_memory_goes_to_a_prefetch():
@@ -219,7 +219,7 @@ def test_a_loss_of_logits_after_a_barrier_waits_for_nothing():
         before = kernels.counter("synchronisations").value
         with launches():
             nn.functional.cross_entropy(logits, target).backward()
-        assert is_pending(logits)
+        assert is_lazy(logits)
         return kernels.counter("synchronisations").value - before
 
     target = torch.arange(16, device="cuda")

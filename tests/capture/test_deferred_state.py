@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import tritonops
-from tests.support import DEVICE, Calls, is_pending, launches, leaves, rand, run_python
+from tests.support import DEVICE, Calls, is_lazy, launches, leaves, rand, run_python
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="NumPy's memory is the host's")
 
@@ -227,7 +227,7 @@ def test_whoever_asks_for_its_memory_gets_it(asker):
     x = rand(32, dtype=torch.float64)
     with launches(), tritonops.fusing():
         y = x.sin() * 2
-        assert type(y) is torch.Tensor and is_pending(y)
+        assert type(y) is torch.Tensor and is_lazy(y)
         found = ASKERS[asker](y)
     torch.testing.assert_close(found, ASKERS[asker](x.sin() * 2))
 
@@ -306,7 +306,7 @@ def test_a_model_is_freed_at_once():
 def test_a_fused_function_is_freed():
     op = tritonops.fuse(lambda x: x.sin() * 2)
     op(*leaves((4,))).sum().backward()
-    planner = weakref.ref(op._capture(tuple(leaves((4,)))).op.plans)
+    planner = weakref.ref(op.capture(tuple(leaves((4,)))).captured.op.plans)
     del op
     gc.collect(), gc.collect()
     assert planner() is None

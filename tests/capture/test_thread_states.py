@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
-from tests.support import DEVICE, Calls, Ops, is_pending, launches, leaves, rand, run_python
+from tests.support import DEVICE, Calls, Ops, is_lazy, launches, leaves, rand, run_python
 
 aten = torch.ops.aten
 
@@ -233,7 +233,7 @@ def test_a_pause_inside_forward_and_around_backward():
         h = x.sin() * 2
         with tritonops.paused(), Ops() as ops:
             y = gated(h)
-        assert not is_pending(y) and "gelu" in ops.names
+        assert not is_lazy(y) and "gelu" in ops.names
         return y
 
     (x,) = leaves((8,))

@@ -8,7 +8,7 @@ from torch import nn
 
 import tritonops
 from tests.capture.test_deferred_state import _double
-from tests.support import DEVICE, is_pending, launches, leaves, rand, run_python
+from tests.support import DEVICE, is_lazy, launches, leaves, rand, run_python
 
 
 def through_dlpack(export):
@@ -103,7 +103,7 @@ def test_the_heads_weight_changes_while_logits_are_held(change):
     expected, write = model(tokens), CHANGES[change](weight)
     tritonops.fuse_model(model)
     logits = model(tokens)
-    assert is_pending(logits)
+    assert is_lazy(logits)
     write()
     torch.testing.assert_close(logits, expected)
 

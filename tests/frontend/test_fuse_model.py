@@ -10,7 +10,7 @@ from torch import nn
 
 import tritonops
 from tests import causal_families, models
-from tests.support import DEVICE, compilations, is_pending, launches
+from tests.support import DEVICE, compilations, is_lazy, launches
 
 SPARED = "linear, with no logits stored"
 TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -88,7 +88,7 @@ def test_under_the_profiler():
         found = trained(model)
         hidden = model.model(TOKENS).last_hidden_state
     torch.testing.assert_close(found, trained(llama()))
-    assert not is_pending(hidden) and report.fused["lm_head", SPARED] == 1
+    assert not is_lazy(hidden) and report.fused["lm_head", SPARED] == 1
     assert {"aten::mm", "aten::embedding"} <= {event.key for event in profile.key_averages()}
 
 
@@ -125,9 +125,9 @@ def test_logits_are_right_whenever_they_are_read():
     found, expected = (m(TOKENS, labels=TOKENS, num_items_in_batch=count) for m in (model, plain))
     torch.testing.assert_close(found.loss, expected.loss)
     found.loss.backward(), sgd(model.parameters()).step()
-    assert is_pending(found.logits) and found.logits.shape == (2, 16, 96)
+    assert is_lazy(found.logits) and found.logits.shape == (2, 16, 96)
     torch.testing.assert_close(found.logits.tolist(), expected.logits.tolist())
-    assert not is_pending(found.logits) and SPARED not in str(report)
+    assert not is_lazy(found.logits) and SPARED not in str(report)
 
     model.load_state_dict(plain.state_dict()), model.zero_grad()
     for each in (model, plain):
@@ -151,7 +151,7 @@ def test_logits_are_not_stale_after_the_head_has_changed(change):
     tritonops.fuse_model(model := llama())
     outputs = model(TOKENS, labels=TOKENS)
     CHANGES[change](model)
-    assert is_pending(outputs.logits)
+    assert is_lazy(outputs.logits)
     torch.testing.assert_close(outputs.logits, llama()(TOKENS).logits)
 
 

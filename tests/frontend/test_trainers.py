@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import tritonops
 from tests import models
 from tests.frontend.test_fuse_model import SPARED, TOKENS, llama
-from tests.support import DEVICE, is_pending, launches
+from tests.support import DEVICE, is_lazy, launches
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -93,7 +93,7 @@ def test_accelerate_wraps_and_unwraps_forward_for_mixed_precision():
 
     report = tritonops.fuse_model(model := llama())
     (logits, found), (_, expected) = (outcome(accelerator.prepare(m)) for m in (model, llama()))
-    assert is_pending(logits) and report.fused["lm_head", SPARED] == 1
+    assert is_lazy(logits) and report.fused["lm_head", SPARED] == 1
     models.assert_same_history(found, expected, outcome(llama().double())[1])
     unwrapped = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
     torch.testing.assert_close(unwrapped(TOKENS).logits, llama()(TOKENS).logits)

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import tritonops
 from tests.fusion.test_whole_gradients import asked_with_the_inputs, hooked, retained, twice
-from tests.support import DEVICE, Ops, is_pending, launches
-from tritonops.fused import linear
+from tests.support import DEVICE, Ops, is_lazy, launches
+from tritonops.fusion.chunks import executor
 
 SPARED = "linear, with no logits stored"
 CLASSES, WIDTH, ROWS = 11, 6, (2, 8)
@@ -23,7 +23,7 @@ MATMUL = math.prod(ROWS) * CLASSES * WIDTH
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(linear, "CHUNK_ROWS", 8), monkeypatch.setattr(linear, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(executor, "CHUNK_ROWS", 8), monkeypatch.setattr(executor, "CHUNK_BYTES", 1)
 
 
 class Model(nn.Module):
@@ -124,7 +124,7 @@ def test_evaluation(mode):
     with mode(), launches():
         logits = model(X)
         torch.testing.assert_close(with_accuracy(logits), Model()(X, with_accuracy))
-    assert is_pending(logits)
+    assert is_lazy(logits)
     assert_spared(report)
 
 
@@ -223,10 +223,10 @@ def test_a_loss_that_is_never_read_does_not_keep_the_heads_input(then):
     )
     with torch.no_grad():
         loss = cross_entropy(model(X))
-        assert is_pending(loss)
+        assert is_lazy(loss)
         model(X) if then == "forward" else model.head.weight.zero_()
     gc.collect()
-    assert not is_pending(loss) and inputs[0]() is None
+    assert not is_lazy(loss) and inputs[0]() is None
     torch.testing.assert_close(loss, Model()(X, cross_entropy))
 
 
@@ -234,7 +234,7 @@ def test_logits_that_are_less_than_their_weight_are_made_before_it_changes():
     tritonops.fuse_model(model := Model(classes=512, width=32))
     few, many = model(X), model(X.repeat(4, 1))
     nn.init.zeros_(model.head.weight)
-    assert not is_pending(few) and is_pending(many)
+    assert not is_lazy(few) and is_lazy(many)
     torch.testing.assert_close((few, many[:2]), (Model(classes=512, width=32)(X),) * 2)
 
 

@@ -1,1 +1,1 @@
-"""The recorder's Python half: what C++ asks when it first meets a call or a graph."""
+"""The graph of ATen calls, and what is known of each call. See docs/recorder.md."""

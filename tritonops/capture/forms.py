@@ -1,47 +1,51 @@
-"""What stands for an ATen op on a tape, where the op itself will not do."""
+"""Functions that take an ATen op's place in a graph, where the op itself will not do."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..compat.dispatcher import OpOverload
+from ..compat.dispatcher import OpOverload, schema_of
 from ..compiler.passes import randomness
 from ..compiler.passes.decompositions import RESTATED
 from ..compiler.passes.log import Decomposing
-from ..compiler.passes.tape import Argument
+from .operation import Operation, TensorArgument
 
 aten = torch.ops.aten
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
-@functools.cache
-def form_of(op: OpOverload, writes: bool, draws: bool, is_traced: bool) -> Function:
-    """If it is not to be traced, only its results' layouts and its errors matter."""
-    function: Function = randomness.dropout if draws and op is aten.dropout.default else op
-    function = RESTATED.get(op, function) if is_traced else function
-    function = _on_a_copy(function) if writes else function
-    return _keyed(function) if draws else function
-
-
-def updated_by(op: OpOverload, arguments: Mapping[str, Argument]) -> tuple[str, ...]:
-    """The names of those that a call writes, though its schema does not say so."""
-    is_training = (None, True) in (arguments.get("training"), arguments.get("use_input_stats"))
-    has_statistics = op in (aten.batch_norm.default, aten.instance_norm.default)
-    return ("running_mean", "running_var") if is_training and has_statistics else ()
-
-
-def _on_a_copy(function: Function) -> Function:
+@functools.cache  # so that equal calls have equal functions
+def without_writes(op: OpOverload, function: Function) -> Function:
+    """An in-place op works on a copy. The plan of its region decides where the result goes."""
+    if not schema_of(op).is_mutable:
+        return function
     return lambda target, *args, **kwargs: function(target.clone(), *args, **kwargs)
 
 
-def _keyed(function: Function) -> Function:
-    """A random op as a function of a key's two terms, which are drawn when the call is recorded."""
+def for_tracing(operation: Operation, tensor_count: int, is_random: bool) -> Operation:
+    """The form that kernels are made from. A random op takes two more tensors, as its key."""
+    op = operation.op
+    function: Function = randomness.dropout if op is aten.dropout.default else op
+    function = without_writes(op, RESTATED.get(op, function))
+    if not is_random:
+        return replace(operation, function=function)
+    keys = {
+        "device_key": TensorArgument(tensor_count),
+        "host_key": TensorArgument(tensor_count + 1),
+    }
+    arguments = (*operation.arguments, *keys.items())
+    return replace(operation, function=_keyed(function), arguments=arguments)
 
-    def keyed(on_device: Tensor, on_host: Tensor, *args: object, **kwargs: object) -> object:
-        with randomness.drawing_from(on_device + on_host), Decomposing(randomness.DECOMPOSITIONS):
+
+@functools.cache
+def _keyed(function: Function) -> Function:
+    """The key is taken from PyTorch's generator at the call, so backward finds the same numbers."""
+
+    def keyed(*args: object, device_key: Tensor, host_key: Tensor, **kwargs: object) -> object:
+        with randomness.keyed_by(device_key + host_key), Decomposing(randomness.DECOMPOSITIONS):
             return function(*args, **kwargs)
 
     return keyed
@@ -74,7 +78,7 @@ def _cross_entropy(
     return ((1 - share) * picked + share / x.shape[dim] * spread).to(picked.dtype)
 
 
-# PyTorch computes with these ops' floats itself, so that a trace would hold for one value alone.
+# PyTorch does arithmetic on these ops' last float, so their traces would hold for one value only.
 FOR_ANY_FLOAT: dict[Function, Function] = {
     aten.pow.Tensor_Scalar: _power,
     aten.cross_entropy_loss.default: _cross_entropy,

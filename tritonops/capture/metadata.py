@@ -1,4 +1,4 @@
-"""What an ATen call gives, aliases and saves, and whether a kernel could hold it. Fakes say."""
+"""What an ATen call returns, aliases and saves for backward, as found by running it on fakes."""
 
 import dataclasses
 import enum
@@ -12,82 +12,24 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 
 from ..compat.autograd import creation_of, hide_saved_tensor_hooks
-from ..compat.dispatcher import OpOverload, schema_of
+from ..compat.dispatcher import schema_of
 from ..compat.tensors import storage_of
 from ..compiler.ir.graph import Graph
-from ..compiler.ir.tensors import TensorSpec
+from ..compiler.ir.tensors import TensorKind, TensorSpec
 from ..compiler.passes.fakes import faking
-from ..compiler.passes.tape import Argument, Entry, Kind, State, Tape, tensors_of
 from ..compiler.passes.tracing import Request, trace_once
 from ..dispatch.cache import Bounded
 from ..dispatch.guards import guard_of
 from ..refusals import Unsupported
 from ..runtime.plan import Values
-from .forms import form_of, updated_by
+from .call import ConcreteCall
+from .forms import for_tracing
+from .graph import AtenCall, AtenGraph, Region
+from .operation import Operation, tensors_of
 
 _serials = itertools.count()
-_known: Bounded["OutputMetadata"] = Bounded(16_384)
-_graphs: Bounded[Graph | tuple[type[Unsupported], str]] = Bounded(16_384)
-
-
-class Call(NamedTuple):
-    """One call, with its arguments as on a tape. `values` are its tensors' specs, then scalars."""
-
-    op: OpOverload
-    arguments: tuple[Argument, ...]
-    state: State
-    specs: tuple[TensorSpec, ...]
-    scalars: Values
-
-    @classmethod
-    def of(cls, op: OpOverload, given: Sequence[object], state: State) -> "Call":
-        """From each of the schema's arguments. A constant may come in a tuple of its own."""
-        specs, scalars = list[TensorSpec](), list[float]()
-
-        def encoded(value: object) -> Argument:
-            if isinstance(value, TensorSpec):
-                specs.append(value)
-                return len(specs) - 1
-            if type(value) is int or type(value) is float:
-                scalars.append(value)
-                return type(value)
-            if isinstance(value, list):
-                return list, *map(encoded, value)
-            return None, value[0] if isinstance(value, tuple) else value
-
-        return cls(op, tuple(map(encoded, given)), state, tuple(specs), tuple(scalars))
-
-    @property
-    def name(self) -> str:
-        return str(schema_of(self.op).name).rpartition("::")[2]
-
-    @property
-    def writes(self) -> bool:
-        return bool(schema_of(self.op).is_mutable)
-
-    @property
-    def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags
-
-    @property
-    def updates(self) -> tuple[int, ...]:
-        """The inputs that it writes with no word in its schema, and no change of version."""
-        names = (argument.name for argument in schema_of(self.op).arguments)
-        given = dict(zip(names, self.arguments, strict=True))
-        return tuple(x for name in updated_by(self.op, given) if isinstance(x := given[name], int))
-
-    def played(self, fakes: Sequence[Tensor], scalars: Values) -> tuple[object, list[Tensor]]:
-        """What PyTorch's own op returns, and its results, which end in the inputs' updates."""
-        returned = self.entry(is_traced=False)(fakes, iter(scalars))
-        return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]
-
-    def entry(self, is_traced: bool) -> Entry:
-        has_key = is_traced and self.is_random
-        function = form_of(self.op, self.writes, has_key, is_traced)
-        keys = (len(self.specs), len(self.specs) + 1) if has_key else ()
-        keywords = tuple(x.name for x in schema_of(self.op).arguments if x.kwarg_only)
-        literals = (None,) * len(self.scalars)
-        return Entry(self.name, function, keys + self.arguments, keywords, self.state, literals)
+_interned: Bounded["OutputMetadata"] = Bounded(16_384)
+_lowered: Bounded[Graph | tuple[type[Unsupported], str]] = Bounded(16_384)
 
 
 class ReturnKind(enum.IntEnum):
@@ -112,143 +54,170 @@ class ResultKind(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputMetadata:
-    """All that holds of a call for many sizes. csrc/lessons.h reads its fields."""
+    """All that holds of a call whatever its sizes. C++ reads these fields by name."""
 
-    op: OpOverload
-    entry: Entry  # if it draws, its last two tensors are the key
-    kinds: tuple[Kind, ...]
-    ranks: tuple[int, ...]
+    operation: Operation
+    kinds: tuple[TensorKind, ...]  # of its inputs. A random op's last two are its key
+    ranks: tuple[int, ...]  # of the same
+    scalar_count: int
     results: tuple[ResultKind, ...]
     returns: tuple[Return, ...]
-    returned_input: int | None  # that it returns as it is
-    is_view: bool  # of its first input
-    view_creation: int | None  # autograd's `CreationMeta`, if it tracks the view
-    writes: bool  # its first input
-    updates: tuple[int, ...]  # the inputs that its last results overwrite
-    is_random: bool
-    gets_gradient: tuple[bool, ...]  # for each input, whether a gradient does
-    saves_input: tuple[bool, ...]  # for backward, when PyTorch runs it
+    gets_gradient: tuple[bool, ...]  # for each input
+    saves_input: tuple[bool, ...]  # for backward, when PyTorch makes the call
     saves_result: tuple[bool, ...]
-    saves: bool  # anything at all
+    saves: bool = False  # any tensor at all, its own temporaries included
+    returned_input: int | None = None  # as `x.to(x.dtype)` returns `x`
+    is_view: bool = False  # of its first input
+    view_creation: int | None = None  # autograd's `CreationMeta`, if it tracks the view
+    writes: bool = False  # its first input
+    updates: tuple[int, ...] = ()  # the inputs that its last results overwrite
+    is_random: bool = False
+    # A model's policy fills these in, for the partitioner.
     is_head: bool = False  # a matmul that makes logits
-    is_matmul: bool = False  # any other
-    is_lookup: bool = False  # in its first input
+    is_matmul: bool = False  # any other matmul or convolution
+    is_lookup: bool = False  # it indexes its first input
     sums_by_index: bool = False
     reduces: bool = False
     is_pointwise: bool = False
-    serial: int = field(default=-1, compare=False)
+    serial: int = field(default=-1, compare=False)  # by which C++ tells it from others
 
-    def overwritten_by(self, result: int) -> int | None:
-        """The place of the input whose memory a result takes."""
-        place = result - len(self.results) + len(self.updates)
-        return self.updates[place] if place >= 0 else 0 if self.writes else None
+    def overwritten_input(self, result: int) -> int | None:
+        """The position of the input whose memory a result takes."""
+        returned_count = len(self.results) - len(self.updates)
+        if result >= returned_count:
+            return self.updates[result - returned_count]
+        return 0 if self.writes else None
 
     def interned(self) -> "OutputMetadata":
-        return _known.get(self) or _known.keep(
-            self, dataclasses.replace(self, serial=next(_serials))
-        )
+        if known := _interned.get(self):
+            return known
+        return _interned.keep(self, dataclasses.replace(self, serial=next(_serials)))
 
     def play(self, values: Values) -> list[Tensor]:
-        return tensors_of(self.entry(values[: len(self.kinds)], iter(values[len(self.kinds) :])))
+        """C++ makes a random op through this, so that it uses the key that was recorded."""
+        count = len(self.kinds)
+        return tensors_of(self.operation(values[:count], values[count:]))
+
+    def as_region(self, literals: Sequence[float | None]) -> Region:
+        """The call alone."""
+        inputs = tuple(range(len(self.kinds)))
+        results = tuple(range(len(inputs), len(inputs) + len(self.results)))
+        graph = AtenGraph([AtenCall(self.operation, inputs, results, range(self.scalar_count))])
+        differentiable = tuple(result.requires_grad for result in self.results)
+        return Region(graph, self.kinds, results, differentiable, tuple(literals), self.is_random)
 
 
-class Aliases(Unsupported):
-    """Its results share memory with its inputs in some way other than as views of the first."""
+class UnusualAliasing(Unsupported):
+    """The results share memory in some way other than as views of the first input."""
 
 
-def metadata_of(call: Call) -> tuple[OutputMetadata, list[int]]:
-    """And its results' layouts. It raises whatever fake tensors do."""
+def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
+    """And its results' layouts. It raises whatever the op raises for fake tensors."""
     with faking():
         hide_saved_tensor_hooks(False)
         fakes = [spec.empty(spec.requires_grad) for spec in call.specs]
-        kept: list[Tensor] = []  # so that no two storages have one address
-        with saved_tensors_hooks(kept.append, lambda _: kept[0]):
-            returned, results = call.played(fakes, call.scalars)
-        saved = {*map(storage_of, kept)}
-        storages = list(map(storage_of, fakes))
-        same = next((n for n, fake in enumerate(fakes) if fake is returned), None)
-        shared = [storage_of(x) in storages for x in results]
-        is_view = bool(results) and {*map(storage_of, results)} == {*storages[:1]}
-        is_untracked = any(x.requires_grad and x.grad_fn is None for x in results)
-        if same is None and ((any(shared) and not is_view) or is_untracked):
-            raise Aliases
-        if not is_view and len({*map(storage_of, results)}) < len(results):
-            raise Aliases
-        reached = _leaves_behind([x.grad_fn for x in results if x.grad_fn])
-        gets_gradient = [x.requires_grad and get_gradient_edge(x).node in reached for x in fakes]
+        packed = list[Tensor]()  # kept alive, so that no two storages have one address
+        with saved_tensors_hooks(packed.append, lambda _: packed[0]):
+            returned, results = call.on_fakes(fakes, call.scalars)
+        returned_input, is_view = aliasing_of(fakes, returned, results)
+        _require_usual_aliasing(fakes, results, returned_input is not None, is_view)
+        saved = set(map(storage_of, packed))
+        reached = _nodes_behind(results)
+        gets_gradient = tuple(
+            x.requires_grad and get_gradient_edge(x).node in reached for x in fakes
+        )
+        saves_input = tuple(storage_of(x) in saved for x in fakes)
         saves_result = tuple(not is_view and storage_of(x) in saved for x in results)
-        creation = creation_of(results[0]) if is_view and same is None else None
-    keys = key_specs(results[0].device) if call.is_random and results else ()
-    specs, is_single = call.specs + keys, len(schema_of(call.op).returns) == 1
+        creation = creation_of(results[0]) if is_view and returned_input is None else None
+    keys = _key_specs(results[0].device) if call.is_random and results else ()
+    is_single = len(schema_of(call.operation.op).returns) == 1
     metadata = OutputMetadata(
-        call.op,
-        call.entry(is_traced=bool(results)),
-        tuple(map(Kind.of, specs)),
-        tuple(len(spec.shape) for spec in specs),
-        tuple(ResultKind(x.dtype, x.device, x.ndim, x.requires_grad) for x in results),
-        tuple(map(_length, [returned] if is_single else cast(Values, returned or ()))),
-        same,
-        is_view,
-        creation,
-        call.writes,
-        call.updates,
-        bool(keys),
-        (*gets_gradient, *[False] * len(keys)),
-        (*(storage in saved for storage in storages), *[True] * len(keys)),
-        saves_result,
-        bool(saved),
+        operation=for_tracing(call.operation, len(call.specs), bool(keys)),
+        kinds=tuple(map(TensorKind.of, call.specs + keys)),
+        ranks=tuple(len(spec.shape) for spec in call.specs + keys),
+        scalar_count=len(call.scalars),
+        results=tuple(ResultKind(x.dtype, x.device, x.ndim, x.requires_grad) for x in results),
+        returns=tuple(map(_return_of, [returned] if is_single else cast(Values, returned or ()))),
+        gets_gradient=gets_gradient + (False,) * len(keys),
+        saves_input=saves_input + (True,) * len(keys),
+        saves_result=saves_result,
+        saves=bool(saved),
+        returned_input=returned_input,
+        is_view=is_view,
+        view_creation=creation,
+        writes=call.writes,
+        updates=call.updates,
+        is_random=bool(keys),
     )
     return metadata, layouts_of(results, is_view)
 
 
+def aliasing_of(
+    inputs: Sequence[Tensor], returned: object, results: Sequence[Tensor]
+) -> tuple[int | None, bool]:
+    """The input that is returned as it is, and whether all results are views of the first."""
+    returned_input = next((n for n, x in enumerate(inputs) if x is returned), None)
+    is_view = bool(results) and {*map(storage_of, results)} == {*map(storage_of, inputs[:1])}
+    return returned_input, is_view
+
+
+def _require_usual_aliasing(
+    inputs: Sequence[Tensor], results: Sequence[Tensor], returns_input: bool, is_view: bool
+) -> None:
+    storages = set(map(storage_of, results))
+    aliases_input = not is_view and not storages.isdisjoint(map(storage_of, inputs))
+    lacks_history = any(x.requires_grad and x.grad_fn is None for x in results)
+    if not returns_input and (aliases_input or lacks_history):
+        raise UnusualAliasing
+    if not is_view and len(storages) < len(results):
+        raise UnusualAliasing
+
+
 def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
-    """Each one's sizes and strides, and how many bytes into its source a view begins."""
-    return [
-        cast(int, number)
-        for x in results
-        for number in (*x.shape, *x.stride(), x.storage_offset() * x.itemsize * int(is_view))
-    ]
+    """For each result in turn: its sizes, its strides, and its offset into its source in bytes."""
+    layouts = list[int]()
+    for x in results:
+        layouts += [
+            *x.shape,
+            *x.stride(),
+            cast(int, x.storage_offset()) * x.itemsize * int(is_view),
+        ]
+    return layouts
 
 
-def key_specs(device: torch.device) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(torch.int64, place, (), ()) for place in (device, torch.device("cpu")))
+def _key_specs(device: torch.device) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(torch.int64, own, (), ()) for own in (device, torch.device("cpu")))
 
 
-def _length(returned: object) -> Return:
+def _return_of(returned: object) -> Return:
     if isinstance(returned, list | tuple):
         return Return(ReturnKind.LIST, len(returned))
     return Return(ReturnKind.NONE if returned is None else ReturnKind.TENSOR)
 
 
-def _leaves_behind(nodes: list[Node]) -> set[Node]:
-    reached = set[Node]()
-    while nodes:
-        if (node := nodes.pop()) not in reached:
+def _nodes_behind(results: Sequence[Tensor]) -> set[Node]:
+    reached, pending = set[Node](), [x.grad_fn for x in results]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in reached:
             reached.add(node)
-            nodes += [below for below, _ in node.next_functions if below]
+            pending += [below for below, _ in node.next_functions]
     return reached
 
 
-def graph_of(metadata: OutputMetadata, call: Call) -> Graph:
-    """Of the call alone. It raises `Unsupported` if there is none, or if PyTorch would raise."""
+def lowered_alone(metadata: OutputMetadata, call: ConcreteCall) -> Graph:
+    """The call in the compiler's IR. It raises `Unsupported` if no kernel can hold the call."""
     key = metadata, *map(guard_of, call.scalars)
-    if (found := _graphs.get(key)) is None:
-        count, keys = (
-            len(metadata.kinds),
-            key_specs(metadata.results[0].device) * metadata.is_random,
-        )
-        tape = Tape(
-            (metadata.entry._replace(literals=call.scalars),),
-            metadata.kinds,
-            tuple(range(count, count + len(metadata.results))),
-            tuple(result.requires_grad for result in metadata.results),
-        )
+    found = _lowered.get(key)
+    if found is None:
+        keys = _key_specs(metadata.results[0].device) if metadata.is_random else ()
         try:
-            trace = trace_once("", Request(tape, call.specs + keys), {})
+            trace = trace_once("", Request(metadata.as_region(call.scalars), call.specs + keys), {})
             trace.require_accepted(())
-            found = _graphs.keep(key, trace.graph)
+            found = _lowered.keep(key, trace.graph)
         except Unsupported as refusal:
-            found = _graphs.keep(key, (type(refusal), str(refusal)))
+            found = _lowered.keep(key, (type(refusal), str(refusal)))
     if isinstance(found, Graph):
         return found
-    raise found[0](found[1])
+    kind, reason = found
+    raise kind(reason)

@@ -1,102 +1,96 @@
-"""A graph of deferred calls, as C++ describes it. Its tensors are numbered, and called operands."""
+"""A graph as the recorder hands it over: with this run's sizes, and with which results are held."""
 
 import enum
-import itertools
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from ..compiler.ir.tensors import TensorSpec
 from ..compiler.schedule.sized_builder import Traced
+from .graph import AtenCall, AtenGraph
 from .metadata import OutputMetadata
 
-Described = tuple[OutputMetadata, tuple[int, ...], tuple[int, ...]]  # with its inputs and results
+CallFromCpp = tuple[OutputMetadata, tuple[int, ...], tuple[int, ...]]  # and its inputs and results
 
 
 class Held(enum.IntEnum):
+    """How the user's code refers to a result."""
+
     DROPPED = 0
     BY_TENSOR = 1
     BY_NODE = 2  # its tensor is gone, but something may look at its gradient
 
 
-class Demand(NamedTuple):
-    """Why a graph with a head runs."""
+@dataclass(frozen=True, eq=False)
+class RecordedCall(AtenCall):
+    number: int  # in its graph
+    metadata: OutputMetadata = field(repr=False)
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
-    operands: Sequence[int] = ()  # whose memory is wanted
-    reader: str = ""  # the op that wants it, if it is one
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.inputs + self.results
+
+    @property
+    def saved_by_eager(self) -> list[int]:
+        flags = self.metadata.saves_input + self.metadata.saves_result
+        return [operand for operand, is_saved in zip(self.operands, flags, strict=True) if is_saved]
 
 
-class Recorded(NamedTuple):
-    metadata: OutputMetadata
-    inputs: tuple[int, ...]
-    results: tuple[int, ...]
-    scalars: range  # among the graph's
+class RecordedGraph(AtenGraph[RecordedCall]):
+    """`specs` has each operand's dtype and layout, and `guarded` has the same with traced sizes.
 
-
-class Calls:
-    """`guarded` has its specs and scalars once more: what is asked of those becomes a guard."""
+    C++ reuses what is decided about this graph for other sizes, as long as each comparison that was
+    made of `guarded` comes out the same. So a decision that must be right reads `guarded`.
+    """
 
     def __init__(
         self,
-        calls: Sequence[Described],
+        calls: Sequence[CallFromCpp],
         specs: Sequence[TensorSpec],
         scalars: Sequence[float],
         held: Sequence[int] = (),
-        demand: Demand = Demand(),  # noqa: B008
     ) -> None:
-        counts = (len(metadata.entry.literals) for metadata, _, _ in calls)
-        ranges = itertools.starmap(
-            range, itertools.pairwise(itertools.accumulate(counts, initial=0))
-        )
-        self.calls = [Recorded(*call, own) for call, own in zip(calls, ranges, strict=True)]
-        self.specs, self.scalars, self.held, self.demand = specs, scalars, held, demand
-        self.makers = {x: n for n, call in enumerate(self.calls) for x in call.results}
+        recorded, first = list[RecordedCall](), 0
+        for number, (metadata, inputs, results) in enumerate(calls):
+            own = range(first, first + metadata.scalar_count)
+            recorded.append(
+                RecordedCall(metadata.operation, inputs, results, own, number, metadata)
+            )
+            first = own.stop
+        super().__init__(recorded)
+        self.specs, self.scalars, self.held = specs, scalars, held
+        self.inputs = {operand for operand in range(len(specs)) if operand not in self.makers}
+        self.held_operands = [operand for operand, how in enumerate(held) if how]
         self.traced = Traced((*specs, *scalars))
         self.guarded: Sequence[TensorSpec] = self.traced.values[: len(specs)]
-
-    def __getitem__(self, n: int) -> Recorded:
-        return self.calls[n]
-
-    @property
-    def inputs(self) -> set[int]:
-        return set(range(len(self.specs))).difference(self.makers)
-
-    @property
-    def held_operands(self) -> list[int]:
-        return [x for x, how in enumerate(self.held) if how]
-
-    def guarded_scalar(self, n: int) -> float:
-        return self.traced.values[len(self.specs) + n]  # type: ignore[no-any-return]
+        self.guarded_scalars: Sequence[float] = self.traced.values[len(specs) :]
 
     def pin_scalar(self, n: int) -> None:
+        """What is being decided holds only for this scalar's present value."""
         self.traced.pin(len(self.specs) + n)
 
-    def ancestors(self, operands: Iterable[int], done: Container[int] = ()) -> list[int]:
-        """The calls that are still to be made for these operands, in order."""
-        wanted, calls = {x for x in operands if x not in done}, list[int]()
-        for n in reversed(range(len(self.calls))):
-            if not wanted.isdisjoint(self[n].results):
-                calls.append(n)
-                wanted.update(x for x in self[n].inputs if x not in done)
-        return calls[::-1]
+    def bytes_of(self, operands: Iterable[int]) -> int:
+        return sum(self.guarded[operand].distinct_bytes for operand in operands)
 
-    def is_view(self, operand: int) -> bool:
-        return operand in self.makers and self[self.makers[operand]].metadata.is_view
-
-    def behind_views(self, operand: int, done: Container[int] = ()) -> int:
-        while operand not in done and self.is_view(operand):
-            operand = self[self.makers[operand]].inputs[0]
-        return operand
-
-    def overwritten(self, operand: int) -> int | None:
-        """The input whose memory the caller's tensor for this operand has, if any."""
-        first = self.first_in_its_memory(operand)
-        is_in_place = first not in self.makers and self.held[operand] == Held.BY_TENSOR
-        return first if is_in_place else None
-
-    def first_in_its_memory(self, operand: int) -> int:
-        while operand in self.makers:
-            metadata, inputs, results, _ = self[self.makers[operand]]
-            if (place := metadata.overwritten_by(results.index(operand))) is None:
+    def base_of(self, operand: int, known: Container[int] = ()) -> int:
+        """What it is a view of, going back no further than a `known` operand."""
+        while operand not in known and operand in self.makers:
+            if not self.makers[operand].metadata.is_view:
                 break
-            operand = inputs[place]
+            operand = self.makers[operand].inputs[0]
         return operand
+
+    def before_writes(self, operand: int) -> int:
+        """The first operand that had its memory, if in-place ops led to it. Or else itself."""
+        while call := self.makers.get(operand):
+            position = call.metadata.overwritten_input(call.results.index(operand))
+            if position is None:
+                break
+            operand = call.inputs[position]
+        return operand
+
+    def overwritten_input(self, operand: int) -> int | None:
+        """The graph's input in whose memory the user expects this result, if there is one."""
+        first = self.before_writes(operand)
+        is_in_place = first in self.inputs and self.held[operand] == Held.BY_TENSOR
+        return first if is_in_place else None

@@ -15,9 +15,9 @@ backward_pass = torch._C._current_graph_task_id  # a number for each, or -1
 hide_saved_tensor_hooks = _engine._saved_tensors_hooks_set_tracing  # and says if they were hidden
 
 
-def creation_of(tensor: Tensor) -> int:
-    """The `CreationMeta` of a view that autograd follows, which says who may write it. Or -1."""
-    return int(_engine._get_creation_meta(tensor).value) if tensor._is_view() else -1
+def creation_of(tensor: Tensor) -> int | None:
+    """The `CreationMeta` of a view that autograd follows, which says who may write it."""
+    return int(_engine._get_creation_meta(tensor).value) if tensor._is_view() else None
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., object]] | None:
@@ -42,7 +42,7 @@ def function_nodes(tensors: Iterable[Tensor], first: int) -> list[BackwardCFunct
     return [node for node in seen if isinstance(node, BackwardCFunction)]
 
 
-def route_backward(node: BackwardCFunction, caller: Callable[..., object]) -> None:
+def wrap_backward(node: BackwardCFunction, caller: Callable[..., object]) -> None:
     """Autograd looks up a node's `apply` on each call. This changes no class, and no other node."""
     own, apply = weakref.ref(node), type(node).apply
     vars(node).setdefault("apply", lambda *grads: caller(apply, (own(), *grads), {}))

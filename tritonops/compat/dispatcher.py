@@ -57,3 +57,8 @@ def note_dispatch_modes(has_any: bool) -> None:
     flags = vars(torch.utils._python_dispatch)
     flags.update({name: has_any for name in flags if name.startswith("_is_in_")})
     torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(has_any)
+
+
+def holds_sizes(kind: "torch._C.JitType") -> bool:
+    """Whether a schema's type is `SymInt`, or a list or an optional of those."""
+    return kind.kind() == "SymIntType" or any(map(holds_sizes, kind.containedTypes()))

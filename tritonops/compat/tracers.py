@@ -1,6 +1,6 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -19,7 +19,6 @@ dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-Boxed = Callable[[list[object]], object]  # takes its arguments in one list, which it may empty
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -40,21 +39,16 @@ def graph_break_reasons() -> list[str]:
     return list(counters["graph_break"])
 
 
-def aot_autograd(**options: object) -> Callable[..., Callable[..., Sequence[object]]]:
-    from torch._dynamo.backends import common
+def is_checkpoint(node: fx.Node) -> bool:
+    """Whether Dynamo made it of a call of `checkpoint`. Its first argument is the body's graph."""
+    from torch._higher_order_ops import wrap
 
-    return common.aot_autograd(**options)  # type: ignore[arg-type]
-
-
-def boxed_forward(module: fx.GraphModule) -> Boxed:
-    module.graph.set_codegen(fx.graph._BoxedCodeGen())
-    module.recompile()
-    return module.forward
+    return node.target in (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint)
 
 
-def mark_boxed(function: Boxed) -> Boxed:
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
+def checkpoint_context_of(body: fx.GraphModule) -> Callable[[], object] | None:
+    """The `context_fn` that such a call was given."""
+    return body.meta.get("_checkpoint_context_fn")
 
 
 def symbol_source(name: str) -> "Source":

@@ -3,14 +3,16 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from ..capture.safety.thread_state import fuse_under
+from ..compat.autograd import backward_pass
 from ..compat.dispatcher import OpOverload, TorchDispatchMode, pytree
 from ..compat.tracers import graph_break_reasons
 from ..report import Report, Tally
+from .graphs import FusedGraph
 
 _open: list["_Watch"] = []
 _thread = threading.local()
@@ -20,9 +22,9 @@ _thread = threading.local()
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graphs: dict[int, Tally] = {}
+        self.before: dict[FusedGraph, Tally] = {}  # each graph's counts when it first ran here
         self.eager_calls, self.eager_bytes = Counter[str](), Counter[str]()  # outside every graph
-        self.graph_breaks: list[str] = []
+        self.final: Tally | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -36,25 +38,29 @@ class _Watch(TorchDispatchMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         result = func(*args, **kwargs or {})
-        if not getattr(_thread, "is_inside", False) and not func.is_view:
+        is_outside = not getattr(_thread, "is_inside", False) and backward_pass() < 0
+        if is_outside and not func.is_view:
             tensors = [x for x in pytree.tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
-            self.eager_calls[op := func.overloadpacket.__name__] += 1
-            self.eager_bytes[op] += sum(x.numel() * x.itemsize for x in tensors)
+            name = func.overloadpacket.__name__
+            self.eager_calls[name] += 1
+            self.eager_bytes[name] += sum(x.numel() * x.itemsize for x in tensors)
         return result
 
     def tally(self) -> Tally:
-        tally = Tally(notes=[f"graph break: {reason}" for reason in self.graph_breaks])
-        for n, own in enumerate(self.graphs.values()):
-            tally.fused.update(
-                {(f"graph {n}, {at}", op): count for (at, op), count in own.fused.items()}
-            )
-            tally.left.update(
-                {(f"graph {n}", op, why): count for (_, op, why), count in own.left.items()}
-            )
-            tally.bytes_saved += own.bytes_saved
+        if self.final:
+            return self.final
+        tally = Tally(notes=[] if self.before else ["no graph of the tritonops backend ran"])
+        for n, (graph, before) in enumerate(self.before.items()):
+            now, place = graph.tally.up_to_date(), f"graph {n}"
+            for (_, op), count in (now.fused - before.fused).items():
+                tally.fused[place, op] = count
+            for key, count in (now.left - before.left).items():
+                _, op, reason = key
+                tally.left[place, op, reason] = count
+                tally.bytes_left[place, op, reason] = now.bytes_left[key] - before.bytes_left[key]
+            tally.bytes_saved += now.bytes_saved - before.bytes_saved
         for op, moved in self.eager_bytes.most_common():
             tally.left["outside any graph", op, f"{moved:,} bytes"] = self.eager_calls[op]
-        tally.notes += [] if self.graphs else ["no graph of the tritonops backend ran"]
         return tally
 
 
@@ -67,19 +73,19 @@ def backend_report() -> Iterator[Report]:
             yield Report(watch.tally)
     finally:
         _open.remove(watch)
+        watch.final = watch.tally()
         reasons = (text.strip().partition("\n")[0] for text in graph_break_reasons())
-        watch.graph_breaks = list(dict.fromkeys(reasons))
+        watch.final.notes[:0] = [f"graph break: {reason}" for reason in dict.fromkeys(reasons)]
 
 
-def run_reported(
-    tally: Tally, forward: Callable[[list[object]], object], args: list[object]
-) -> object:
+def run_reported(graph: FusedGraph, *args: object) -> object:
     if not _open:
-        return forward(args)
+        return graph.run(graph.module, *args)
     for watch in _open:
-        watch.graphs[id(tally)] = tally
+        if graph not in watch.before:
+            watch.before[graph] = graph.tally.up_to_date()
     _thread.is_inside = True
     try:
-        return forward(args)
+        return graph.run(graph.module, *args)
     finally:
         _thread.is_inside = False

@@ -1,4 +1,4 @@
-"""`Engine`: inference on an exported program, with its pointwise regions fused."""
+"""`Engine`: inference on an exported program, fused as a model would be."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -14,24 +14,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.tracers import unshare_state
-from ..compiler.passes.decompositions import decompositions
 from ..report import Report, Tally
-from ..runtime.torch_state import is_composite
+from ..runtime.plan import Values
+from .graphs import FusedGraph
 from .signature import Checker, output_names, require_known
 
-# Export keeps composite ops whole, which hides what is in them. These are better left so.
-_WHOLE = (
-    "linear",
-    "matmul",
-    "einsum",
-    "conv",
-    "attention",
-    "lstm",
-    "gru",
-    "rnn",
-    "batch_norm",
-    "upsample",
-)
+aten = torch.ops.aten
 
 
 class _Slot(NamedTuple):
@@ -43,9 +31,8 @@ class _Slot(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    module: fx.GraphModule
+    fused: FusedGraph
     slots: list[_Slot]
-    tally: Tally
 
 
 class Engine:
@@ -88,6 +75,7 @@ class Engine:
         outputs = program.graph_signature.output_specs
         self._updated = [spec.target for spec in outputs if spec.kind != OutputKind.USER_OUTPUT]
         self._updating = threading.Lock() if self._updated else contextlib.nullcontext()
+        self._tally = Tally()
         self._building = threading.Lock()
         self._graph = functools.lru_cache(maxsize=64)(self._build)
         require_known("parameter", self._params, self._own)
@@ -120,14 +108,14 @@ class Engine:
                 f"input {slot.name!r}", inputs.get(slot.name, slot.example), slot.example
             )
         with torch.no_grad(), self._updating:
-            results = graph.module.forward(*values)
+            results = cast(Values, graph.fused.run(graph.fused.module, *values))
             for name, result in zip(self._updated, results, strict=False):
                 values[[slot.name for slot in graph.slots].index(name)].copy_(result)
         return dict(zip(names, results[len(self._updated) :], strict=True))
 
     def __str__(self) -> str:
         head = f"Engine({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"
-        return f"{head}\n{Report(lambda: self._graph(tuple(self.output_names)).tally)}"
+        return f"{head}\n{Report(self._tally.up_to_date)}"
 
     def _by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
         if len(inputs) > len(self.input_names):
@@ -153,8 +141,6 @@ class Engine:
         return self._own[name]
 
     def _build(self, fetch: tuple[str, ...]) -> _Graph:
-        from .regions import fuse_regions, prune  # imports a good part of torch.fx
-
         require_known("output", fetch, self.output_names)
         with self._building:
             source = self._program.graph_module
@@ -163,14 +149,25 @@ class Engine:
             every: Any = graph.output_node().args[0]
             chosen = [every[count + self.output_names.index(name)] for name in fetch]
             graph.output_node().args = ((*every[:count], *chosen),)
-            prune(graph)
+            _prune(graph)
             slots = []
             for slot, node in zip(self._slots, graph.find_nodes(op="placeholder"), strict=True):
                 if node.users or slot.name in self._updated:
                     slots.append(slot)
                 else:
                     graph.erase_node(node)
-            return _Graph(module, slots, fuse_regions(module))
+            module.recompile()
+            return _Graph(FusedGraph(module, self._tally), slots)
+
+
+def _prune(graph: fx.Graph) -> None:
+    """Drop what is not fetched, and two ops that export adds, which would each end a region."""
+    for node in list(graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:  # before each cast
+            graph.erase_node(node)
+        elif node.target is aten._unsafe_view.default:  # in a `reshape` that copies
+            node.target = aten.view.default
+    graph.eliminate_dead_code()
 
 
 def _identity(value: Any) -> Any:
@@ -189,13 +186,7 @@ def _prepared(program: Any, device: torch.device | str | None) -> ExportedProgra
     if not isinstance(program, ExportedProgram):
         got = type(program).__name__
         raise TypeError(f"Engine: program must be an ExportedProgram or a .pt2 path, got {got}")
-    table = torch.export.default_decompositions()
-    opened = {
-        op: table[op]
-        for op in table
-        if is_composite(op) and not any(map(op.name().__contains__, _WHOLE))
-    }
-    program = program.run_decompositions(opened | decompositions())
+    program = program.run_decompositions({})  # which only makes the graph functional
     if device is None:
         return program  # type: ignore[no-any-return]
     unshare_state(program)

@@ -9,44 +9,44 @@ from ..compiler.ir.printer import graph_text, kernel_text
 from ..compiler.ir.tensors import TensorSpec, View
 from ..compiler.schedule.builder import KernelCall, PlanBuilder
 from ..compiler.schedule.planner import Planner
-from ..fusion.policies.base import Captured
+from ..fusion.function import CapturedCall, FinishedCall
 from ..fusion.saving import read_by_backward
 from ..refusals import Unsupported
 from ..report import Report, Tally
 from ..runtime.compiler import compile_variant
 from ..runtime.device import target_of
-from ..runtime.plan import Fixed, ScalarOf, Values
+from ..runtime.plan import Fixed, ScalarOf
 from ..simulator import DeviceFault
 from ..simulator.gpus import gpu_of
 from ..simulator.limits import Blank, limits_on_blanks
 from ..strides import span
 
 
-def explain(name: str, captured: Captured | None, values: Values) -> Report:
+def explain(name: str, call: CapturedCall | FinishedCall) -> Report:
     tally, report = Tally(), Report(lambda: tally)
-    if captured is None:
+    if isinstance(call, FinishedCall):
         tally.left["forward", name, "see 'What does not fuse' in docs/fusion.md"] = 1
         return report
-    tape, plans, direction = captured.op.tape, captured.op.plans, "forward"
+    region, plans, direction = call.captured.op.region, call.captured.op.plans, "forward"
     try:
-        forward = plans.scheduled(builder := PlanBuilder(name, values, is_direct=False))
+        forward = plans.schedule_forward(builder := PlanBuilder(name, call.values, is_direct=False))
         _describe(tally, direction, forward.planner, forward.calls)
-        if any(tape.differentiable):
-            direction, count = "backward", len(tape.kinds)
-            inputs = forward.planner.sized.arguments[: tape.count]
+        if any(region.differentiable):
+            direction, count = "backward", len(region.kinds)
+            inputs = forward.planner.sized.arguments[: region.value_count]
             sizes = (
                 math.prod(x.shape) * x.dtype.itemsize
                 for x in (*builder.specs[:count], *forward.results)
                 if x
             )
             read = read_by_backward(
-                plans.whole_backward(builder.specs).graph, count, dict(enumerate(sizes))
+                plans.trace_backward(builder.specs).graph, count, dict(enumerate(sizes))
             )
-            grads = [x if tape.differentiable[n] else None for n, x in enumerate(forward.results)]
+            grads = [x if region.differentiable[n] else None for n, x in enumerate(forward.results)]
             saved = [x if n in read else None for n, x in enumerate(forward.results, count)]
-            wanted = [n for n, kind in enumerate(tape.kinds) if kind.requires_grad]
+            wanted = [n for n, kind in enumerate(region.kinds) if kind.requires_grad]
             given = [*inputs, *grads, *saved, *forward.planner.kept]
-            backward = plans.scheduled_backward(builder, given, wanted)
+            backward = plans.schedule_backward(builder, given, wanted)
             _describe(tally, direction, backward.planner, backward.calls)
     except Unsupported as refusal:
         tally.left[direction, name, str(refusal)] = 1

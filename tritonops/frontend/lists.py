@@ -5,34 +5,40 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..dispatch.foreach import members_of
-from ..fusion.regions.op import TapeOp
+from ..fusion.function import FinishedCall, FusedFunction
+from ..fusion.regions.op import RegionOp
 from ..runtime.plan import Values
-from .fuse import FusedOp, Made
 
 
 def foreach_alike(
-    function: FusedOp, calls: Sequence[tuple[Values, Sequence[list[Tensor]]]]
+    function: FusedFunction, calls: Sequence[tuple[Values, Sequence[list[Tensor]]]]
 ) -> None:
-    """Each call is its arguments and its `out=` lists. Calls that record one tape share a launch.
+    """Each call is its arguments and its `out=` lists. Calls that record one region share a launch.
 
     The last arguments are lists of tensors. The function must do with each member what it does with
     the first, as far as their dtypes are the same.
     """
-    shared: dict[tuple[TapeOp, Values], list[Values]] = {}
+    shared: dict[tuple[RegionOp, Values], list[Values]] = {}
     for args, outs in calls:
         lists = [x for x in args if type(x) is list and x and isinstance(x[0], Tensor)]
         fixed = args[: len(args) - len(lists)]
-        call = function._capture((*fixed, *[column[0] for column in lists]))
+        call = function.capture((*fixed, *[column[0] for column in lists]))
         is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
-        if isinstance(call, Made) or call.keeps or call.op.tape.is_random or is_mixed:
-            members = members_of(function._name, (*lists, *outs))
-            function._finish(call, members[0][len(lists) :])
+        if (
+            isinstance(call, FinishedCall)
+            or call.has_escaped
+            or call.captured.op.region.is_random
+            or is_mixed
+        ):
+            members = members_of(function.name, (*lists, *outs))
+            function.finish(call, members[0][len(lists) :])
             for member in members[1:]:
                 function(*fixed, *member[: len(lists)], out=member[len(lists) :])
             continue
         first = sum(isinstance(x, Tensor) for x in fixed)
         columns = *call.values[:first], *lists, *call.values[first + len(lists) :], *outs
-        shared.setdefault((call.op, call.op.options(call.values)), []).append(columns)
+        op = call.captured.op
+        shared.setdefault((op, op.options(call.values)), []).append(columns)
     for (op, options), each in shared.items():
         op.foreach(each[0] if len(each) == 1 else _joined(each), options)
 

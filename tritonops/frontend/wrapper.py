@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..capture.safety.checkpoints import around_recomputations
 from ..compat.tensors import REPLICATE, replica_of, with_own_children
-from ..fusion.policies.model import model_policy
-from ..fusion.sites import Caller, new_site, why_plain
+from ..fusion.native import Caller
+from ..fusion.policies.model import model_site
 from ..report import Tally
 
 _UNDONE = "undone"  # the `reason` of a `Forward` that has been removed. Pickles may hold it
@@ -66,7 +66,7 @@ class Forward:
     def _install_protocols(self) -> None:
         vars(self.module).update(zip(_UNSTORED, (self.module_state, self.for_script), strict=True))
         for name in (name for name in STEPS if hasattr(type(self.module), name)):
-            vars(self.module).setdefault(name, _Step(self, name))
+            vars(self.module).setdefault(name, _TrainerStep(self, name))
 
     def remove(self) -> None:
         if self._call is not None:
@@ -180,17 +180,15 @@ class Forward:
     def _start(self) -> Caller | None:
         if self.reason == _UNDONE:
             return None
-        if (policy := model_policy()) is None:
-            self.tally.left["", "forward", why_plain()] += 1
+        site = model_site(self.tally, self.name, self.reason is not None, self.vocabularies)
+        if site is None:
             return None
-        place = new_site(policy, self.reason is not None, self.vocabularies)
-        self.tally.counters.append((self.name, place.counts))
         self.tally.kinds[self.name] = type(self.module).__name__
-        self._call = place.module_caller()
+        self._call = site.module_caller()
         return self._call
 
 
-class _Step:
+class _TrainerStep:
     """Another way into a module, which a trainer takes in place of `forward`."""
 
     def __init__(self, forward: Forward, name: str) -> None:
@@ -208,7 +206,7 @@ class _Step:
 
 
 def _unstored(attributes: dict[str, Any]) -> list[str]:
-    return [*_UNSTORED, *(name for name in STEPS if isinstance(attributes.get(name), _Step))]
+    return [*_UNSTORED, *(name for name in STEPS if isinstance(attributes.get(name), _TrainerStep))]
 
 
 class _ShallowState(dict[str, Any]):

@@ -1,48 +1,53 @@
 """ATen's softmaxes and layer norm on fused kernels, for the switch."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..capture.metadata import Call, OutputMetadata, ReturnKind, graph_of, metadata_of
+from ..capture.call import ConcreteCall
+from ..capture.metadata import OutputMetadata, ReturnKind, lowered_alone, metadata_of
+from ..capture.operation import CallState
 from ..compat.dispatcher import OpOverload, schema_of
 from ..compiler.ir.tensors import TensorSpec
-from ..compiler.passes.tape import Entry, Kind, State, Tape
 from ..dispatch.aten import Cover, covered
 from ..dispatch.cache import Bounded
 from ..dispatch.override import Binder, Bound
-from ..fusion.regions.op import TapeOp
+from ..fusion.regions.op import RegionOp
 from ..refusals import require
 from ..runtime.torch_state import eager_state, is_paused
 
 
+class _KnownCall(NamedTuple):
+    op: RegionOp
+    scalars: tuple[float, ...]
+    metadata: OutputMetadata
+
+    def returned(self, results: Tensor | Sequence[Tensor]) -> object:
+        """With None for each gradient that was not asked for."""
+        each = iter([results] if isinstance(results, Tensor) else results)
+        every = [next(each) if x.kind is ReturnKind.TENSOR else None for x in self.metadata.returns]
+        return tuple(every) if len(every) > 1 else every[0]
+
+
 @functools.cache
 def _binder_of(overload: OpOverload) -> Binder | None:
-    outcomes = Bounded[OutputMetadata]()
+    calls = Bounded[_KnownCall]()
 
-    def bind(*args: Any) -> Bound:
+    def bind(*args: object) -> Bound:
         require(not is_paused(), "paused")
         require(eager_state() is not None, "tracing or transform")
-        state = State(False, None, torch.get_default_dtype())
-        call = Call.of(overload, list(map(_described, args)), state)
-        if (metadata := outcomes.get(call)) is None:
-            metadata, _ = metadata_of(call)
-            graph_of(metadata, call)
-            outcomes.keep(call, metadata)
-        op = _op_of(metadata.entry, metadata.kinds, len(metadata.results))
-        values = (*(x for x in args if isinstance(x, Tensor)), *call.scalars)
-
-        def finish(results: Any) -> Any:
-            each = iter([results] if isinstance(results, Tensor) else results)
-            every = tuple(
-                next(each) if x.kind is ReturnKind.TENSOR else None for x in metadata.returns
-            )
-            return every if len(every) > 1 else every[0]
-
-        # With a `finish`, the fast path leaves it here, where sizes become the tape's scalars.
-        return Bound(op, values, op.options(values), finish)
+        state = CallState(False, None, torch.get_default_dtype())
+        given = list(map(_described, args))
+        key = state, *(tuple(x) if isinstance(x, list) else x for x in given)
+        known = calls.get(key) or calls.keep(
+            key, _analysed(ConcreteCall.of(overload, given, state))
+        )
+        values = (*(x for x in args if isinstance(x, Tensor)), *known.scalars)
+        # A `finish` keeps the call off the fast path, which could not turn sizes into scalars.
+        return Bound(known.op, values, known.op.options(values), known.returned)
 
     return None if schema_of(overload).overload_name else bind
 
@@ -54,10 +59,15 @@ def _described(argument: object) -> object:
     return (argument,) if type(argument) is int else argument
 
 
+def _analysed(call: ConcreteCall) -> _KnownCall:
+    metadata, _ = metadata_of(call)
+    lowered_alone(metadata, call)  # which raises if no kernel holds it
+    return _KnownCall(_op_of(metadata), call.scalars, metadata)
+
+
 @functools.lru_cache(maxsize=256)
-def _op_of(entry: Entry, kinds: tuple[Kind, ...], count: int) -> TapeOp:
-    results = tuple(range(len(kinds), len(kinds) + count))
-    return TapeOp(Tape((entry,), kinds, results, (False,) * count), entry.name)
+def _op_of(metadata: OutputMetadata) -> RegionOp:
+    return RegionOp(metadata.as_region([None] * metadata.scalar_count), metadata.operation.name)
 
 
 for _op, _names in {

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from ..frontend.fuse import fuse
-from .linear import Ignoring, check_layer, layer_of, linear_loss, linear_losses
+from ..fusion.chunks.cross_entropy import (
+    fused_count,
+    mean_count,
+    picked,
+    shifted,
+    token_losses,
+    widened,
+)
+from ..fusion.chunks.executor import IgnoredRows, run_by_chunks
+from .linear import check_layer, linear_loss, projection_of
 
 
 def cross_entropy(
@@ -61,10 +70,10 @@ def linear_cross_entropy(
     args = target, (weight,), ignored, label_smoothing, softcap
     divisor = fused_count(target, weight, ignored) if reduction == "mean" else None
     divisor = input.new_ones((), dtype=torch.float32) if reduction == "sum" else divisor
-    ignoring = None if target.is_floating_point() else Ignoring(target, ignored)
-    layers = [layer_of(input, linear_weight, linear_bias)]
-    options = divisor, ignoring, input.shape[:-1], chunk_bytes
-    return linear_losses(_linear_cross_entropy, layers, args, *options)  # type: ignore[no-any-return]
+    ignored_rows = None if target.is_floating_point() else IgnoredRows(target, ignored)
+    projections = [projection_of(input, linear_weight, linear_bias)]
+    options = divisor, ignored_rows, input.shape[:-1], chunk_bytes
+    return run_by_chunks(_linear_cross_entropy, projections, args, *options)  # type: ignore[no-any-return]
 
 
 def linear_logprobs(
@@ -94,61 +103,6 @@ def linear_logprobs(
     )
 
 
-def widened(logits: Tensor, softcap: float | None = None) -> Tensor:
-    x = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return x if softcap is None else softcap * torch.tanh(x * (1 / softcap))
-
-
-def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two terms whose difference is `log_softmax(x)`. Apart, they leave backward nothing to sum."""
-    x = x - x.detach().amax(-1, keepdim=True)
-    return x, x.exp().sum(-1).log()
-
-
-def _picked(x: Tensor, norm: Tensor, target: Tensor) -> Tensor:
-    return x.gather(-1, target.long().unsqueeze(-1)).squeeze(-1) - norm
-
-
-def token_losses(
-    x: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smoothing: float
-) -> Tensor:
-    """Classes are the last dimension."""
-    (x, norm), classes = _shifted(x), x.shape[-1]
-
-    def weighted(shares: Tensor | float) -> Tensor:
-        terms: Tensor = (norm.unsqueeze(-1) - x) * shares
-        return (terms if weight is None else terms * weight).sum(-1)
-
-    if target.is_floating_point():
-        return weighted(target * (1 - smoothing) + smoothing / classes if smoothing else target)
-    is_counted = target.long() != ignored  # as uint8, -100 would be class 156
-    target = torch.where(is_counted, target.long(), 0)
-    losses = -_picked(x, norm, target)
-    losses = losses if weight is None else losses * _class_weights(weight, target)
-    if smoothing:
-        losses = (1 - smoothing) * losses + weighted(smoothing / classes)
-    return torch.where(is_counted, losses, 0)
-
-
-def _class_weights(weight: Tensor, target: Tensor) -> Tensor:
-    return (
-        weight.detach()
-        .gather(0, target.long().clamp(0, weight.shape[0] - 1).reshape(-1))
-        .view(target.shape)
-    )
-
-
-def _count(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
-    """What a mean divides by."""
-    if target.is_floating_point():
-        return target.new_full((), math.prod(target.shape[:-1]), dtype=torch.float32)
-    shares = 1.0 if weight is None else widened(_class_weights(weight, target))
-    return torch.where(target.long() != ignored, shares, 0.0).sum()
-
-
-fused_count = fuse(_count)
-
-
 @fuse
 def _cross_entropy(
     x: Tensor,
@@ -163,7 +117,9 @@ def _cross_entropy(
     target = target.movedim(dim, -1) if target.is_floating_point() else target
     losses = token_losses(widened(x).movedim(dim, -1), target, weight, ignored, smoothing)
     losses = losses if reduction == "none" else losses.sum()
-    return (losses / _count(target, weight, ignored) if reduction == "mean" else losses).to(dtype)
+    return (losses / mean_count(target, weight, ignored) if reduction == "mean" else losses).to(
+        dtype
+    )
 
 
 @fuse
@@ -182,11 +138,11 @@ def _linear_cross_entropy(
 def _linear_logprobs(
     logits: Tensor, target: Tensor, temperature: float, softcap: float | None, entropy: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    x, norm = _shifted(widened(logits, softcap) * (1 / temperature))
+    x, norm = shifted(widened(logits, softcap) * (1 / temperature))
     if not entropy:
-        return _picked(x, norm, target)
+        return picked(x, norm, target)
     mean = (x.exp() * torch.where(x == -math.inf, 0, x)).sum(-1) / norm.exp()
-    return _picked(x, norm, target), norm - mean
+    return picked(x, norm, target), norm - mean
 
 
 def _check(

@@ -1,1 +1,1 @@
-"""`fuse_model`: a model's memory-bound calls are deferred as it runs, and then made together."""
+"""From a graph of ATen calls to regions: what to defer, where to cut, what to save and to chunk."""

@@ -1,162 +1,167 @@
-"""Where a model's graph is better made in several regions."""
+"""Group a graph's fusable calls into regions.
+
+Two fusable calls may share a kernel unless a path between them leaves it. The recorder runs a graph
+as soon as an unfusable call reads it, so no path leaves a graph and comes back, and any graph could
+be one region. Walk its calls in order, and end a region wherever one larger region would move more
+bytes, save more, or compile a kernel that no other layer shares. Each such rule is a function.
+
+torch.fx's CapabilityBasedPartitioner takes cubic time, and joins unrelated nodes of all layers,
+whose operands must then all be alive at once.
+"""
 
 from collections.abc import Iterator, Sequence
 
-from ..capture.recorded import Calls
-from .program import ProgramBuilder
+from ..capture.recorded import RecordedCall, RecordedGraph
+from .builder import ProgramBuilder
 
 # Of one region. An iteration such as Sinkhorn's then repeats a few kernels, and compiles no more.
 MOST_REDUCTIONS = 4
 
 
-def make_in_regions(builder: ProgramBuilder, operands: Sequence[int]) -> None:
-    for earlier in _cuts(builder, operands):
-        builder.make(earlier)
-    builder.make(operands)
+def partition(builder: ProgramBuilder, operands: Sequence[int]) -> None:
+    """Add the regions that compute these operands."""
+    if any(call.metadata.writes for call in builder.pending(operands)):
+        builder.add_region(_around_writes(builder))
+    for call in builder.pending(operands):
+        if not builder.done.issuperset(call.results):
+            for region_results in _cuts_at(builder, call):
+                builder.add_region(region_results)
+    builder.add_region(operands)
 
 
-def _cuts(builder: ProgramBuilder, operands: Sequence[int]) -> Iterator[Sequence[int]]:
-    """The operands to make first, in turn. Each is to be made before the next is asked for."""
-    graph = builder.graph
-    if any(graph[n].metadata.writes for n in builder.pending(operands)):
-        yield _around_writes(builder)
-    for n in builder.pending(operands):
-        metadata, inputs, results, _ = graph[n]
-        if builder.done.issuperset(results):
-            continue
-        if metadata.is_matmul and _end_of_an_mlp(builder, n) is None:
-            yield _with_siblings(builder, n)
-        if metadata.is_lookup or (metadata.is_view and _cuts_up_reduced_rows(builder, n)):
-            yield [inputs[0]]
-        for x in inputs if metadata.is_pointwise and not metadata.is_view else ():
-            if x not in builder.done and (small := _about_to_be_broadcast(builder, x, n)):
+def _cuts_at(builder: ProgramBuilder, call: RecordedCall) -> Iterator[Sequence[int]]:
+    """The operands that end a region here. Each region is added before the next rule is tried."""
+    metadata = call.metadata
+    if metadata.is_matmul and _second_matmul_of_mlp(builder, call) is None:
+        yield _results_with_siblings(builder, call)
+    if metadata.is_lookup or (metadata.is_view and _splits_reduced_rows(builder, call)):
+        yield call.inputs[:1]
+    if metadata.is_pointwise and not metadata.is_view:
+        for x in call.inputs:
+            if x not in builder.done and (small := _before_broadcast(builder, x, call)):
                 yield small
-        if metadata.reduces and _count_reductions(builder, inputs) >= MOST_REDUCTIONS:
-            yield list(inputs)
-        if _ends_a_step(graph, n):
-            yield list(results)
+    if metadata.reduces and _count_reductions(builder, call.inputs) >= MOST_REDUCTIONS:
+        yield call.inputs
+    if _ends_step_of_recurrence(builder.graph, call):
+        yield call.results
 
 
-def _follows_a_matmul(builder: ProgramBuilder, operands: Sequence[int]) -> bool:
-    all_metadata = (builder.graph[n].metadata for n in builder.pending(operands))
-    return any(metadata.is_matmul or metadata.is_head for metadata in all_metadata)
+def _follows_matmul(builder: ProgramBuilder, operands: Sequence[int]) -> bool:
+    return any(x.metadata.is_matmul or x.metadata.is_head for x in builder.pending(operands))
+
+
+def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
+    return sum(call.metadata.reduces for call in builder.pending(operands))
 
 
 def _around_writes(builder: ProgramBuilder) -> list[int]:
-    """No read may be put after a write. Both were recorded before any matmul joined them."""
+    """In-place writes share the first region with all that reads the old values.
+
+    No cut can then put a read after a write. The recorder adds no write to a graph with a matmul,
+    so all those calls come before the matmuls.
+    """
     graph, operands = builder.graph, list[int]()
-    for n in builder.pending(builder.wanted + builder.lingering):
-        metadata, inputs, results, _ = graph[n]
-        if metadata.is_head or _follows_a_matmul(builder, inputs):
+    for call in builder.pending(builder.wanted + builder.postponed):
+        if call.metadata.is_head or _follows_matmul(builder, call.inputs):
             continue
-        if not metadata.is_matmul:
-            operands += results
+        if not call.metadata.is_matmul:
+            operands += call.results
             continue
-        last = _end_of_an_mlp(builder, n) or n
-        if not (_reads_a_write(graph, n) or _reads_a_write(graph, last)):
-            operands += graph[last].results
+        last = _second_matmul_of_mlp(builder, call) or call
+        if not _reads_overwritten_input(graph, call) and not _reads_overwritten_input(graph, last):
+            operands += last.results
     return operands
 
 
-def _reads_a_write(graph: Calls, call: int) -> bool:
-    read = [x for x in map(graph.behind_views, graph[call].inputs) if x in graph.makers]
-    return any(graph.first_in_its_memory(x) not in graph.makers for x in read)
+def _reads_overwritten_input(graph: RecordedGraph, call: RecordedCall) -> bool:
+    bases = map(graph.base_of, call.inputs)
+    return any(x in graph.makers and graph.before_writes(x) in graph.inputs for x in bases)
 
 
-def _end_of_an_mlp(builder: ProgramBuilder, matmul: int) -> int | None:
-    """The next matmul. In one region, the activation's kernel sums the first's bias's gradient."""
+def _second_matmul_of_mlp(builder: ProgramBuilder, first: RecordedCall) -> RecordedCall | None:
+    """In one region with both, the activation's backward kernel also sums the bias's gradient."""
     graph = builder.graph
-    _, inputs, results, _ = graph[matmul]
-    has_bias = any(graph.specs[x].requires_grad and len(graph.specs[x].shape) == 1 for x in inputs)
-    if not has_bias or _follows_a_matmul(builder, inputs):
+    specs = (graph.specs[x] for x in first.inputs)
+    has_bias = any(spec.requires_grad and len(spec.shape) == 1 for spec in specs)
+    if not has_bias or _follows_matmul(builder, first.inputs):
         return None
-    hidden, matmuls, saves = {*results}, list[int](), False
-    for n in builder.pending(builder.wanted):
-        metadata, reads, gives, _ = graph[n]
-        if hidden.isdisjoint(reads):
+    hidden, matmuls, saves = set(first.results), list[RecordedCall](), False
+    for call in builder.pending(builder.wanted):
+        if hidden.isdisjoint(call.inputs):
             continue
-        if metadata.is_matmul:
-            matmuls.append(n)
-        elif hidden.issuperset(reads) and (metadata.is_pointwise or metadata.is_view):
-            hidden.update(gives)
-            saves |= any(metadata.saves_input)
+        if call.metadata.is_matmul:
+            matmuls.append(call)
+        elif hidden.issuperset(call.inputs) and (
+            call.metadata.is_pointwise or call.metadata.is_view
+        ):
+            hidden.update(call.results)
+            saves |= any(call.metadata.saves_input)
         else:
             return None
     is_private = not any(graph.held[x] for x in hidden)
     return matmuls[0] if len(matmuls) == 1 and saves and is_private else None
 
 
-def _with_siblings(builder: ProgramBuilder, matmul: int) -> list[int]:
-    """A region ends in the matmuls that read it, so that their input need not be saved.
+def _results_with_siblings(builder: ProgramBuilder, matmul: RecordedCall) -> list[int]:
+    """A region ends in all the matmuls that read it, so that their input need not be saved.
 
     It also splits their results, as into queries, keys and values, to join those gradients itself.
     """
-    graph = builder.graph
-    before, results = set(builder.pending(graph[matmul].inputs)), [*graph[matmul].results]
-    for n in builder.pending(builder.wanted):
-        if n != matmul and graph[n].metadata.is_matmul:
-            own = set(builder.pending(graph[n].inputs))
-            others = (graph[m].metadata for m in own - before)
-            if own & before and all(x.is_pointwise or x.is_view or x.is_random for x in others):
-                results += graph[n].results
-    parts = (
-        call.results for call in graph.calls if call.metadata.is_view and len(call.results) > 1
-    )
-    held = [x for own in parts for x in own if graph.held[x] and x not in builder.done]
-    return results + [x for x in held if graph.behind_views(x) in results]
+    graph, results = builder.graph, list(matmul.results)
+    before = set(builder.pending(matmul.inputs))
+    for other in builder.pending(builder.wanted):
+        if other is not matmul and other.metadata.is_matmul:
+            own = set(builder.pending(other.inputs))
+            extra = (call.metadata for call in own - before)
+            if own & before and all(x.is_pointwise or x.is_view or x.is_random for x in extra):
+                results += other.results
+    splits = (call for call in graph.calls if call.metadata.is_view and len(call.results) > 1)
+    parts = [x for call in splits for x in call.results if graph.held[x] and x not in builder.done]
+    return results + [x for x in parts if graph.base_of(x) in results]
 
 
-def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
-    return sum(builder.graph[n].metadata.reduces for n in builder.pending(operands))
-
-
-def _cuts_up_reduced_rows(builder: ProgramBuilder, view: int) -> bool:
-    """A kernel takes a row whole or in halves. Other parts would cost it float32 buffers."""
-    graph = builder.graph
-    _, (source, *_), (result, *_), _ = graph[view]
+def _splits_reduced_rows(builder: ProgramBuilder, view: RecordedCall) -> bool:
+    """A kernel takes a reduced row whole or in halves. Other parts would need float32 buffers."""
+    graph, source = builder.graph, view.inputs[0]
     if not _count_reductions(builder, [source]):
         return False
-    rows, part = graph.guarded[source], graph.guarded[result]
+    rows, part = graph.guarded[source], graph.guarded[view.results[0]]
     if part.numel >= rows.numel:
         return False
-    is_whole = rows.numel == graph.guarded[graph.behind_views(source, builder.done)].numel
+    is_whole = rows.numel == graph.guarded[graph.base_of(source, builder.done)].numel
     is_half = part.strides == rows.strides and 2 * part.shape[-1] == rows.shape[-1]
     return not (is_whole and is_half and 2 * part.numel == rows.numel)
 
 
-def _about_to_be_broadcast(builder: ProgramBuilder, operand: int, reader: int) -> list[int]:
-    """It is stored, with all that is beside it, or it would be computed many times over."""
-    graph, done = builder.graph, builder.done
-    related = {operand}
-    for n in [*reversed(range(reader)), *range(reader)]:
-        if graph[n].metadata.is_matmul or graph[n].metadata.is_head:
-            continue
-        own = {*graph[n].inputs, *graph[n].results} - done
-        related |= own if not own.isdisjoint(related) else set()
-    touched = related.union(graph[graph.makers[x]].inputs[0] for x in related)
-    size, result = (
-        max(graph.guarded[x].numel for x in touched),
-        graph.guarded[graph[reader].results[0]],
-    )
+def _before_broadcast(builder: ProgramBuilder, operand: int, reader: RecordedCall) -> list[int]:
+    """A small operand is stored before it is broadcast, or it would be computed many times over.
+
+    So are the operands that are connected to it, such as the sine beside a rotary cosine.
+    """
+    graph, connected = builder.graph, {operand}
+    earlier = graph.calls[: reader.number]
+    for call in [*reversed(earlier), *earlier]:
+        own = set(call.operands) - builder.done
+        if not (call.metadata.is_matmul or call.metadata.is_head or own.isdisjoint(connected)):
+            connected |= own
+    touched = connected.union(graph.makers[x].inputs[0] for x in connected)
+    size = max(graph.guarded[x].numel for x in touched)
+    result = graph.guarded[reader.results[0]]
     if not result.shape or not result.shape[-1] < size <= result.numel // 2:
         return []
     needed = builder.pending(builder.wanted)
-    return [
-        x
-        for x in sorted(related)
-        if graph.makers[x] in needed and not _follows_a_matmul(builder, [x])
-    ]
+    candidates = (x for x in sorted(connected) if graph.makers[x] in needed)
+    return [x for x in candidates if not _follows_matmul(builder, [x])]
 
 
-def _ends_a_step(graph: Calls, call: int) -> bool:
-    """Of a recurrence whose every state is held. Its steps then share a kernel, however many."""
-    metadata, _, results, _ = graph[call]
-    if metadata.is_view or not graph.held[results[0]]:
+def _ends_step_of_recurrence(graph: RecordedGraph, call: RecordedCall) -> bool:
+    """Where every state is held, each step is a region, so that all steps share a kernel."""
+    if call.metadata.is_view or not graph.held[call.results[0]]:
         return False
-    alike = [
-        n
-        for n, each in enumerate(graph.calls)
-        if each.metadata is metadata and graph.held[each.results[0]]
-    ]
     products = {x for each in graph.calls if each.metadata.is_matmul for x in each.results}
-    return any(n > call and call in graph.ancestors(graph[n].inputs, products) for n in alike)
+    return any(
+        later.metadata is call.metadata
+        and graph.held[later.results[0]]
+        and call in graph.ancestors(later.inputs, products)
+        for later in graph.calls[call.number + 1 :]
+    )

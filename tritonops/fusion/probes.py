@@ -1,8 +1,8 @@
 """Checks, on a few CPU elements, that this PyTorch behaves as the recorder assumes.
 
-The recorder swaps a live tensor's vtable, sets traps on storages and rewires autograd's edges. A
-later PyTorch could compile all that and give stale values. Nothing here traces or compiles, and no
-backward pass runs, since after one the process could not fork.
+The recorder swaps a live tensor's vtable, sets write hooks on storages and rewires autograd's
+edges. A later PyTorch could compile all that and give stale values. Nothing here traces or
+compiles, and no backward pass runs, since after one the process could not fork.
 """
 
 import functools
@@ -13,17 +13,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..capture.call_info import Action, CallInfo, TracedCall, call_of
+from ..capture.call_info import Action, CallInfo, TracedCall, at_any_size
 from ..capture.metadata import OutputMetadata, ResultKind, Return, ReturnKind
-from ..capture.recorded import Calls
+from ..capture.recorded import RecordedGraph
 from ..compat.dispatcher import excluding_key
-from ..compiler.passes.tape import Kind
-from ..runtime.plan import Values
+from ..compiler.ir.tensors import TensorKind
 from ..runtime.torch_state import PAUSED, RECORDER, unobserved
-from ..sizes import SizeProgram
+from .builder import ProgramBuilder
 from .policies.base import Policy
-from .program import Program, ProgramBuilder
-from .regions.cache import Tapes
+from .program import Program
+from .regions.cache import RegionCache, unless_a_size
 
 VALUES, NEGATED = [1.0, 2.0], [-1.0, -2.0]
 Probe = Callable[[], bool]
@@ -45,47 +44,38 @@ _WRITES: dict[str, Callable[[Tensor], object]] = {
 
 
 class _DefersNegation(Policy):
-    """And has PyTorch make it when it is wanted."""
+    """And has PyTorch make it when it is wanted. It uses no fake tensor, whose import is slow."""
 
-    tapes = Tapes("probe", lambda scalar, graph: True)
-
-    def analyse(
-        self, name: str, overload: str, given: Values, state: Values, vocabularies: Sequence[int]
-    ) -> CallInfo:
-        if name != "aten::neg":
-            return CallInfo(Action.RUN, SizeProgram())
-        call = call_of(name, overload, given, state)
-        (x,) = call.specs
+    def decide_early(self, traced: TracedCall) -> CallInfo:
+        if traced.call.name != "neg":
+            return at_any_size(Action.RUN)
+        (x,) = traced.call.specs
         metadata = OutputMetadata(
-            op=call.op,
-            entry=call.entry(is_traced=False),
-            kinds=(Kind.of(x),),
+            operation=traced.call.operation,
+            kinds=(TensorKind.of(x),),
             ranks=(1,),
+            scalar_count=0,
             results=(ResultKind(x.dtype, x.device, 1, x.requires_grad),),
             returns=(Return(ReturnKind.TENSOR),),
-            returned_input=None,
-            is_view=False,
-            view_creation=None,
-            writes=False,
-            updates=(),
-            is_random=False,
             gets_gradient=(x.requires_grad,),
             saves_input=(False,),
             saves_result=(False,),
-            saves=False,
         )
-        return TracedCall(call, vocabularies).taking(metadata, [len(VALUES), 1, 0])
+        return self.decide(traced, metadata, [len(VALUES), 1, 0])
 
-    def program_of(self, graph: Calls) -> Program:
-        builder = ProgramBuilder(graph, self.tapes)
-        builder.replay(builder.pending(builder.wanted))
+    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+        return traced.deferred(metadata, layouts)
+
+    def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
+        builder = ProgramBuilder(graph, RegionCache("probe", unless_a_size))
+        builder.add_replay(builder.pending(builder.wanted))
         return builder.finish()
 
 
 class _Probes:
     def __init__(self, module: ModuleType) -> None:
         self.module = module
-        self.place = module.Site(module.Policy(_DefersNegation(), False, "cpu"), False, [])
+        self.site = module.Site(module.Policy(_DefersNegation(), False, "cpu"), False, [])
 
     def __iter__(self) -> Iterator[tuple[str, Probe]]:
         """Each with what we rely on."""
@@ -98,7 +88,7 @@ class _Probes:
         yield "an autograd node's edges can be rewired", self._rewires_edges
 
     def _deferring(self) -> AbstractContextManager[None]:
-        return self.module.Block(self.place, None, True)  # type: ignore[no-any-return]
+        return self.module.Block(self.site, None, True)  # type: ignore[no-any-return]
 
     def _sees_read(self, read: Callable[[Tensor], object]) -> bool:
         x = _input()

@@ -1,9 +1,8 @@
-"""The C++ objects through which code is recorded. See csrc/scope.h."""
+"""Starts the recorder on first need, and makes the sites through which code is recorded."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import ModuleType
-from typing import Any, NewType, Protocol
 
 import torch
 
@@ -11,30 +10,10 @@ from ..capture.safety import intercepts, thread_state
 from ..runtime.device import device_type
 from ..runtime.native import fast_path
 from ..runtime.native.module import extension, recorder, warn_of_running_plain
-from ..runtime.plan import Values
 from ..runtime.torch_state import is_paused
 from . import probes
+from .native import NativePolicy, Site, native
 from .policies.base import Policy
-
-Caller = Callable[[Callable[..., Any], Values, dict[str, Any]], Any]  # function, args and kwargs
-NativePolicy = NewType("NativePolicy", object)  # what C++ remembers of a policy's answers
-
-
-class Site(Protocol):
-    """A module, a block or a function, whose calls are recorded and counted."""
-
-    def module_caller(self) -> Caller: ...
-    def backward_caller(self) -> Caller: ...
-    def function_caller(self) -> Caller: ...
-    def counts(self) -> tuple[list[tuple[int, int]], int]: ...
-    def capture(
-        self,
-        function: Callable[..., Any],
-        args: Values,
-        kwargs: dict[str, Any],
-        flatten: Callable[[object], object],
-        in_any_state: bool,
-    ) -> Values: ...
 
 
 def can_record() -> bool:
@@ -65,15 +44,14 @@ def why_plain() -> str:
 
 
 def new_policy(policy: Policy, is_greedy: bool) -> NativePolicy | None:
-    """None if nothing can be fused here."""
+    """A greedy policy puts all calls in one graph. None if nothing can be fused here."""
     if not can_record() or (module := extension.module) is None:
         return None
     module.set_capture_test(fast_path.capture_test())
-    return NativePolicy(module.Policy(policy, is_greedy, device_type()))
+    return native().Policy(policy, is_greedy, device_type())
 
 
 def new_site(
     policy: NativePolicy, is_excluded: bool = False, vocabularies: Collection[int] = ()
 ) -> Site:
-    assert extension.module
-    return extension.module.Site(policy, is_excluded, sorted(vocabularies))  # type: ignore[no-any-return]
+    return native().Site(policy, is_excluded, sorted(vocabularies))

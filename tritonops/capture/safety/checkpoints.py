@@ -7,12 +7,12 @@ So we match by name. Each call that we could defer, and that eager would save fo
 its number among such calls, which depends on the calls alone. A saved tensor is named after
 
 - its slot, if PyTorch made the call;
-- its `Region`, if the call was fused;
+- its region, if the call was fused;
 - nothing, if we never defer such a call. Those keep their order among themselves.
 
 The recomputation collects its tensors by name, and hands them to the checkpoint in forward's order.
 If it does not form one of forward's regions, PyTorch makes those calls. Their inputs then stand in
-for what the region saved, and PyTorch takes its gradient too. See csrc/checkpoint.h.
+for what the region saved, and PyTorch takes its gradient too.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -45,7 +45,6 @@ from ...compat.checkpoint import (
     stack_of_saving_hooks,
 )
 from ...compat.tracers import never_compiled
-from ...fusion.output_nodes import RegionBackward
 from ...runtime.torch_state import unobserved
 
 NO_SLOT = -1
@@ -61,7 +60,7 @@ class Need(enum.IntEnum):
 
 
 @dataclass(eq=False)
-class Region:
+class FusedCalls:
     """Calls that forward fused. Their autograd nodes read `call_inputs`."""
 
     slots: Sequence[int]  # for each call, or `NO_SLOT`
@@ -69,14 +68,22 @@ class Region:
     call_inputs: dict[int, Sequence[Tensor]] | None = None
 
 
-RegionKey = tuple[Hashable, ...]  # its tape, which of its values it saves, and its slots
+class RegionKey(NamedTuple):
+    saved: Hashable  # the `key` of its `RegionBackward`
+    slots: tuple[int, ...]
+
+    @property
+    def saving_slots(self) -> list[int]:
+        return [slot for slot in self.slots if slot != NO_SLOT]
+
+
+class Keyed(Protocol):
+    @property
+    def key(self) -> Hashable: ...
+
+
 Spec = tuple[torch.Size, torch.dtype, torch.device]
 Name = int | RegionKey | None
-
-
-def _key_of(backward: RegionBackward, slots: Sequence[int]) -> RegionKey:
-    saved = backward.saved, backward.copy_on_write, backward.weights
-    return backward.by_pytorch, *map(tuple, saved), tuple(slots)
 
 
 @dataclass(eq=False)
@@ -89,7 +96,7 @@ class ForwardLog:
     names: dict[int, Name] = field(default_factory=dict)  # by position, if it has one
     specs: defaultdict[RegionKey, list[Spec]] = field(default_factory=lambda: defaultdict(list))
     # Weakly, so that `call_inputs` is freed with what the region saved.
-    regions: weakref.WeakValueDictionary[RegionKey, Region] = field(
+    regions: weakref.WeakValueDictionary[RegionKey, FusedCalls] = field(
         default_factory=weakref.WeakValueDictionary
     )
     # For each slot, how many unnamed tensors were saved before it.
@@ -102,9 +109,9 @@ class ForwardLog:
         self.unnamed_before.append(len(self.holders) - len(self.names))
         return len(self.unnamed_before) - 1, Need.NOTHING
 
-    def region_of(self, backward: RegionBackward, slots: Sequence[int]) -> tuple[Region, Name]:
-        key = _key_of(backward, slots)
-        region = self.regions[key] = Region(slots)
+    def region_of(self, backward: Keyed, slots: Sequence[int]) -> tuple[FusedCalls, Name]:
+        key = RegionKey(backward.key, tuple(slots))
+        region = self.regions[key] = FusedCalls(slots)
         return region, key
 
     def hooks_for(self, name: Name) -> tuple[Pack, Unpack]:
@@ -118,7 +125,7 @@ class ForwardLog:
         first = len(self.holders)
         holder = checkpoints_pack(tensor)
         self.names[self.holders.index(weakref.ref(holder), first)] = name
-        if isinstance(name, tuple):
+        if isinstance(name, RegionKey):
             self.specs[name].append((tensor.shape, tensor.dtype, tensor.device))
         return holder
 
@@ -159,7 +166,7 @@ class Recomputation:
         self.has_other_regions = self.has_saved_in_backward = False
         self.choices = iter(log.choices)
         self.inputs: dict[int, Sequence[Tensor]] = {}  # by slot
-        self.key_by_slot = {slot: key for key in log.specs for slot in _slots_in(key)}
+        self.key_by_slot = {slot: key for key in log.specs for slot in key.saving_slots}
 
     def take_slot(self) -> tuple[int, Need]:
         """`NO_SLOT` if the call had none in forward, as in a block that only this run fuses."""
@@ -171,18 +178,16 @@ class Recomputation:
             return slot, Need.INPUTS
         return slot, Need.SAVED_TENSORS if slot in self.missing else Need.NOTHING
 
-    def region_of(
-        self, backward: RegionBackward, slots: Sequence[int]
-    ) -> tuple[Region, Name] | None:
+    def region_of(self, backward: Keyed, slots: Sequence[int]) -> tuple[FusedCalls, Name] | None:
         """None if forward needs these calls, and did not fuse them so."""
-        key = _key_of(backward, slots)
+        key = RegionKey(backward.key, tuple(slots))
         if key in self.log.specs:
             if region := self.log.regions.get(key):
                 region.call_inputs = None
         elif any(slot in self.key_by_slot or slot in self.missing for slot in slots):
             self.has_other_regions = True
             return None
-        return Region(slots), key
+        return FusedCalls(slots), key
 
     def hooks_for(self, name: Name) -> tuple[Pack, Unpack]:
         pack = functools.partial(self._pack, name)
@@ -203,9 +208,9 @@ class Recomputation:
         self.has_other_regions = True
         self.inputs[slot] = inputs
         key = self.key_by_slot[slot]
-        if not all(each in self.inputs for each in _slots_in(key)):
+        if not all(each in self.inputs for each in key.saving_slots):
             return
-        given = {each: self.inputs.pop(each) for each in _slots_in(key)}
+        given = {each: self.inputs.pop(each) for each in key.saving_slots}
         if region := self.log.regions.get(key):
             places = enumerate(region.slots)
             region.call_inputs = {place: given[each] for place, each in places if each in given}
@@ -251,12 +256,6 @@ class Recomputation:
 
 Run = ForwardLog | Recomputation
 _logs = weakref.WeakSet[ForwardLog]()
-
-
-def _slots_in(key: RegionKey) -> list[int]:
-    slots = key[-1]
-    assert isinstance(slots, tuple)
-    return [slot for slot in slots if slot != NO_SLOT]
 
 
 def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tells the recorder of the calls that get past its C++ hooks. See csrc/memory.h and barriers.h.
+"""Tells the recorder of the calls that get past its C++ hooks.
 
 They are wrapped on import, since a tensor may be exported long before anything is fused.
 """

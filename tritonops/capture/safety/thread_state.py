@@ -1,8 +1,8 @@
 """The thread states in which calls are deferred. In any other, PyTorch makes them.
 
 These are listed: autocast, `no_grad`, `inference_mode`, function modes, the profiler, PyTorch's
-checkpoints, the offloading hooks below, and whatever the user vouches for with `fuse_under`.
-csrc/state.h asks here about any state that has more than the first five.
+checkpoints, the offloading hooks below, and whatever the user allows with `fuse_under`.
+C++ asks here about any state that has more than the first five.
 """
 
 import enum
@@ -77,7 +77,7 @@ def kind_of_mode(mode: type[TorchDispatchMode]) -> ModeKind:
 
 
 class ScopeState(NamedTuple):
-    """csrc/scope.h reads these."""
+    """What the thread's state allows a scope. C++ reads these fields by name."""
 
     refusal: int  # the report's label for why the scope defers nothing, or 0
     checkpoint: checkpoints.Run | None = None  # the run that receives the saved tensors

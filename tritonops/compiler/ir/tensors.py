@@ -52,6 +52,19 @@ class Parameter(NamedTuple):
     is_small: bool = False  # all accesses lie within 2 GiB, so AMD may use buffer instructions
 
 
+class TensorKind(NamedTuple):
+    """All of a tensor that the dtypes and gradients of later results can depend on."""
+
+    dtype: torch.dtype
+    device: torch.device
+    is_scalar: bool
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "TensorKind":
+        return cls(spec.dtype, spec.device, not spec.shape, spec.requires_grad)
+
+
 class ByteLayout(NamedTuple):
     """A view as one of bytes, whose last dimension runs through an element."""
 

@@ -1,6 +1,6 @@
 """Random ops, in terms of one that is a pure function of a key and each element's position.
 
-So backward, another layout and a recomputation all draw the same, and no mask is stored.
+So backward, another layout and a recomputation all get the same numbers, and no mask is stored.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from ..schedule.pointwise import Output, pointwise_calls
 from .checks import required
 
 aten = torch.ops.aten
-KEYS = 2**52, 2**53  # as `draw_key` has them in csrc/draws.h
+KEYS = 2**52, 2**53  # the range in which C++ makes them too
 RANDOM_WORD = ScalarFunction(random_word)
 _source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", default=None)
 
@@ -61,8 +61,8 @@ def _(key: Tensor, serial: int, size: Sequence[int]) -> Tensor:
 
 
 @contextlib.contextmanager
-def drawing_from(key: Tensor) -> Iterator[None]:
-    """In a block, the ops below share one key. Elsewhere each draws its own."""
+def keyed_by(key: Tensor) -> Iterator[None]:
+    """In a block, the ops below share one key. Elsewhere each takes a new one."""
     token = _source.set((key, itertools.count()))
     try:
         yield

@@ -1,15 +1,15 @@
-"""From a tape to a graph, for its results or for their gradients.
+"""From a region of ATen calls to the IR, for its results or for their gradients.
 
-The tape is played on fake tensors, with a marker for each scalar that is an input. Where PyTorch
+The region is run on fake tensors, with a marker for each scalar that is an input. Where PyTorch
 does more with a scalar than pass it on, the trace is *pinned* to that scalar's value. A graph
 that is not pointwise is traced once more, with symbols for its sizes.
 """
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -22,11 +22,10 @@ from ...runtime.torch_state import unobserved
 from ...sizes.symbols import Sizes, Symbols, example_size
 from ...strides import dimension_order
 from ..ir.graph import Graph, Load
-from ..ir.tensors import TensorSpec
+from ..ir.tensors import TensorKind, TensorSpec
 from .fakes import faking
 from .log import Log
 from .lowering import Lowering, NotFusable
-from .tape import Cut, Tape
 
 RESULT = -1  # at the end of `wanted`, each asks for one of the results too
 
@@ -35,12 +34,27 @@ class NoKernel(Unsupported):
     """The text is the op that no kernel could hold."""
 
 
+class Traceable(Protocol):
+    """What a trace needs of a `Region`. See capture/graph.py."""
+
+    @property
+    def kinds(self) -> Sequence[TensorKind]: ...
+    @property
+    def results(self) -> Sequence[int]: ...
+    def run(
+        self,
+        values: Values,
+        substitutes: Mapping[int, Callable[[Tensor], Tensor]],
+        before_call: Callable[[str], None],
+    ) -> list[Tensor]: ...
+
+
 class Request(NamedTuple):
-    tape: Tape
+    region: Traceable
     values: Values  # with a spec for each tensor
     grads: Values = ()  # for each result, None if it has no gradient
-    wanted: tuple[int, ...] = ()  # the inputs whose gradients to trace instead of its results
-    cuts: Sequence[Cut] = ()  # for wanted results, which count on from the inputs
+    # The tensors whose gradients to trace: inputs, and then results, at which gradients stop.
+    wanted: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,7 @@ def _takes_no_size(op: OpOverload) -> bool:
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
     """The most general one there is."""
     plain = trace_once(name, request, {})
-    scalars = list(range(len(request.tape.kinds), len(request.values)))
+    scalars = list(range(len(request.region.kinds), len(request.values)))
     if plain.sizes:  # then an integer may be a size, which no marker can stand for
         scalars = [n for n in scalars if type(request.values[n]) is float]
     free = [n for n in scalars if n not in pinned]
@@ -142,19 +156,19 @@ def trace_once(
     log = Log(first_size=len(values) + len(request.grads))
     try:
         with faking(symbols.environment if symbols else None):
-            outputs = _play(log, request, symbols.values if symbols else values)
+            outputs = _run(log, request, symbols.values if symbols else values)
     except Exception:
         raise Unsupported(REFUSED) from None
     log.merge_equal_sizes()
     graph = _lowered(Lowering(name, markers), log.graph, outputs, request)
     if request.wanted:
-        count = len(outputs) - len(request.tape.results)
-        recomputed = tuple(graph.result_nodes[-len(request.tape.results) :])
+        count = len(outputs) - len(request.region.results)
+        recomputed = tuple(graph.result_nodes[-len(request.region.results) :])
         graph = replace(graph, results=graph.results[:count], recomputed=recomputed)
     if graph.is_pointwise:
         return Trace(graph, None, log.graph, markers)
     pairs = zip(graph.results, outputs, strict=False)
-    results = [x._replace(order=order_of(node)) if x and node else None for x, node in pairs]
+    results = [x._replace(order=_order_of(node)) if x and node else None for x, node in pairs]
     sizes = symbols.sizes(list(log.sizes)) if symbols else _only_for(request.values)
     return Trace(replace(graph, results=tuple(results)), sizes, log.graph, markers)
 
@@ -180,22 +194,23 @@ def _only_for(known: Values) -> Sizes:
     return lambda values: () if guards(values) == guards(known) else None
 
 
-def order_of(node: fx.Node) -> tuple[int, ...]:
+def _order_of(node: fx.Node) -> tuple[int, ...]:
     """Of its value's dimensions in memory."""
     example = node.meta["val"]
     shape, strides = (list(map(example_size, x)) for x in (example.shape, example.stride()))
     return dimension_order(shape, strides)
 
 
-def _play(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
+def _run(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
     """The nodes that are asked for. After any gradients come the results."""
-    tape, count = request.tape, len(request.tape.kinds)
-    inputs = [values[n].empty(kind.requires_grad) for n, kind in enumerate(tape.kinds)]
+    region, count = request.region, len(request.region.kinds)
+    inputs = [values[n].empty(kind.requires_grad) for n, kind in enumerate(region.kinds)]
     for n, input in enumerate(inputs):
         log.placeholder(n, input)
+    stops = {n - count: _as_leaf for n in request.wanted if n >= count}
     with log:
-        announce = functools.partial(setattr, log, "function")
-        results, stand_ins = tape.play((*inputs, *values[count:]), request.cuts, announce)
+        name_call = functools.partial(setattr, log, "function")
+        results = region.run((*inputs, *values[count:]), stops, name_call)
     if not request.wanted:
         return [log.nodes[id(result)] for result in results]
     grads: list[Tensor | None] = []
@@ -204,12 +219,16 @@ def _play(log: Log, request: Request, values: Values) -> list[fx.Node | None]:
         if has_gradient:
             log.placeholder(len(values) + n, grads[-1])
     wanted = [inputs[n] for n in request.wanted if 0 <= n < count]
-    wanted += stand_ins
+    wanted += [results[n] for n in stops]
     with log:
         log.is_backward, log.function = True, "backward"
         outputs = list(gradients(results, grads, wanted, create_graph=False))
     outputs += results[: request.wanted.count(RESULT)]
     return [None if x is None else log.nodes[id(x)] for x in outputs + results]
+
+
+def _as_leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_()
 
 
 def gradients(

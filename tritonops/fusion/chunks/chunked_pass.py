@@ -1,231 +1,230 @@
-"""A sweep: one walk over some heads' chunks, for all the sinks that read the same rows of them.
+"""One pass over some heads' chunks, for all the row reductions that read the same rows of them.
 
-Views that pick or reshape rows are moved before the heads: to their inputs, and to all else that
-comes by rows. What is left is a function of matrices, which `linear_losses` fuses. Each of that
-function's values has a *slot*.
+Views that pick or reshape rows move before the heads: they are applied to each head's input, and to
+every other input that comes by rows. What is left is an ordinary graph over matrices, of one chunk.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...capture.recorded import Calls
+from ...capture.graph import AtenCall, AtenGraph
+from ...capture.operation import Operation, TensorArgument, tensors_of
+from ...capture.recorded import RecordedCall
 from ...compiler.ir.tensors import TensorSpec
-from ...frontend.fuse import fuse
-from ...fused.linear import linear_losses
-from .executor import Layer
+from ..function import FusedFunction
+from ..regions.cache import unless_a_size
+from .executor import run_by_chunks
+from .loop import Projection
 from .observed import through_logits
-from .reductions import Bound, Sink
-from .rows import Role, Rows
+from .reductions import Combination, per_row
+from .rows import REARRANGING, Role, Rows
 
-Path = tuple[int, ...]  # the views between some rows and their sink, up to the last that selects
-_MOVED = Role.RESHAPE, Role.SELECT, Role.CLASSES_FIRST
+Views = tuple[
+    RecordedCall, ...
+]  # between some rows and their reduction, up to the last that selects
+_DETACH = torch.ops.aten.detach.default
 
 
 class Head(NamedTuple):
-    call: int
-    path: Path
+    call: RecordedCall
+    views: Views
 
 
-class _Beside(NamedTuple):
-    """An operand from outside, which is cut up with the rows of another unless `path` is None."""
+class _OtherInput(NamedTuple):
+    """An operand that does not come from a head, such as the targets."""
 
     operand: int
-    other: int
-    path: Path | None
+    beside: int  # the operand whose rows it goes with
+    views: Views | None  # None if every chunk reads it whole
     has_columns: bool
 
 
-class _Step(NamedTuple):
-    call: int | None  # or else it detaches
-    inputs: Sequence[int]  # slots
-    results: Sequence[int]
+class ChunkedPass:
+    """A program step's function: it takes `inputs`, `held`, `scalars` and the specs of `made`."""
 
+    def __init__(self, rows: Rows, reductions: Sequence[RecordedCall]) -> None:
+        self.rows, graph = rows, rows.graph
+        # These map to operands of the chunk's graph.
+        self.heads: dict[Head, int] = {}
+        self.others: dict[_OtherInput, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._covered = set[RecordedCall]()
+        self._chunk_calls: list[AtenCall] = []
+        self.reductions = {
+            call: self._add_call(call, per_row(call, rows.roles[call]), views=(), is_last=True)
+            for call in reductions
+        }
+        self.chunk_graph = AtenGraph(self._chunk_calls)
+        # The executor lets the first head's gradient take its logits' memory.
+        heads = sorted(self.heads, key=lambda head: not head.call.metadata.results[0].requires_grad)
+        self.heads = {head: self.heads[head] for head in heads}
 
-class Sweep:
-    """It is called with its `inputs`, `held` and `scalars`, and a spec for each of `made`."""
-
-    def __init__(self, graph: Calls, rows: Rows, sinks: Sequence[int]) -> None:
-        self.sinks, self.roles, self.leading = sinks, rows.roles, rows.leading
-        self.sources, self.makers = rows.sources, graph.makers
-        walk = _Walk(graph, rows)
-        self.ends = {n: walk.inputs_of(n, ()) for n in sinks}
-        self.steps, self.besides = walk.steps, walk.besides
-        tracked_first = sorted(
-            walk.heads, key=lambda x: not graph[x.call].metadata.results[0].requires_grad
-        )
-        self.heads = {head: walk.heads[head] for head in tracked_first}
-        self.calls = {n: graph[n] for n in sorted(walk.calls)}
-        layers = [x for head in self.heads for x in graph[head.call].inputs]
-        selections = (call for n, call in self.calls.items() if rows.roles[n] is Role.SELECT)
-        indices = [x for call in selections for x in call.inputs[1:]]
-        self.inputs = list(dict.fromkeys(layers + indices + [x.operand for x in self.besides]))
-        self.made = [x for call in self.calls.values() for x in call.results]
+        self.calls = sorted(self._covered, key=lambda call: call.number)
+        selections = (call for call in self.calls if rows.roles[call] is Role.SELECT)
+        inputs = [x for head in heads for x in head.call.inputs]
+        inputs += [x for call in selections for x in call.inputs[1:]]
+        self.inputs = list(dict.fromkeys(inputs + [other.operand for other in self.others]))
+        self.scalars = [n for call in self.calls for n in call.scalars]
+        self.made = [x for call in self.calls for x in call.results]
+        self.results = [x for call in reductions for x in call.results]
         wide = (x for x in self.made if x in rows.wide)
         self.held = [x for x in wide if graph.held[x] and graph.specs[x].requires_grad]
-        self.scalars = [n for call in self.calls.values() for n in call.scalars]
 
-    def __call__(self, *given: object) -> Sequence[Tensor]:
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _add_call(
+        self, call: RecordedCall, operation: Operation, views: Views, is_last: bool = False
+    ) -> AtenCall:
+        """To the chunk's graph, after all that it reads."""
+        self._covered.add(call)
+        inputs = tuple(
+            self._by_rows(x, views) if x in self.rows.sources[call] else self._other(call, n, views)
+            for n, x in enumerate(call.inputs)
+        )
+        results = tuple(self._number((x, None if is_last else views)) for x in call.results)
+        self._chunk_calls.append(AtenCall(operation, inputs, results, call.scalars))
+        return self._chunk_calls[-1]
+
+    def _by_rows(self, operand: int, views: Views) -> int:
+        """The chunk's operand for those rows of this one that the views leave."""
+        graph, key = self.rows.graph, (operand, views)
+        if key in self._numbers:
+            return self._numbers[key]
+        call = graph.makers[operand]
+        role = self.rows.roles[call]
+        self._covered.add(call)
+        if role is Role.HEAD:
+            self.heads[Head(call, views)] = self._number(key)
+        elif role not in REARRANGING:
+            self._add_call(call, call.operation.with_constant("dim", -1), views)
+        else:
+            if views or role is Role.SELECT:
+                views = (call, *views)
+            source = self._by_rows(call.inputs[0], views)
+            if graph.specs[operand].requires_grad == graph.specs[call.inputs[0]].requires_grad:
+                return source
+            detach = Operation(
+                _DETACH, _DETACH, (("self", TensorArgument(0)),), call.operation.state
+            )
+            self._chunk_calls.append(AtenCall(detach, (source,), (self._number(key),), ()))
+        return self._number(key)
+
+    def _other(self, call: RecordedCall, position: int, views: Views) -> int:
+        graph, beside = self.rows.graph, self.rows.sources[call][0]
+        shape, rank = graph.guarded[call.inputs[position]].shape, len(graph.specs[beside].shape)
+        if self.rows.roles[call] is Role.CLASS_LOSS:
+            has_columns, is_whole = len(shape) == rank, position > 1  # the classes' weights
+        else:
+            has_columns = rank > self.rows.leading[beside]
+            row_sizes = shape[:-1] if has_columns else shape
+            is_whole = call.metadata.is_pointwise and all(size == 1 for size in row_sizes)
+        other = _OtherInput(call.inputs[position], beside, None if is_whole else views, has_columns)
+        return self.others.setdefault(other, self._number(other))
+
+    def __call__(self, *given: Any) -> Sequence[Tensor]:
         each = iter(given)
-        tensors, held, scalars, specs = (
+        inputs, held, scalars, specs = (
             dict(zip(numbers, each, strict=False))
             for numbers in (self.inputs, self.held, self.scalars, self.made)
         )
-        calls = {n: Bound.of(call, scalars) for n, call in self.calls.items()}  # type: ignore[arg-type]
-        run = _Run(self, calls, tensors, specs)  # type: ignore[arg-type]
-        with torch.enable_grad(), torch.autocast(run.device.type, enabled=False):
-            results = run.results()
+        device = specs[self.made[0]].device
+        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            results = _Run(self, inputs, scalars, specs).results(device)
             if held and any(x.requires_grad for x in results.values()):
-                return through_logits(results, tensors, held, list(calls.values()))  # type: ignore[arg-type]
+                return through_logits(AtenGraph(self.calls), inputs, held, scalars, results)
         return list(results.values())
 
 
-class _Walk:
-    """From sinks back to their heads."""
+class _Run(NamedTuple):
+    """One call of a pass. The mappings are by the recorded graph's numbers."""
 
-    def __init__(self, graph: Calls, rows: Rows) -> None:
-        self.graph, self.rows = graph, rows
-        self.heads: dict[Head, int] = {}  # with their slots
-        self.besides: dict[_Beside, int] = {}
-        self.steps: list[_Step] = []
-        self.calls: set[int] = set()
-        self._slots: dict[Hashable, int] = {}
+    chunked: ChunkedPass
+    inputs: Mapping[int, Tensor]
+    scalars: Mapping[int, float]
+    specs: Mapping[int, TensorSpec]
 
-    def _slot(self, key: Hashable) -> int:
-        return self._slots.setdefault(key, len(self._slots))
+    def results(self, device: torch.device) -> dict[int, Tensor]:
+        chunked = self.chunked
+        others = {n: self._other_input(other) for other, n in chunked.others.items()}
+        split = [n for other, n in chunked.others.items() if other.views is not None]
+        combinations = [self._combination(call, others) for call in chunked.reductions]
+        combinations.sort(key=lambda combination: not combination.is_tracked)
+        first, *rest = combinations
+        # If only one total has a gradient, the executor makes that while the logits exist.
+        is_lone_total = first.is_tracked and not any(each.is_tracked for each in rest)
+        divisor = first.divisor(device) if is_lone_total else None
 
-    def inputs_of(self, n: int, path: Path) -> list[int]:
-        self.calls.add(n)
-        sources = self.rows.sources[n]
-        return [
-            self._by_rows(x, path) if x in sources else self._beside(n, place, path)
-            for place, x in enumerate(self.graph[n].inputs)
-        ]
+        def of_chunk(*tensors: Tensor) -> tuple[Tensor, ...]:
+            given = dict(zip([*chunked.heads.values(), *split], tensors, strict=True))
+            made = chunked.chunk_graph.run(others | given, self.scalars)
+            return tuple(
+                made[x] for each in combinations for x in chunked.reductions[each.call].results
+            )
 
-    def _beside(self, n: int, place: int, path: Path) -> int:
-        graph, other = self.graph, self.rows.sources[n][0]
-        operand, rank = graph[n].inputs[place], len(graph.specs[other].shape)
-        shape = graph.guarded[operand].shape
-        if self.rows.roles[n] is Role.CLASS_LOSS:
-            has_columns, is_whole = len(shape) == rank, place > 1
-        else:
-            has_columns = rank > self.rows.leading[other]
-            rows = shape[:-1] if has_columns else shape
-            is_whole = graph[n].metadata.is_pointwise and all(size == 1 for size in rows)
-        beside = _Beside(operand, other, None if is_whole else path, has_columns)
-        return self.besides.setdefault(beside, self._slot(beside))
+        projections = list(map(self._projection, chunked.heads))
+        args = (*(others[n] for n in split), of_chunk)
+        ignored = None if rest else first.ignored_rows
+        by_row = iter(run_by_chunks(_fused_chunk, projections, args, divisor, ignored))
+        results = dict[int, Tensor]()
+        for combination in combinations:
+            values: Sequence[Tensor] = [next(by_row) for _ in combination.call.results]
+            if combination is not first or divisor is None:
+                values = combination.combine(values)
+            for x, value in zip(combination.call.results, values, strict=True):
+                results[x] = value.to(self.specs[x].dtype).reshape(self.specs[x].shape)
+        return {x: results[x] for x in chunked.results}
 
-    def _by_rows(self, operand: int, path: Path) -> int:
-        graph, n = self.graph, self.graph.makers[operand]
-        role, inputs, results = self.rows.roles[n], graph[n].inputs, graph[n].results
-        self.calls.add(n)
-        if (operand, path, n) in self._slots:
-            return self._slot((operand, path, n))
-        if role is Role.HEAD:
-            return self.heads.setdefault(Head(n, path), self._slot((operand, path, n)))
-        if role in _MOVED:
-            source = self._by_rows(inputs[0], (n, *path) if path or role is Role.SELECT else path)
-            if graph.specs[operand].requires_grad == graph.specs[inputs[0]].requires_grad:
-                return source
-            step = _Step(None, [source], [self._slot((operand, path, n))])
-        else:
-            step = _Step(n, self.inputs_of(n, path), [self._slot((x, path, n)) for x in results])
-        self.steps.append(step)
-        return self._slot((operand, path, n))
-
-
-class _Run:
-    """One call of a sweep."""
-
-    def __init__(
-        self,
-        sweep: Sweep,
-        calls: Mapping[int, Bound],
-        tensors: Mapping[int, Tensor],
-        specs: Mapping[int, TensorSpec],
-    ) -> None:
-        self.sweep, self.calls, self.tensors, self.specs = sweep, calls, tensors, specs
-        self.device = specs[sweep.made[0]].device
-
-    def results(self) -> dict[int, Tensor]:
-        """By operand, in the order of the sinks."""
-        sweep = self.sweep
-        given = {slot: self._beside(beside) for beside, slot in sweep.besides.items()}
-        cut = [slot for beside, slot in sweep.besides.items() if beside.path is not None]
-        self.slots = [*sweep.heads.values(), *cut]
-        self.whole = {slot: x for slot, x in given.items() if slot not in cut}
-        sinks = ((n, self._sink(n, given)) for n in sweep.sinks)
-        self.sinks = dict(sorted(sinks, key=lambda pair: not pair[1].is_tracked))
-        first, *others = self.sinks.values()
-        is_lone_total = first.is_tracked and not any(sink.is_tracked for sink in others)
-        divisor = first.divisor(self.device) if is_lone_total else None
-        layers, args = list(map(self._layer, sweep.heads)), (*map(given.get, cut), self)
-        columns = iter(
-            linear_losses(_of_chunk, layers, args, divisor, None if others else first.ignoring)
+    def _combination(self, call: RecordedCall, others: Mapping[int, Tensor]) -> Combination:
+        rows = self.chunked.rows
+        own = [others[n] for n in self.chunked.reductions[call].inputs if n in others]
+        scalars = [self.scalars[n] for n in call.scalars]
+        return Combination(
+            call, rows.roles[call], self._rows_of(rows.sources[call][0]), own, scalars
         )
-        made: dict[int, Tensor] = {}
-        for n, sink in self.sinks.items():
-            own: Sequence[Tensor] = [next(columns) for _ in sweep.calls[n].results]
-            own = own if sink is first and divisor is not None else sink.of_all(own)
-            for operand, x in zip(sweep.calls[n].results, own, strict=True):
-                made[operand] = x.to(self.specs[operand].dtype).reshape(self.specs[operand].shape)
-        return {x: made[x] for n in sweep.sinks for x in sweep.calls[n].results}
 
-    def _layer(self, head: Head) -> Layer:
-        metadata, inputs, _, _ = self.sweep.calls[head.call]
-        result, own = metadata.results[0], (self.tensors[x] for x in inputs)
-        input, weight, *bias = (x if result.requires_grad else x.detach() for x in own)
-        return Layer(self._along(input, head.path), weight, bias[0] if bias else None, result.dtype)
+    def _projection(self, head: Head) -> Projection:
+        logits, tensors = head.call.metadata.results[0], (self.inputs[x] for x in head.call.inputs)
+        x, weight, *bias = tensors if logits.requires_grad else map(Tensor.detach, tensors)
+        return Projection(self._viewed(x, head.views), weight, next(iter(bias), None), logits.dtype)
+
+    def _other_input(self, other: _OtherInput) -> Tensor:
+        x, rows = self.inputs[other.operand], self._rows_of(other.beside)
+        if other.views is None:
+            return x.flatten() if x.ndim > 1 else x
+        if other.has_columns:
+            return self._viewed(x.expand(*rows, x.shape[-1]), other.views)
+        if not other.views:
+            return x.expand(rows).reshape(-1)
+        return self._viewed(x.expand(rows).unsqueeze(-1), other.views).squeeze(-1)
 
     def _rows_of(self, operand: int) -> tuple[int, ...]:
-        shape, sweep = self.specs[operand].shape, self.sweep
-        is_transposed = sweep.roles[sweep.makers[operand]] is Role.CLASSES_FIRST
-        return (shape[0], shape[2]) if is_transposed else shape[: sweep.leading[operand]]
-
-    def _beside(self, beside: _Beside) -> Tensor:
-        x, rows = self.tensors[beside.operand], self._rows_of(beside.other)
-        if beside.path is None:
-            return x.flatten() if x.ndim > 1 else x
-        if beside.has_columns:
-            return self._along(x.expand(*rows, x.shape[-1]), beside.path)
+        shape, rows = self.specs[operand].shape, self.chunked.rows
         return (
-            self._along(x.expand(rows).unsqueeze(-1), beside.path).squeeze(-1)
-            if beside.path
-            else x.expand(rows).reshape(-1)
+            (shape[0], shape[2]) if operand in rows.transposed else shape[: rows.leading[operand]]
         )
 
-    def _along(self, x: Tensor, path: Path) -> Tensor:
-        """The rows of it that a path leaves, as a matrix."""
-        for n in path:
-            if self.sweep.roles[n] is Role.SELECT:
-                indices = (self.tensors[index] for index in self.sweep.calls[n].inputs[1:])
-                (x,) = self.calls[n].with_gradients()(x, *indices)
+    def _viewed(self, x: Tensor, views: Views) -> Tensor:
+        """The rows of it that the views leave, as a matrix."""
+        for view in views:
+            if self.chunked.rows.roles[view] is Role.SELECT:
+                # Another reduction may need the gradient that this view did not.
+                state = view.operation.state._replace(is_grad_enabled=True)
+                tensors = [x, *(self.inputs[index] for index in view.inputs[1:])]
+                scalars = [self.scalars[n] for n in view.scalars]
+                (x,) = tensors_of(replace(view.operation, state=state)(tensors, scalars))
             else:
-                x = x.reshape(*self._rows_of(self.sweep.calls[n].results[0]), x.shape[-1])
+                x = x.reshape(*self._rows_of(view.results[0]), x.shape[-1])
         return x.reshape(-1, x.shape[-1])
 
-    def _sink(self, n: int, given: Mapping[int, Tensor]) -> Sink:
-        sweep = self.sweep
-        beside = [given[slot] for slot in sweep.ends[n] if slot in given]
-        return Sink(sweep.roles[n], self.calls[n], self._rows_of(sweep.sources[n][0]), beside)
 
-    def of_chunk(self, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        values = self.whole | dict(zip(self.slots, given, strict=True))
-        for call, inputs, results in self.sweep.steps:
-            own = [values[slot] for slot in inputs]
-            made = (
-                [own[0].detach()]
-                if call is None
-                else self.calls[call].with_constant("dim", -1)(*own)
-            )
-            values.update(zip(results, made, strict=True))
-        inputs_of = {n: [values[slot] for slot in self.sweep.ends[n]] for n in self.sinks}
-        return tuple(x for n, sink in self.sinks.items() for x in sink.of_rows(*inputs_of[n]))
-
-
-@fuse
-def _of_chunk(*given: Tensor | _Run) -> tuple[Tensor, ...]:
-    *tensors, run = given
-    return run.of_chunk(tensors)  # type: ignore[union-attr, arg-type]
+# One fused function serves all passes, so that equal ones share their kernels.
+@functools.partial(FusedFunction, is_literal=unless_a_size)
+def _fused_chunk(*given: Tensor | Callable[..., object]) -> object:
+    *tensors, of_chunk = given
+    return of_chunk(*tensors)  # type: ignore[operator]

@@ -1,81 +1,88 @@
-"""A sweep's gradients go by its chunks, or by its logits if anyone looks at theirs."""
+"""A chunked pass's gradients bypass the logits, unless someone looks at the logits' gradient."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...capture.graph import AtenGraph
+from ...capture.recorded import RecordedCall
 from ...compat.autograd import gradient_hooks, retains_graph
 from ...compiler.passes.tracing import gradients
-from ...runtime.native.module import extension
 from ...runtime.plan import Values
+from ..native import native
 from ..output_nodes import OutputNode, RegionBackward
 from ..regions.op import Connect
-from .reductions import Bound
 
 ByOperand = Mapping[int, Tensor]
 
 
 def through_logits(
-    results: ByOperand, inputs: ByOperand, held: ByOperand, calls: Sequence[Bound]
+    graph: AtenGraph[RecordedCall],
+    inputs: ByOperand,
+    held: ByOperand,
+    scalars: Mapping[int, float],
+    results: ByOperand,
 ) -> list[Tensor]:
-    """The results again, with nodes that point at the `held` logits too."""
-    assert extension.module
+    """The results again, with nodes that point at the `held` logits too, as eager's would.
+
+    The nodes' inputs are the pass's inputs, the logits, and the results that the chunks gave.
+    """
     given = [*inputs.values(), *held.values(), *results.values()]
-    tracked = [n for n, x in enumerate(given) if x.requires_grad]
-    shared, first = len(inputs) + len(held), len(given)
-    nodes = []
-    for n in (n for n in tracked if n >= shared):
-        below = [m for m in tracked if m < shared or m == n]
-        nodes.append(OutputNode([first + n - shared], below, [], below))
-    pull_back = _PullBack(list(inputs), held, list(results), calls)
-    backward = RegionBackward(nodes, (), range(len(inputs)), (), None, pull_back)
-    return extension.module.attach_backward(backward, given, [x.detach() for x in results.values()])  # type: ignore[no-any-return]
+    first_result = len(inputs) + len(held)
+    shared = [n for n in range(first_result) if given[n].requires_grad]
+    nodes = [
+        OutputNode([n + len(results)], [*shared, n], [], [*shared, n])
+        for n in range(first_result, len(given))
+        if given[n].requires_grad
+    ]
+    choice = _GradientChoice(graph, scalars, list(inputs), list(held), list(results), held)
+    backward = RegionBackward(nodes, (), range(len(inputs)), (), None, choice.gradients)
+    return native().attach_backward(backward, given, [x.detach() for x in results.values()])
 
 
-class _PullBack:
-    def __init__(
-        self, inputs: Sequence[int], held: ByOperand, results: Sequence[int], calls: Sequence[Bound]
-    ) -> None:
-        self.inputs, self.results, self.calls = inputs, results, calls
-        self.held = held  # saving them would let a hook ask for their memory
-        self.operands = [*inputs, *held]
+@dataclass
+class _GradientChoice:
+    graph: AtenGraph[RecordedCall]
+    scalars: Mapping[int, float]
+    inputs: list[int]
+    wide: list[int]
+    results: list[int]
+    held: ByOperand  # if autograd saved these, a saved-tensor hook could ask for their memory
 
-    def __call__(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
-        held, count, is_differentiated = self.held, len(self.operands), torch.is_grad_enabled()
-        grads = given[count + len(self.results) :][: len(self.results)]
-        self.held = held if retains_graph() else {}
+    def gradients(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
+        operands, held = self.inputs + self.wide, self.held
+        first_output = len(operands) + len(self.results)
+        grads = given[first_output:][: len(self.results)]
+        is_differentiated = torch.is_grad_enabled()
+        if not retains_graph():
+            self.held = {}
         if not held or not (is_differentiated or any(map(_is_observed, held.values()))):
-            return tuple(grads[n - count] if n >= count else None for n in wanted)
-        assert extension.module
-        recomputed = extension.module.RecomputedValues()
+            # The chunks' own nodes take the gradients.
+            return tuple(grads[n - len(operands)] if n >= len(operands) else None for n in wanted)
+
+        recomputed = native().RecomputedValues()
         with torch.enable_grad():
             whole = {x: connect(n, given[n]) for n, x in enumerate(self.inputs)} | dict(held)
-            values = {operand: x.view_as(x) for operand, x in whole.items()}  # gradients stop there
-            ends = {n: values[self.operands[n]] for n in wanted if n < count}
-            results = [self._value(x, values) for x in self.results]
-        for n, result in enumerate(results, count + len(results)):
+            starts = {operand: x.view_as(x) for operand, x in whole.items()}  # gradients stop there
+            made = AtenGraph(self.graph.ancestors(self.results, starts)).run(starts, self.scalars)
+        results = [made[x] for x in self.results]
+        for n, result in enumerate(results, first_output):
             recomputed.add(result, connect(n, result.detach()))
+        ends = {n: starts[operands[n]] for n in wanted if n < len(operands)}
         found = gradients(results, grads, list(ends.values()), is_differentiated)
         recomputed.redirect(found)
         return tuple(map(dict(zip(ends, found, strict=True)).get, wanted))
 
-    def _value(self, operand: int, values: dict[int, Tensor]) -> Tensor:
-        if operand not in values:
-            bound = next(x for x in self.calls if operand in x.call.results)
-            made = bound(*(self._value(x, values) for x in bound.call.inputs))
-            values.update(zip(bound.call.results, made, strict=True))
-        return values[operand]
-
 
 def _is_observed(logits: Tensor) -> bool:
-    assert extension.module
     hooks = gradient_hooks(logits)
-    is_hooked = not all(map(_only_tells_the_time, hooks or ()))
-    return is_hooked or extension.module.is_observed(logits, hooks is not None)
+    is_hooked = not all(map(_is_fsdp_hook, hooks or ()))
+    return is_hooked or native().is_observed(logits, hooks is not None)
 
 
-def _only_tells_the_time(hook: Callable[..., object]) -> bool:
+def _is_fsdp_hook(hook: Callable[..., object]) -> bool:
     """FSDP hooks every output, to learn when backward begins. It reads no gradient."""
     module = getattr(getattr(hook, "func", hook), "__module__", "")
     return str(module).startswith("torch.distributed.fsdp")

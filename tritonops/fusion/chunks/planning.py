@@ -1,98 +1,110 @@
-"""What becomes of a graph's heads: their logits linger, are reduced by chunks, or are stored."""
+"""What becomes of a graph's logits: they stay lazy, are reduced by chunks, or are stored."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ...capture.recorded import Held
+from ...capture.recorded import Held, RecordedCall
 from ...report import label_of
-from ..partition import make_in_regions
-from ..program import ProgramBuilder, ProgramStep, StepKind
-from .chunked_pass import Sweep
+from ..builder import ProgramBuilder
+from ..partition import partition
+from ..program import CallLabel, ProgramStep, StepKind
+from .chunked_pass import ChunkedPass
 from .rows import Role, Rows
 
-SPARED = "linear, with no logits stored"
+NOT_STORED = "linear, with no logits stored"
 
 
-def make_heads(builder: ProgramBuilder) -> None:
-    """Afterwards nothing that the builder wants needs a head."""
-    graph = builder.graph
-    while _heads(builder, held := builder.wanted + builder.lingering):
-        rows = Rows(graph, builder.pending(held))
-        builder.lingering = [x for x in held if x in rows.wide and x not in graph.demand.operands]
-        builder.wanted = [x for x in held if x not in builder.lingering]
-        sinks, obstacle = _needed_sinks(builder, rows)
-        if obstacle:
-            _store(builder, *obstacle)
-        elif sinks:
-            _make_sweep(builder, rows, sinks)
+class _NeededWhole(NamedTuple):
+    operand: int
+    reason: str
+
+
+def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -> None:
+    """Add steps until nothing that the builder wants needs a head. Unread logits are postponed."""
+    held = builder.wanted
+    while _pending_heads(builder, held):
+        rows = Rows(builder.graph, builder.pending(held))
+        builder.postponed = [x for x in held if x in rows.wide and x not in requested]
+        builder.wanted = [x for x in held if x not in builder.postponed]
+        needed = _needed_reductions(builder, rows, reader)
+        if isinstance(needed, _NeededWhole):
+            reason = f"its logits were stored, since {needed.reason}"
+            builder.add_replay(_pending_heads(builder, [needed.operand]), reason)
+        elif needed:
+            _add_chunked_pass(builder, rows, needed)
         else:
-            break
-    else:
-        builder.wanted, builder.lingering = held, []
-    for n in _heads(builder, builder.lingering):
-        _spare(builder, n)
-    builder.bytes_spared = builder.bytes_of(
-        graph[n].results[0] for n in _heads(builder, builder.lingering)
-    )
+            heads = _pending_heads(builder, builder.postponed)
+            _label_as_not_stored(builder, heads)
+            builder.bytes_unstored = builder.graph.bytes_of(head.results[0] for head in heads)
+            return
+        held = builder.wanted + builder.postponed
+    builder.wanted, builder.postponed = held, []
 
 
-def _heads(builder: ProgramBuilder, operands: Sequence[int]) -> list[int]:
-    return [n for n in builder.pending(operands) if builder.graph[n].metadata.is_head]
+def _pending_heads(builder: ProgramBuilder, operands: Sequence[int]) -> list[RecordedCall]:
+    return [call for call in builder.pending(operands) if call.metadata.is_head]
 
 
-def _spare(builder: ProgramBuilder, head: int) -> None:
-    builder.labels[head] = label_of(SPARED), 0
+def _label_as_not_stored(builder: ProgramBuilder, heads: Sequence[RecordedCall]) -> None:
+    for head in heads:
+        builder.labels[head.number] = CallLabel(head.number, label_of(NOT_STORED), 0)
 
 
-def _needed_sinks(builder: ProgramBuilder, rows: Rows) -> tuple[list[int], tuple[int, str] | None]:
-    """Or else a wide operand that is needed whole, and why."""
-    graph, sinks = builder.graph, list[int]()
-    reader = f"{graph.demand.reader} read them" if graph.demand.reader else "they were read"
-    needed = dict.fromkeys(builder.wanted, reader)
-    for n in reversed(builder.pending(builder.wanted)):
-        _, inputs, results, _ = graph[n]
-        if not (own := [x for x in results if x in needed]):
+def _needed_reductions(
+    builder: ProgramBuilder, rows: Rows, reader: str
+) -> list[RecordedCall] | _NeededWhole:
+    """The row reductions that the wanted operands need, unless they need a wide operand whole."""
+    graph, reductions = builder.graph, list[RecordedCall]()
+    reasons = dict.fromkeys(builder.wanted, f"{reader} read them" if reader else "they were read")
+    for call in reversed(builder.pending(builder.wanted)):
+        needed = next((x for x in call.results if x in reasons), None)
+        if needed is None:
             continue
-        if own[0] in rows.wide:
-            return [], (own[0], needed[own[0]])
-        if rows.is_sink(n):
-            sinks.insert(0, n)
-            needed |= dict.fromkeys(Sweep(graph, rows, [n]).inputs, "they are not used row by row")
+        if needed in rows.wide:
+            return _NeededWhole(needed, reasons[needed])
+        if rows.is_row_reduction(call):
+            reductions.insert(0, call)
+            reasons |= dict.fromkeys(
+                ChunkedPass(rows, [call]).inputs, "they are not used row by row"
+            )
+        elif any(graph.held[x] == Held.BY_NODE for x in call.inputs):
+            reasons |= dict.fromkeys(call.inputs, "something watches their gradient")
         else:
-            needed |= dict.fromkeys(inputs, _obstacle(builder, n))
-    return sinks, None
+            reasons |= dict.fromkeys(
+                call.inputs, f"{call.operation.name} does not take them row by row"
+            )
+    return reductions
 
 
-def _obstacle(builder: ProgramBuilder, call: int) -> str:
-    metadata, inputs, _, _ = builder.graph[call]
-    if any(builder.graph.held[x] == Held.BY_NODE for x in inputs):
-        return "something watches their gradient"
-    return f"{metadata.entry.name} does not take them row by row"
-
-
-def _store(builder: ProgramBuilder, operand: int, reason: str) -> None:
-    builder.replay(_heads(builder, [operand]), f"its logits were stored, since {reason}")
-
-
-def _make_sweep(builder: ProgramBuilder, rows: Rows, sinks: Sequence[int]) -> None:
-    """For the first sink, and all others that read the same rows of one of its heads."""
+def _add_chunked_pass(
+    builder: ProgramBuilder, rows: Rows, reductions: Sequence[RecordedCall]
+) -> None:
+    """For the first reduction that is ready, and all others that read the same rows of a head."""
     graph = builder.graph
-    alone = {n: Sweep(graph, rows, [n]) for n in sinks}
-    first, *ready = (n for n in sinks if not _heads(builder, alone[n].inputs))
-    sharing = [n for n in ready if not set(alone[n].heads).isdisjoint(alone[first].heads)]
-    sweep = Sweep(graph, rows, [first, *sharing])
-    builder.lingering += sweep.inputs  # so that they are stored
-    make_in_regions(builder, sweep.inputs)
-    builder.replay(builder.pending(sweep.inputs))  # the views among them
-    del builder.lingering[-len(sweep.inputs) :]
-    operands = sweep.inputs + sweep.held
-    parts = sweep.sinks, operands, sweep.scalars, (), sweep.made
-    builder.steps.append(ProgramStep(StepKind.PYTHON, *parts, function=sweep))
-    builder.done.update(x for n in sweep.sinks for x in graph[n].results)
-    working = [n for n in sweep.calls if rows.roles[n] is not Role.HEAD]
-    builder.label(working)
-    for head, _ in sweep.heads:
-        _spare(builder, head)
-    apart = (graph[n] for n in working if not graph[n].metadata.is_view)
-    logits = [graph[head].results[0] for head, _ in sweep.heads]
-    moved = [x for call in apart for x in (*call.inputs, *call.results) if x in rows.wide]
-    builder.bytes_saved += builder.bytes_of(moved) - builder.bytes_of(logits)
+    alone = {call: ChunkedPass(rows, [call]) for call in reductions}
+    first, *ready = (call for call in reductions if not _pending_heads(builder, alone[call].inputs))
+    sharing = [call for call in ready if alone[call].heads.keys() & alone[first].heads.keys()]
+    chunked = ChunkedPass(rows, [first, *sharing])
+
+    # Its inputs count as postponed meanwhile, so that the regions store them.
+    postponed, builder.postponed = builder.postponed, builder.postponed + chunked.inputs
+    partition(builder, chunked.inputs)
+    builder.add_replay(builder.pending(chunked.inputs))  # the views among them
+    builder.postponed = postponed
+
+    step = ProgramStep(
+        StepKind.PYTHON,
+        calls=[call.number for call in (first, *sharing)],
+        inputs=chunked.inputs + chunked.held,
+        scalars=chunked.scalars,
+        stored=chunked.made,
+        function=chunked,
+    )
+    builder.steps.append(step)
+    builder.done.update(chunked.results)
+    fused = [call for call in chunked.calls if rows.roles[call] is not Role.HEAD]
+    builder.label(fused)
+    _label_as_not_stored(builder, [head.call for head in chunked.heads])
+    by_eager = (x for call in fused if not call.metadata.is_view for x in call.operands)
+    builder.bytes_saved += graph.bytes_of(x for x in by_eager if x in rows.wide)
+    builder.bytes_saved -= graph.bytes_of(head.call.results[0] for head in chunked.heads)

@@ -1,114 +1,94 @@
-"""A sink in two halves: what it makes of each row of a chunk, and what it makes of all those."""
+"""A row reduction in two halves: one reduces each row of a chunk, and one combines all the rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...capture.recorded import Recorded
-from ...compat.dispatcher import schema_of
-from ...compiler.passes.tape import Argument, Entry, tensors_of
-from ...fused.linear import Ignoring
-from ...fused.losses import fused_count, token_losses, widened
-from .rows import EXTREMES, SUMS, Role, constant
+from ...capture.operation import Operation, tensors_of
+from ...capture.recorded import RecordedCall
+from .cross_entropy import fused_count, token_losses, widened
+from .executor import IgnoredRows
+from .rows import SUMS, Role
 
-_NONE, _MEAN = 0, 1  # of ATen's reductions
-
-
-class Bound(NamedTuple):
-    """A recorded call with its scalars, and perhaps with other constants."""
-
-    call: Recorded
-    entry: Entry
-    scalars: Sequence[float]
-
-    @classmethod
-    def of(cls, call: Recorded, scalars: Mapping[int, float]) -> "Bound":
-        return cls(call, call.metadata.entry, [scalars[n] for n in call.scalars])
-
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        return tensors_of(self.entry(tensors, iter(self.scalars)))
-
-    def with_constant(self, name: str, value: int) -> "Bound":
-        """A list of them stays a list."""
-
-        def changed(old: Argument) -> Argument:
-            return (
-                (list, (None, value))
-                if isinstance(old, tuple) and old[0] is list
-                else (None, value)
-            )
-
-        pairs = zip(schema_of(self.call.metadata.op).arguments, self.entry.arguments, strict=True)
-        arguments = tuple(changed(given) if own.name == name else given for own, given in pairs)
-        return self._replace(entry=self.entry._replace(arguments=arguments))
-
-    def with_gradients(self) -> "Bound":
-        state = self.entry.state._replace(is_grad_enabled=True)
-        return self._replace(entry=self.entry._replace(state=state))
+_NONE, _MEAN, _SUM = range(3)  # ATen's values of `reduction`
 
 
-class Sink(NamedTuple):
-    """`rows` is the shape of its input's, and `beside` has its other inputs, whole or by rows."""
+def per_row(call: RecordedCall, role: Role) -> Operation:
+    """The first half. It takes the call's own arguments, with a chunk for each that has rows."""
+    operation, name = call.operation, call.operation.name
+    if role is Role.ROW:
+        return operation.with_constant("dim", -1)
+    is_mean = _total_of(call, role) == _MEAN
 
+    def reduce_rows(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if name in SUMS and x.is_floating_point():
+            x = widened(x)
+        return getattr(x, {"max": "amax", "min": "amin"}.get(name, name))(-1)  # type: ignore[no-any-return]
+
+    def unreduced_loss(*args: object, **kwargs: object) -> Tensor:
+        (terms,) = map(widened, tensors_of(operation.function(*args, **kwargs)))
+        if role is Role.CLASS_LOSS:
+            return terms
+        return terms.mean(-1) if is_mean else terms.sum(-1)
+
+    if role is Role.REDUCTION:
+        return replace(operation, function=reduce_rows)
+    function = _cross_entropies if name == "cross_entropy_loss" else unreduced_loss
+    return replace(operation.with_constant("reduction", _NONE), function=function)
+
+
+def _cross_entropies(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    return token_losses(widened(x), target, weight, ignored, smoothing)
+
+
+def _total_of(call: RecordedCall, role: Role) -> object:
+    """`_MEAN` or `_SUM` if the call's result is that of its rows' values. Or else `_NONE`."""
+    if role is Role.ROW or call.metadata.results[0].rank:
+        return _NONE
+    if role is Role.REDUCTION:
+        return {"mean": _MEAN, "sum": _SUM}.get(call.operation.name, _NONE)
+    return call.operation.constants("reduction")[0]
+
+
+class Combination(NamedTuple):
+    """The second half, for one run."""
+
+    call: RecordedCall
     role: Role
-    bound: Bound
-    rows: tuple[int, ...]
-    beside: Sequence[Tensor]
+    rows: tuple[int, ...]  # the shape of its input's leading dimensions
+    others: Sequence[Tensor]  # its inputs that do not come from a head, such as the targets
+    scalars: Sequence[float]
 
     @property
     def is_tracked(self) -> bool:
-        return any(result.requires_grad for result in self.bound.call.metadata.results)
+        return any(result.requires_grad for result in self.call.metadata.results)
 
     @property
-    def _reduction(self) -> object:
-        """Or None, unless the sink gives the sum or the mean of its rows."""
-        metadata = self.bound.call.metadata
-        if self.role is Role.ROW or metadata.results[0].rank:
+    def ignored_rows(self) -> IgnoredRows | None:
+        if self.role is not Role.CLASS_LOSS or self.call.metadata.kinds[1].dtype.is_floating_point:
             return None
-        if self.role is Role.REDUCTION:
-            return {"mean": _MEAN, "sum": 2}.get(metadata.entry.name)
-        return constant(metadata, "reduction")
-
-    @property
-    def ignoring(self) -> Ignoring | None:
-        is_hard = self.role is Role.CLASS_LOSS and self.bound.call.metadata.ranks[1] == len(
-            self.rows
-        )
-        return Ignoring(self.beside[0], int(self.bound.scalars[0])) if is_hard else None
+        return IgnoredRows(self.others[0], int(self.scalars[0]))
 
     def divisor(self, device: torch.device) -> Tensor | None:
-        """By which the sum of its rows is its result, if it is."""
-        if self._reduction == _MEAN and (ignoring := self.ignoring):
-            weight = self.beside[1] if len(self.beside) > 1 else None
-            return fused_count(ignoring.target, weight, ignoring.index)  # type: ignore[no-any-return]
-        count = math.prod(self.rows) if self._reduction == _MEAN else 1
-        return (
-            torch.full((), count, dtype=torch.float64, device=device) if self._reduction else None
-        )
+        """The result is the sum of the rows' values over this. None if it is no such total."""
+        total = _total_of(self.call, self.role)
+        if total == _NONE:
+            return None
+        if total == _MEAN and (ignored := self.ignored_rows):
+            weight = self.others[1] if len(self.others) > 1 else None
+            return fused_count(ignored.target, weight, ignored.ignore_index)  # type: ignore[no-any-return]
+        count = math.prod(self.rows) if total == _MEAN else 1
+        return torch.full((), count, dtype=torch.float64, device=device)
 
-    def of_rows(self, *inputs: Tensor) -> Sequence[Tensor]:
-        bound, name = self.bound, self.bound.entry.name
-        if self.role is Role.ROW:
-            return bound.with_constant("dim", -1)(*inputs)
-        x, *others = inputs if self.is_tracked else (x.detach() for x in inputs)
+    def combine(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The call's results from those of each row, but for their shapes and dtypes."""
         if self.role is Role.REDUCTION:
-            x = widened(x) if name in SUMS and x.is_floating_point() else x
-            return [getattr(x, EXTREMES.get(name, name))(-1)]
-        if self.role is Role.POINTWISE_LOSS:
-            terms = widened(bound.with_constant("reduction", _NONE)(x, *others)[0])
-            return [terms.mean(-1) if self._reduction == _MEAN else terms.sum(-1)]
-        if name != "cross_entropy_loss":
-            return [widened(bound.with_constant("reduction", _NONE)(x, *others)[0])]
-        target, weight = (*others, None)[:2]
-        assert target is not None
-        return [token_losses(widened(x), target, weight, *bound.scalars)]  # type: ignore[arg-type]
-
-    def of_all(self, columns: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Its results, but for their shapes and dtypes."""
-        if self.role is Role.REDUCTION:
-            return self.bound(columns[0].reshape(*self.rows, 1))
-        divisor = self.divisor(columns[0].device)
-        return columns if divisor is None else [columns[0].sum() / divisor]
+            return tensors_of(self.call.operation([values[0].reshape(*self.rows, 1)], self.scalars))
+        divisor = self.divisor(values[0].device)
+        return values if divisor is None else [values[0].sum() / divisor]

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from ...frontend.fuse import fuse
+from ..function import FusedFunction
 
 # PyTorch's refusals of a 16-bit matmul with a float32 result, each raised before any write: for
 # bfloat16 before sm_80, with float16 accumulation or TunableOp on, and by some ROCm back ends.
@@ -38,10 +38,10 @@ def _times(x: Tensor, factor: Tensor | float) -> Tensor:
     return torch.where(x == 0, x, x * factor)
 
 
-_times_into = fuse(_times)
+_times_into = FusedFunction(_times)
 
 
-@fuse
+@FusedFunction
 def scaled(x: Tensor, factor: Tensor | float, dtype: torch.dtype) -> Tensor:
     """In place, if the dtype stays."""
     return x.copy_(_times(x, factor)) if x.dtype == dtype else _times(x, factor).to(dtype)

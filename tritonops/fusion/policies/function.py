@@ -1,92 +1,121 @@
-"""What a fused function defers: every call, as one region. One that no kernel holds is an error."""
+"""A fused function defers every call, as one region. A call that no kernel holds is an error."""
 
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
-from ...capture.call_info import Action, CallInfo, TracedCall
-from ...capture.metadata import Call, OutputMetadata, graph_of
-from ...capture.recorded import Calls
+from ...capture.call import ConcreteCall
+from ...capture.call_info import Action, CallInfo, TracedCall, at_any_size
+from ...capture.metadata import OutputMetadata, lowered_alone
+from ...capture.recorded import CallFromCpp, RecordedGraph
 from ...compat.tracers import DATA_DEPENDENT
+from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import NoKernel
 from ...refusals import NO_KERNEL, Unsupported
+from ...runtime.plan import Values
 from ...sizes import SizeProgram
-from ..program import Program, ProgramBuilder
-from ..regions.cache import Scalar, Tapes
+from ..builder import ProgramBuilder
+from ..output_nodes import OutputNode, output_nodes_of
+from ..program import Program, sizes_with_totals
+from ..regions.cache import LiteralRule, RegionCache, ScalarUse
+from ..regions.op import RegionOp
 from .base import Policy
 
-_FRONTEND = str(Path(__file__).parents[2] / "frontend/fuse.py")
-_LIBRARIES = torch.__path__[0], str(Path(__file__).parents[2])
-_READS_DATA = "reads a tensor's data. For a branch, use torch.where"
+_PACKAGE = Path(__file__).parents[2]
+_CALLER = str(_PACKAGE / "fusion" / "function.py")
+_LIBRARIES = torch.__path__[0], str(_PACKAGE)
+
+
+class CapturedRegion(NamedTuple):
+    """A function's whole graph as an op, which takes these of its operands and scalars.
+
+    C++ caches it as a `Program` with no steps.
+    """
+
+    sizes: SizeProgram
+    op: RegionOp
+    inputs: Sequence[int]
+    scalars: Sequence[int]
+    nodes: Sequence[OutputNode]
+    steps: tuple[()] = ()
+    labels: tuple[()] = ()
 
 
 class FunctionPolicy(Policy):
-    def __init__(self, name: str) -> None:
-        self.name, self.spelled = name, set[str]()
-        self.tapes = Tapes(name, self._is_constant)
+    def __init__(self, name: str, is_literal: LiteralRule | None) -> None:
+        self.name = name
+        self.regions = RegionCache(name, is_literal or self._is_literal)
+        self._numbers_in_source = set[str]()
 
-    def _is_constant(self, scalar: Scalar, graph: Calls) -> bool:
-        """One that the function spells out, or that PyTorch has filled in."""
-        if scalar.is_size and any(scalar.value in spec.shape for spec in graph.specs):
+    def _is_literal(self, use: ScalarUse, graph: RecordedGraph) -> bool:
+        """A scalar that the function spells out, or that PyTorch has filled in."""
+        if use.is_size and any(use.value in spec.shape for spec in graph.specs):
             return False
-        is_filled_in = (
-            type(scalar.value) is int and not 1 < scalar.value < 2**62 and not scalar.is_operand
-        )
-        return scalar.is_default or is_filled_in or repr(scalar.value) in self.spelled
+        is_filled_in = type(use.value) is int and use.is_for_sizes and not use.is_size
+        return use.is_default or is_filled_in or repr(use.value) in self._numbers_in_source
 
-    def at_a_glance(self, call: Call, traced: TracedCall) -> None:
-        for frame in _functions_frames():
-            constants = frame.f_code.co_consts
-            items = [x for each in constants for x in (each if type(each) is tuple else [each])]
-            self.spelled.update(repr(x) for x in items if type(x) is int or type(x) is float)
+    def decide_early(self, traced: TracedCall) -> None:
+        for frame in _frames_of_function():
+            for constant in frame.f_code.co_consts:
+                items = constant if type(constant) is tuple else [constant]
+                self._numbers_in_source.update(repr(x) for x in items if type(x) in (int, float))
 
-    def unrecordable(self, call: Call) -> CallInfo:
-        if {torch.Tag.data_dependent_output} & {*call.op.tags} or call.name in (
-            "item",
-            "is_nonzero",
-        ):
-            raise self._refusal(f"{call.name} {_READS_DATA}")
-        return CallInfo(Action.RUN, SizeProgram())
+    def decide_unrecordable(self, call: ConcreteCall) -> CallInfo:
+        is_tagged = torch.Tag.data_dependent_output in call.operation.op.tags
+        if is_tagged or call.name in ("item", "is_nonzero"):
+            raise self._error(f"{call.name} reads a tensor's data. For a branch, use torch.where")
+        return at_any_size(Action.RUN)
 
-    def failed(self, call: Call, traced: TracedCall, error: Exception) -> CallInfo:
+    def decide_failed(self, traced: TracedCall, error: Exception) -> CallInfo:
         if isinstance(error, DATA_DEPENDENT):
-            raise self._refusal(f"{error.func} depends on a tensor's data") from None
-        return super().failed(call, traced, error)
+            raise self._error(f"{error.func} depends on a tensor's data") from None
+        return super().decide_failed(traced, error)
 
-    def consider(
-        self, call: Call, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]
-    ) -> CallInfo:
+    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
         try:
-            graph_of(metadata, call)
+            lowered_alone(metadata, traced.call)
         except NoKernel as refusal:
-            raise self._refusal(f"it calls {refusal}: {NO_KERNEL}") from None
+            raise self._error(f"it calls {refusal}: {NO_KERNEL}") from None
         except Unsupported:
-            return CallInfo(Action.RUN, traced.sizes)
-        return traced.taking(metadata, layouts)
+            return traced.guarded(Action.RUN)
+        return traced.deferred(metadata, layouts)
 
-    def program_of(self, graph: Calls) -> Program:
-        return ProgramBuilder(graph, self.tapes).finish()
+    def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
+        return ProgramBuilder(graph, self.regions).finish()
 
-    def _refusal(self, reason: str) -> RuntimeError:
-        place = ""
-        for frame in _functions_frames():
+    def capture(
+        self,
+        calls: Sequence[CallFromCpp],
+        specs: Sequence[TensorSpec],
+        scalars: Values,
+        argument_count: int,
+        results: Sequence[int],
+    ) -> CapturedRegion:
+        """C++ calls this in place of `program`, when the caller will run the graph itself."""
+        graph = RecordedGraph(calls, specs, scalars)
+        use = self.regions.find(graph, graph.ancestors(results), results, range(argument_count))
+        nodes = output_nodes_of(graph, use)
+        return CapturedRegion(sizes_with_totals(graph), use.op, use.inputs, use.scalars, nodes)
+
+    def _error(self, reason: str) -> RuntimeError:
+        for frame in _frames_of_function():
             file, number = frame.f_code.co_filename, frame.f_lineno
             if not file.startswith(_LIBRARIES):
-                place = f"{file}, line {number} ({linecache.getline(file, number).strip()}): "
+                line = linecache.getline(file, number).strip()
+                reason = f"{file}, line {number} ({line}): {reason}"
                 break
-        return RuntimeError(f"{self.name} cannot be fused: {place}{reason}")
+        return RuntimeError(f"{self.name} cannot be fused: {reason}")
 
 
-def _functions_frames() -> Iterator[FrameType]:
-    """From the one that makes the present call, out to that of the fused function."""
+def _frames_of_function() -> Iterator[FrameType]:
+    """From the frame that makes the present call, out to that of the fused function."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename != _FRONTEND:
-        if frame.f_code.co_filename != __file__ and "policies" not in str(
-            frame.f_globals.get("__package__")
-        ):
+    while frame and frame.f_code.co_filename != _CALLER:
+        if frame.f_globals.get("__package__") != __package__:
             yield frame
         frame = frame.f_back

@@ -1,123 +1,132 @@
-"""Some of a graph's calls as a tape, whose op all layers and all sizes share."""
+"""Takes a region out of a graph. Equal regions share one op, in all layers and at all sizes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-from torch import Argument as SchemaArgument
+from dataclasses import replace
+from typing import NamedTuple
 
 from ...capture.forms import FOR_ANY_FLOAT
-from ...capture.metadata import OutputMetadata
-from ...capture.recorded import Calls
-from ...compat.dispatcher import schema_of
-from ...compiler.passes.tape import Argument, Entry, Kind, Tape
+from ...capture.graph import AtenCall, AtenGraph, Region
+from ...capture.operation import ScalarArgument
+from ...capture.recorded import RecordedCall, RecordedGraph
+from ...compat.dispatcher import holds_sizes, schema_of
+from ...compiler.ir.tensors import TensorKind
+from ...compiler.passes.tracing import Trace
 from ...dispatch.cache import Bounded
-from ...runtime.plan import Values
-from .op import TapeOp
+from .op import RegionOp
 
 
-class Scalar(NamedTuple):
+class ScalarUse(NamedTuple):
     value: float
-    is_size: bool
-    is_default: bool
-    is_operand: bool  # as opposed to an index or a size
+    is_default: bool  # in the schema
+    is_for_sizes: bool  # the schema takes a size or an index there
+
+    @property
+    def is_size(self) -> bool:
+        """0, 1, -1 and the end of an open slice stay the same when sizes change."""
+        return self.is_for_sizes and type(self.value) is int and 1 < self.value < 2**62
 
 
-class Piece(NamedTuple):
-    """Its op takes these of a graph's operands and then these scalars, and gives these results."""
+LiteralRule = Callable[[ScalarUse, RecordedGraph], bool]
 
-    op: TapeOp
-    calls: Sequence[int]
+
+def unless_a_size(use: ScalarUse, graph: RecordedGraph) -> bool:
+    """A model's scalars are mostly constants."""
+    return not use.is_size
+
+
+class RegionUse(NamedTuple):
+    """Where a graph uses a region's op: the operands and scalars that it takes, and its results."""
+
+    op: RegionOp
+    calls: Sequence[RecordedCall]
     inputs: list[int]
     scalars: list[int]
     results: Sequence[int]
+    only_for_backward: Sequence[int]  # results that nothing else reads, and that get no gradient
 
-    def specs(self, graph: Calls) -> Values:
-        return *(graph.specs[x] for x in self.inputs), *(graph.scalars[n] for n in self.scalars)
+    def trace(self, graph: RecordedGraph, is_backward: bool = False) -> Trace:
+        """The graph's program then holds only for the sizes and scalars that the trace does."""
+        values = *(graph.specs[x] for x in self.inputs), *(graph.scalars[n] for n in self.scalars)
+        planner = self.op.plans
+        trace = planner.trace_backward(values) if is_backward else planner.trace(values)
+        guarded_scalars = (graph.guarded_scalars[n] for n in self.scalars)
+        trace.sizes_for((*(graph.guarded[x] for x in self.inputs), *guarded_scalars))
+        for position in trace.pinned:
+            graph.pin_scalar(self.scalars[position - len(self.inputs)])
+        return trace
 
-    def guarded_specs(self, graph: Calls) -> Values:
-        return *(graph.guarded[x] for x in self.inputs), *map(graph.guarded_scalar, self.scalars)
 
+class RegionCache:
+    """A scalar is compiled into the kernels if `is_literal` says so, until it is seen to vary."""
 
-class Tapes:
-    """A scalar is compiled in if `is_constant` guesses so, until it is seen to vary."""
+    def __init__(self, name: str, is_literal: LiteralRule) -> None:
+        self.name, self.is_literal = name, is_literal
+        self._ops: Bounded[RegionOp] = Bounded()
 
-    def __init__(self, name: str, is_constant: Callable[[Scalar, Calls], bool]) -> None:
-        self.name, self.is_constant = name, is_constant
-        self._ops: Bounded[tuple[Values, TapeOp]] = Bounded()  # with the literals of each
-
-    def piece(
+    def find(
         self,
-        graph: Calls,
-        calls: Sequence[int],
+        graph: RecordedGraph,
+        calls: Sequence[RecordedCall],
         results: Sequence[int],
-        first: Sequence[int] = (),
-        spares: Sequence[int] = (),
-    ) -> Piece:
-        """Its inputs begin with the `first`. No gradient comes to the results that are `spares`."""
-        made = [x for n in calls for x in graph[n].results]
-        read = (*first, *(x for n in calls for x in graph[n].inputs), *results)
+        first_inputs: Sequence[int] = (),
+        only_for_backward: Sequence[int] = (),
+    ) -> RegionUse:
+        made = [x for call in calls for x in call.results]
+        read = (*first_inputs, *(x for call in calls for x in call.inputs), *results)
         inputs = [x for x in dict.fromkeys(read) if x not in made]
-        places = {x: place for place, x in enumerate(inputs + made)}
-        entries = [
-            _rewired(graph[n].metadata.entry, [places[x] for x in graph[n].inputs]) for n in calls
-        ]
-        kinds = tuple(Kind.of(graph.specs[x]) for x in inputs)
-        ends, scalars = (
-            tuple(places[x] for x in results),
-            [k for n in calls for k in graph[n].scalars],
+        scalars = [n for call in calls for n in call.scalars]
+        numbers = {x: n for n, x in enumerate(inputs + made)}
+        own_calls = tuple(_renumbered(call, numbers, scalars) for call in calls)
+        kinds = tuple(TensorKind.of(graph.specs[x]) for x in inputs)
+        own_results = tuple(numbers[x] for x in results)
+        tracked = tuple(
+            graph.specs[x].requires_grad and x not in only_for_backward for x in results
         )
-        differentiable = tuple(graph.specs[x].requires_grad and x not in spares for x in results)
-        key = *entries, kinds, ends, differentiable, tuple(len(graph[n].results) for n in calls)
-        known, op = self._ops.get(key) or (tuple(self._guesses(graph, calls)), None)
-        given = (graph.scalars[n] for n in scalars)
-        literals = tuple(
-            a if repr(a) == repr(b) else None for a, b in zip(known, given, strict=True)
-        )
-        if op is None or literals.count(None) != known.count(None):
-            each = iter(literals)
-            own = (_with_literals(x, tuple(next(each) for _ in x.literals)) for x in entries)
-            draws = any(graph[n].metadata.is_random for n in calls)
-            op = TapeOp(Tape(tuple(own), kinds, ends, differentiable, draws), self.name)
-            self._ops.keep(key, (literals, op))
-        for n in (n for n, literal in zip(scalars, literals, strict=True) if literal is not None):
-            graph.pin_scalar(n)
+
+        key = own_calls, kinds, own_results, tracked
+        op = self._ops.get(key)
+        known = op.region.literals if op else tuple(self._first_literals(graph, calls))
+        pairs = zip(known, scalars, strict=True)
+        literals = tuple(x if repr(x) == repr(graph.scalars[n]) else None for x, n in pairs)
+        if op is None or literals.count(None) > known.count(None):
+            own_graph = AtenGraph(_for_any_float(call, literals) for call in own_calls)
+            is_random = any(call.metadata.is_random for call in calls)
+            region = Region(own_graph, kinds, own_results, tracked, literals, is_random)
+            op = self._ops.keep(key, RegionOp(region, self.name))
+
         variables = [n for n, literal in zip(scalars, literals, strict=True) if literal is None]
-        return Piece(op, calls, inputs, variables, results)
+        for n in scalars:
+            if n not in variables:
+                graph.pin_scalar(n)
+        return RegionUse(op, calls, inputs, variables, results, only_for_backward)
 
-    def _guesses(self, graph: Calls, calls: Sequence[int]) -> Iterator[float | None]:
-        for metadata, _, _, scalars in map(graph.__getitem__, calls):
-            for n, argument in zip(scalars, _takers(metadata), strict=True):
-                value, default = graph.scalars[n], argument.default_value
-                is_size = (
-                    type(value) is int and 1 < value < 2**62 and _holds_sizes(argument.real_type)
-                )
-                is_default = type(value) is type(default) and value == default
-                scalar = Scalar(value, is_size, is_default, not _holds_sizes(argument.real_type))
-                yield value if self.is_constant(scalar, graph) else None
-
-
-def _takers(metadata: OutputMetadata) -> Iterator[SchemaArgument]:
-    """For each of a call's scalars, the schema's argument that it is given for."""
-    own = metadata.entry.arguments[2 * metadata.is_random :]
-    for argument, given in zip(schema_of(metadata.op).arguments, own, strict=True):
-        items = given[1:] if isinstance(given, tuple) and given[0] is list else [given]
-        yield from (argument for item in items if item is int or item is float)
+    def _first_literals(
+        self, graph: RecordedGraph, calls: Sequence[RecordedCall]
+    ) -> Iterator[float | None]:
+        for call in calls:
+            declared = {each.name: each for each in schema_of(call.operation.op).arguments}
+            for name, leaf in call.operation.leaves():
+                if isinstance(leaf, ScalarArgument):
+                    value = graph.scalars[call.scalars[leaf.index]]
+                    default = declared[name].default_value
+                    is_default = type(value) is type(default) and value == default
+                    use = ScalarUse(value, is_default, holds_sizes(declared[name].real_type))
+                    yield value if self.is_literal(use, graph) else None
 
 
-def _holds_sizes(kind: Any) -> bool:
-    return kind.kind() == "SymIntType" or any(map(_holds_sizes, kind.containedTypes()))
+def _renumbered(call: AtenCall, numbers: dict[int, int], scalars: list[int]) -> AtenCall:
+    inputs = tuple(numbers[x] for x in call.inputs)
+    results = tuple(numbers[x] for x in call.results)
+    return AtenCall(call.operation, inputs, results, tuple(map(scalars.index, call.scalars)))
 
 
-def _rewired(entry: Entry, places: Sequence[int]) -> Entry:
-    def moved(old: Argument) -> Argument:
-        if isinstance(old, tuple):
-            return (list, *map(moved, old[1:])) if old[0] is list else old
-        return places[old] if isinstance(old, int) else old
-
-    return entry._replace(arguments=tuple(map(moved, entry.arguments)))
-
-
-def _with_literals(entry: Entry, literals: Values) -> Entry:
-    has_free_float = literals[-1:] == (None,) and entry.arguments[-1] is float
-    function = FOR_ANY_FLOAT.get(entry.function) if has_free_float else None
-    return entry._replace(function=function or entry.function, literals=literals)
+def _for_any_float(call: AtenCall, literals: Sequence[float | None]) -> AtenCall:
+    """If its last float varies, it may need a form whose trace holds for every value."""
+    general = FOR_ANY_FLOAT.get(call.operation.function)
+    if general is None:
+        return call
+    _, last = call.operation.arguments[-1]
+    is_float = isinstance(last, ScalarArgument) and last.type is float
+    if not is_float or literals[call.scalars[-1]] is not None:
+        return call
+    return replace(call, operation=replace(call.operation, function=general))

@@ -1,38 +1,36 @@
-"""A tape as an op: its kernels forward and backward, and PyTorch's way where it has none."""
+"""A region as an op: its kernels forward and backward, and PyTorch's way where it has none."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ...capture.graph import AtenGraph, Region
 from ...compat.dispatcher import excluding_key, pytree
 from ...compiler.ir.tensors import TensorSpec
-from ...compiler.passes.tape import Cut, Tape
 from ...compiler.passes.tracing import gradients
 from ...dispatch.foreach import Foreach
 from ...dispatch.op import Op
 from ...dispatch.sized import Kernels, Results, SizedOp
-from ...runtime.native.module import extension
-from ...runtime.plan import Plan, Values
+from ...runtime.plan import Values
 from ...runtime.torch_state import PAUSED, is_paused
 from ...strides import span
-from .planning import TapePlanner
+from ..native import native
+from .planning import RegionPlanner
 
-Connect = Callable[[int, Tensor], Tensor]  # gives a tensor the history of an input or a result
+# Gives a tensor the autograd history of one of the region's inputs or results, by position.
+Connect = Callable[[int, Tensor], Tensor]
 
 
-class TapeOp(Op):
-    """Called as an op, it takes its values and then any `out=` tensors, and has no gradient.
+class RegionOp(Op):
+    """Called as an op, it takes the region's values and any `out=` tensors, and has no gradient."""
 
-    For gradients, results are numbered on from the input tensors.
-    """
-
-    def __init__(self, tape: Tape, name: str) -> None:
-        # C++ holds the planner, and so it must not refer to this, or neither would ever be freed.
-        self.tape, self.plans = tape, TapePlanner(tape, name)
-        super().__init__(name, self.plans.plan, self._play, None, tape.count)
+    def __init__(self, region: Region, name: str) -> None:
+        # C++ holds the planner. If that referred to this op, neither would ever be freed.
+        self.region, self.plans = region, RegionPlanner(region, name)
+        super().__init__(name, self.plans.plan, self._by_pytorch, None, region.value_count)
         self.foreach = Foreach(self)
 
     def options(self, values: Values) -> tuple[str, ...]:
@@ -40,62 +38,56 @@ class TapeOp(Op):
 
     @functools.cached_property
     def forward_kernels(self) -> Kernels:
-        """It takes the values and a spec for each result to store. Then comes what it keeps."""
-        return self._kernels(self.plans.plan_forward)
+        """Takes the values and each stored result's spec. Gives the results, then what it keeps."""
+        return native().Kernels(SizedOp(self.name, self.plans.plan_forward))
 
     @functools.cached_property
     def backward_kernels(self) -> Kernels:
-        """It takes the values, the gradients, the results that it may read, and what was kept."""
-        return self._kernels(self.plans.plan_backward)
+        """Takes the values, the results' gradients, the results, and what forward kept."""
+        return native().Kernels(SizedOp(self.name, self.plans.plan_backward))
 
-    def _kernels(self, planner: Callable[..., Plan]) -> Kernels:
-        assert extension.module
-        return extension.module.Kernels(SizedOp(self.name, planner))  # type: ignore[no-any-return]
-
-    def _play(self, values: Values, options: Values) -> Tensor | tuple[Tensor, ...]:
-        results, _ = self.tape.play(values)
+    def _by_pytorch(self, values: Values, options: Values) -> Tensor | tuple[Tensor, ...]:
+        results = self.region.run(values)
         return tuple(results) if len(results) > 1 else results[0]
 
-    def pull_back(
+    def gradients_by_pytorch(
         self,
         given: Values,
         wanted: Sequence[int],
         connect: Connect,
         call_inputs: Mapping[int, Sequence[Tensor]] | None = None,
     ) -> Results:
-        """What `backward_kernels` gives, by PyTorch, and differentiably if gradients are on.
+        """What `backward_kernels` gives, and differentiable if gradients are on.
 
-        If nothing that was saved is `given`, `call_inputs` has the inputs of each call that saves.
+        A tensor that was not saved is `given` as its spec. If a checkpoint gave back none of them,
+        `call_inputs` has the inputs of each call that saves.
         """
-        tape = _with_inputs(self.tape, call_inputs) if call_inputs else self.tape
+        region = _with_inputs(self.region, call_inputs) if call_inputs else self.region
         is_differentiated = torch.is_grad_enabled()
-        count, grads = len(tape.kinds), given[tape.count :][: len(tape.results)]
-        saved = given[tape.count + len(grads) :][: len(grads)]
+        input_count, result_count = len(region.kinds), len(region.results)
+        grads = given[region.value_count :][:result_count]
+        saved_results = given[region.value_count + result_count :]
+        recomputed = native().RecomputedValues()
 
-        assert extension.module
-        recomputed = extension.module.RecomputedValues()
-
-        def joined(n: int, x: Tensor) -> Tensor:
+        def connected(position: int, x: Tensor) -> Tensor:
             # A view, so that gradients stop there, and the tensor's own hooks do not run twice.
-            return connect(n, x).view_as(x) if n in wanted else connect(n, x)
+            return connect(position, x).view_as(x) if position in wanted else connect(position, x)
 
-        def stand_in(n: int, x: Tensor) -> Tensor:
-            if saved[n] is not None:  # then it was recomputed from inputs that were not saved
-                x.data.copy_(saved[n].data)
-            if count + n in wanted:
-                return joined(count + n, x.detach())
-            recomputed.add(x, connect(count + n, x.detach()))
-            return x
+        def substitute(n: int, result: Tensor) -> Tensor:
+            if saved_results[n] is not None:  # then it came from zeros, in place of unsaved inputs
+                result.data.copy_(saved_results[n].data)
+            if input_count + n in wanted:
+                return connected(input_count + n, result.detach())
+            recomputed.add(result, connect(input_count + n, result.detach()))
+            return result
 
-        # Only our kernel draws forward's mask again.
-        with torch.enable_grad(), excluding_key(PAUSED, is_paused() and not tape.is_random):
-            inputs = [joined(n, _or_zeros(x)) for n, x in enumerate(given[:count])]
-            cuts = [
-                Cut(place, functools.partial(stand_in, n)) for n, place in enumerate(tape.results)
-            ]
-            results, _ = tape.play((*inputs, *given[count : tape.count]), cuts)
-        every = [*inputs, *results]
-        found = gradients(results, grads, [every[n] for n in wanted], is_differentiated)
+        # Only our kernel gives forward's random numbers again, so a pause must not turn it off.
+        with torch.enable_grad(), excluding_key(PAUSED, is_paused() and not region.is_random):
+            inputs = [connected(n, _or_zeros(x)) for n, x in enumerate(given[:input_count])]
+            substitutes = {n: functools.partial(substitute, n) for n in range(result_count)}
+            results = region.run((*inputs, *given[input_count : region.value_count]), substitutes)
+        tensors = [*inputs, *results]
+        found = gradients(results, grads, [tensors[n] for n in wanted], is_differentiated)
         recomputed.redirect(found)
         return tuple(found)
 
@@ -112,24 +104,25 @@ class _WithValue(torch.autograd.Function):
         return grads[0], None
 
 
-def _with_inputs(tape: Tape, call_inputs: Mapping[int, Sequence[Tensor]]) -> Tape:
-    """The tape, with some calls given these input values in place of those that reach them.
+def _with_inputs(region: Region, call_inputs: Mapping[int, Sequence[Tensor]]) -> Region:
+    """The region, with some calls given these input values in place of those that reach them.
 
     The other calls save nothing, so their gradients do not depend on their inputs' values. The
-    tape's gradients are therefore right even when it is played on zeros.
+    region's gradients are therefore right even when it is run on zeros.
     """
 
-    def on_true_inputs(place: int, /, *args: object, **kwargs: object) -> object:
-        values = iter(call_inputs[place])
+    def on_true_inputs(n: int, /, *args: object, **kwargs: object) -> object:
+        values = iter(call_inputs[n])
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda x: _WithValue.apply(x, next(values)), (args, kwargs)
         )
-        return tape.entries[place].function(*args, **kwargs)
+        return region.graph.calls[n].operation.function(*args, **kwargs)
 
-    entries = list(tape.entries)
-    for place in call_inputs:
-        entries[place] = entries[place]._replace(function=functools.partial(on_true_inputs, place))
-    return dataclasses.replace(tape, entries=tuple(entries))
+    calls = list(region.graph.calls)
+    for n in call_inputs:
+        operation = replace(calls[n].operation, function=functools.partial(on_true_inputs, n))
+        calls[n] = replace(calls[n], operation=operation)
+    return replace(region, graph=AtenGraph(calls))
 
 
 def _or_zeros(value: Tensor | TensorSpec) -> Tensor:

@@ -1,11 +1,11 @@
-"""A tape's traces: for which calls each holds, and when another is needed."""
+"""A region's traces: for which calls each holds, and when another is needed."""
 
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ...capture.graph import Region
 from ...compiler.ir.tensors import TensorSpec
-from ...compiler.passes.tape import Cut, Tape
 from ...compiler.passes.tracing import Request, Trace, trace
 from ...dispatch.cache import Bounded
 from ...refusals import Unsupported, require
@@ -22,20 +22,18 @@ class _Keys(NamedTuple):
 
 
 class Traces:
-    def __init__(self, tape: Tape, name: str) -> None:
-        self.tape, self.name, self.count = tape, name, 0
+    def __init__(self, region: Region, name: str) -> None:
+        self.region, self.name, self.count = region, name, 0
         self.pinned: list[int] = []  # the scalars that have counted by value in any trace
         self.exact: list[int] = []  # those, and the integers that may be sizes
         self._traces: Bounded[list[Trace]] = Bounded()
         self._refusals: Bounded[str] = Bounded()
 
-    def find(
-        self, values: Values, grads: Values, wanted: tuple[int, ...], cuts: Sequence[Cut]
-    ) -> Trace:
+    def find(self, values: Values, grads: Values, wanted: tuple[int, ...]) -> Trace:
         """Its values have a spec for each tensor."""
         specs = tuple(x.detached() if isinstance(x, TensorSpec) else x for x in values)
         has_grads = tuple(None if grad is None else True for grad in grads)
-        request = Request(self.tape, specs, has_grads, wanted, cuts)
+        request = Request(self.region, specs, has_grads, wanted)
         keys = self._keys(request)
         for known in self._traces.get(keys.pointwise, []) + self._traces.get(keys.guarded, []):
             if known.sizes_for(specs) is not None:
@@ -50,7 +48,7 @@ class Traces:
         self.count += 1
         if self.count == TRACE_WARNING and self.pinned:
             self._warn()
-        scalars = range(len(self.tape.kinds), len(request.values))
+        scalars = range(len(self.region.kinds), len(request.values))
         try:
             new = trace(self.name, request, self.pinned)
         except Unsupported as refusal:
@@ -67,8 +65,9 @@ class Traces:
         return new
 
     def _warn(self) -> None:
-        takers = [x.name for x in self.tape.entries for known in x.literals if known is None]
-        names = dict.fromkeys(takers[n - len(self.tape.kinds)] for n in self.pinned)
+        calls, literals = self.region.graph.calls, self.region.literals
+        takers = [x.operation.name for x in calls for n in x.scalars if literals[n] is None]
+        names = dict.fromkeys(takers[n - len(self.region.kinds)] for n in self.pinned)
         warnings.warn(
             f"{self.name} was traced {self.count} times, as a scalar of {' and '.join(names)} "
             "keeps changing: see 'What makes it trace again' in docs/fusion.md",
@@ -76,7 +75,7 @@ class Traces:
         )
 
     def _keys(self, request: Request) -> _Keys:
-        inputs = request.values[: len(self.tape.kinds)]
+        inputs = request.values[: len(self.region.kinds)]
         shared = request.wanted, request.grads, *[repr(request.values[n]) for n in self.pinned]
         shapes = [spec.shape for spec in inputs]
         return _Keys(

@@ -1,6 +1,6 @@
 """From a graph of ATen's ops to the IR."""
 
 from .builder import NotFusable
-from .walk import ALIASES, VIEWS, Lowering
+from .walk import Lowering
 
-__all__ = ["ALIASES", "VIEWS", "Lowering", "NotFusable"]
+__all__ = ["Lowering", "NotFusable"]

@@ -17,8 +17,8 @@ from .builder import GraphBuilder, NotFusable, Operand
 from .rules import RESHAPES, Lowered, Site, lowered
 
 aten = torch.ops.aten
-ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
-VIEWS = {*views.RULES, *RESHAPES, aten.view.dtype} - {aten.flip.default}
+_ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
+_VIEWS = {*views.RULES, *RESHAPES, aten.view.dtype} - {aten.flip.default}
 _ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg}
 
 
@@ -42,7 +42,6 @@ class Lowering(GraphBuilder):
     def __init__(self, name: str = "", markers: Mapping[float, int] = {}) -> None:
         super().__init__()
         self.name, self.markers = name, markers
-        self.sizes: set[int] = set()  # the arguments that give sizes
         self._memories: dict[fx.Node, _Memory] = {}
         self._arguments: dict[fx.Node, Load] = {}
 
@@ -58,7 +57,7 @@ class Lowering(GraphBuilder):
             ):
                 raise NotFusable(str(node.target))
         for node in nodes:
-            if node.target in ALIASES:
+            if node.target in _ALIASES:
                 self._memories[node] = self._memories[node.all_input_nodes[0]]
             elif isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
                 self._write(node, self._content(node))
@@ -71,7 +70,7 @@ class Lowering(GraphBuilder):
                 results, n = self.results(node.all_input_nodes[0]), node.args[1]
                 assert isinstance(results, list) and isinstance(n, int)
                 return results[n]
-            return _Lazy(node) if node.target in VIEWS else self._lowered(node)
+            return _Lazy(node) if node.target in _VIEWS else self._lowered(node)
         except (NotFusable, Unsupported) as error:
             return error
 
@@ -116,5 +115,4 @@ class Lowering(GraphBuilder):
         return Result(view, node.meta["val"].device)
 
     def _size(self, node: fx.Node) -> Load:
-        self.sizes.add(self._arguments[node].argument)
         return self._arguments[node]
