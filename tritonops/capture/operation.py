@@ -97,20 +97,23 @@ class Operation:
         return replace(self, arguments=tuple(arguments.items()))
 
     def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> object:
-        def value_of(argument: Argument) -> object:
-            if isinstance(argument, Constant):
-                return argument.value
-            if isinstance(argument, tuple):
-                return [value_of(item) for item in argument]
-            return (tensors if isinstance(argument, TensorArgument) else scalars)[argument.index]
-
         count = self._positional_count
-        args = [value_of(argument) for _, argument in self.arguments[:count]]
-        kwargs = {name: value_of(argument) for name, argument in self.arguments[count:]}
+        args = [_value_of(argument, tensors, scalars) for _, argument in self.arguments[:count]]
+        kwargs = {
+            name: _value_of(argument, tensors, scalars) for name, argument in self.arguments[count:]
+        }
         if self.state == CallState.current():
             return self.function(*args, **kwargs)
         with self.state.restored():
             return self.function(*args, **kwargs)
+
+
+def _value_of(argument: Argument, tensors: Sequence[Tensor], scalars: Sequence[float]) -> object:
+    if isinstance(argument, Constant):
+        return argument.value
+    if isinstance(argument, tuple):
+        return [_value_of(item, tensors, scalars) for item in argument]
+    return (tensors if isinstance(argument, TensorArgument) else scalars)[argument.index]
 
 
 def tensors_of(returned: object) -> list[Tensor]:

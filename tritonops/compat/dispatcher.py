@@ -1,10 +1,15 @@
 """PyTorch's dispatcher: its ops, keys and modes."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch._C import DispatchKey, DispatchKeySet, FunctionSchema, _TorchDispatchModeKey
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+if TYPE_CHECKING:
+    from torch._C import JitType
 
 __all__ = ["DispatchKey", "DispatchKeySet", "OpOverload", "OpOverloadPacket"]
 __all__ += ["TorchDispatchMode", "pytree"]
@@ -59,6 +64,6 @@ def note_dispatch_modes(has_any: bool) -> None:
     torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(has_any)
 
 
-def holds_sizes(kind: "torch._C.JitType") -> bool:
+def holds_sizes(kind: "JitType") -> bool:
     """Whether a schema's type is `SymInt`, or a list or an optional of those."""
     return kind.kind() == "SymIntType" or any(map(holds_sizes, kind.containedTypes()))

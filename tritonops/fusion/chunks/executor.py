@@ -167,7 +167,7 @@ def _record(
             raise RuntimeError(
                 f"linear_loss: loss must give one value a row, got {got} for {length} rows"
             )
-        last = call
+        last = call._replace(values=())  # which would keep these buffers alive
         others = call.values[len(projections) :]
         arguments = tuple(index_of(x) if isinstance(x, Tensor) else x for x in others)
         rows = slice(first, first + length)
