@@ -52,20 +52,10 @@ def test_generated_files_are_current():
 
 
 # From the top down. A module may import only from its own layer and from those after it.
-LAYERS = [
-    "stored",
-    "optim",
-    "fused",
-    "frontend",
-    "fusion",
-    "capture",
-    "compiler.passes",
-    "ops",
-    "dispatch",
-    "compiler.schedule",
-    "runtime",
-    "compiler.codegen",
-    "compiler.ir",
+LAYERS = ["stored", "optim", "fused", "frontend", "fusion", "capture", "compiler.passes", "ops"]
+LAYERS += ["dispatch", "compiler.schedule", "runtime", "compiler.codegen", "compiler.ir"]
+LAYERS += [
+    "sizes.symbols",
     "compat",
     "report",
     "refusals",

@@ -10,15 +10,16 @@ from . import registry as registry
 from . import simulator as simulator
 from . import stored as stored
 from . import strides as strides
+from .capture.safety.thread_state import fuse_under as fuse_under
 from .frontend.backend_report import backend_report as backend_report
 from .frontend.engine import Engine as Engine
 from .frontend.fuse import fuse as fuse
+from .frontend.fuse_model import fuse_model as fuse_model
+from .frontend.fusing import fusing as fusing
 from .frontend.pause import paused as paused
 from .frontend.switch import disable as disable
 from .frontend.switch import enable as enable
 from .frontend.switch import enabled as enabled
-from .frontend.fuse_model import fuse_model as fuse_model
-from .frontend.fusing import fusing as fusing
 from .ops.copies import clone as clone
 from .ops.copies import contiguous as contiguous
 from .ops.copies import copy_ as copy_
@@ -53,7 +54,6 @@ from .ops.packing.flat import total_numel as total_numel
 from .ops.packing.flat import unpack as unpack
 from .ops.packing.flat import unpack_into as unpack_into
 from .ops.packing.parameters import flatten_parameters as flatten_parameters
-from .capture.safety.thread_state import fuse_under as fuse_under
 from .report import Report as Report
 
 __version__: str

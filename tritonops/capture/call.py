@@ -97,16 +97,10 @@ class ConcreteCall(NamedTuple):
             return False  # these change a layout, or make an alias that the schema does not show
         if not schema.returns or not all("Tensor" in str(x.type) for x in schema.returns):
             return False
-        written = [
-            n for n, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write
-        ]
-        if not written:
-            return True
-        return (
-            written == [0]
-            and len(schema.returns) == 1
-            and str(schema.arguments[0].type) == "Tensor"
-        )
+        written = [x for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+        if len(written) == 1 and len(schema.returns) == 1:
+            return written[0].name == schema.arguments[0].name and str(written[0].type) == "Tensor"
+        return not written
 
     @property
     def has_wrong_index_dtypes(self) -> bool:

@@ -106,9 +106,8 @@ class TracedCall:
                 return None
             _formulas.keep(metadata, [*known, formula])
         found = formula(values)
-        return (
-            formula(self.values) if found is not None and _agree(metadata, found, layouts) else None
-        )
+        is_right = found is not None and _agree(metadata, found, layouts)
+        return formula(self.values) if is_right else None
 
     def _formula(self, metadata: OutputMetadata) -> Sizes | None:
         """None if the op takes no symbolic sizes, or behaves otherwise with them."""
@@ -116,13 +115,10 @@ class TracedCall:
         with contextlib.suppress(Exception), faking(symbols.environment):
             fakes = [spec.empty() for spec in symbols.values[:count]]
             returned, results = self.call.on_fakes(fakes, symbols.values[count:])
-            aliasing = metadata.returned_input, metadata.is_view
-            if aliasing_of(fakes, returned, results) == aliasing and len(results) == len(
-                metadata.results
-            ):
-                return symbols.sizes(
-                    list(map(expression_of, layouts_of(results, metadata.is_view)))
-                )
+            found = *aliasing_of(fakes, returned, results), len(results)
+            if found == (metadata.returned_input, metadata.is_view, len(metadata.results)):
+                layouts = layouts_of(results, metadata.is_view)
+                return symbols.sizes(list(map(expression_of, layouts)))
         return None
 
 

@@ -61,9 +61,8 @@ def _cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
 ) -> Tensor:
     dim = min(x.ndim - 1, 1)
-    share = torch.scalar_tensor(
-        smoothing, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device
-    )
+    wide = torch.promote_types(x.dtype, torch.float32)
+    share = torch.scalar_tensor(smoothing, dtype=wide, device=x.device)
     if target.is_floating_point():
         smoothed = target * (1 - share) + share / x.shape[dim]
         return aten.cross_entropy_loss(x, smoothed, weight, reduction, ignored)  # type: ignore[no-any-return]

@@ -123,9 +123,7 @@ def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
         _require_usual_aliasing(fakes, results, returned_input is not None, is_view)
         saved = set(map(storage_of, packed))
         reached = _nodes_behind(results)
-        gets_gradient = tuple(
-            x.requires_grad and get_gradient_edge(x).node in reached for x in fakes
-        )
+        is_reached = [x.requires_grad and get_gradient_edge(x).node in reached for x in fakes]
         saves_input = tuple(storage_of(x) in saved for x in fakes)
         saves_result = tuple(not is_view and storage_of(x) in saved for x in results)
         creation = creation_of(results[0]) if is_view and returned_input is None else None
@@ -138,7 +136,7 @@ def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
         scalar_count=len(call.scalars),
         results=tuple(ResultKind(x.dtype, x.device, x.ndim, x.requires_grad) for x in results),
         returns=tuple(map(_return_of, [returned] if is_single else cast(Values, returned or ()))),
-        gets_gradient=gets_gradient + (False,) * len(keys),
+        gets_gradient=tuple(is_reached) + (False,) * len(keys),
         saves_input=saves_input + (True,) * len(keys),
         saves_result=saves_result,
         saves=bool(saved),
@@ -177,11 +175,8 @@ def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
     """For each result in turn: its sizes, its strides, and its offset into its source in bytes."""
     layouts = list[int]()
     for x in results:
-        layouts += [
-            *x.shape,
-            *x.stride(),
-            cast(int, x.storage_offset()) * x.itemsize * int(is_view),
-        ]
+        offset = cast(int, x.storage_offset()) * x.itemsize if is_view else 0
+        layouts += [*x.shape, *x.stride(), offset]
     return layouts
 
 

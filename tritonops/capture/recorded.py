@@ -52,10 +52,9 @@ class RecordedGraph(AtenGraph[RecordedCall]):
     ) -> None:
         recorded, first = list[RecordedCall](), 0
         for number, (metadata, inputs, results) in enumerate(calls):
+            operation = metadata.operation
             own = range(first, first + metadata.scalar_count)
-            recorded.append(
-                RecordedCall(metadata.operation, inputs, results, own, number, metadata)
-            )
+            recorded.append(RecordedCall(operation, inputs, results, own, number, metadata))
             first = own.stop
         super().__init__(recorded)
         self.specs, self.scalars, self.held = specs, scalars, held

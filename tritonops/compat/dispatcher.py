@@ -1,15 +1,12 @@
 """PyTorch's dispatcher: its ops, keys and modes."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, FunctionSchema, _TorchDispatchModeKey
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-
-if TYPE_CHECKING:
-    from torch._C import JitType
 
 __all__ = ["DispatchKey", "DispatchKeySet", "OpOverload", "OpOverloadPacket"]
 __all__ += ["TorchDispatchMode", "pytree"]
@@ -64,6 +61,6 @@ def note_dispatch_modes(has_any: bool) -> None:
     torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(has_any)
 
 
-def holds_sizes(kind: "JitType") -> bool:
+def holds_sizes(kind: Any) -> bool:
     """Whether a schema's type is `SymInt`, or a list or an optional of those."""
     return kind.kind() == "SymIntType" or any(map(holds_sizes, kind.containedTypes()))

@@ -59,7 +59,7 @@ class Forward:
         self._install_protocols()
 
     def install(self) -> None:
-        around_recomputations(self._taken_out)
+        around_recomputations(functools.partial(self._as_in_forward, None))
         vars(self.module).update({"forward": self, REPLICATE: self.replicate})
         self._install_protocols()
 
@@ -70,54 +70,30 @@ class Forward:
 
     def remove(self) -> None:
         if self._call is not None:
-            around_recomputations(functools.partial(self._put_back, self._call))
+            around_recomputations(functools.partial(self._as_in_forward, self._call))
         self.reason, self._call = _UNDONE, None  # in case another has wrapped this
         self._take_out_of(vars(self.module))
 
     @contextlib.contextmanager
-    def _put_back(self, call: Caller) -> Iterator[None]:
-        """To recompute for a checkpoint whose forward pass came before `remove`."""
-        attributes = self._attributes_if_alive()
-        is_unwrapped = attributes.get("forward") is self.inner
-        before, self._call = self._call, call
-        if is_unwrapped:
-            attributes["forward"] = self
-        try:
-            yield
-        finally:
-            self._call = before
-            if is_unwrapped:
-                self._restore_forward(attributes)
-
-    @contextlib.contextmanager
-    def _taken_out(self) -> Iterator[None]:
-        """To recompute for a checkpoint whose forward pass came before `install`."""
-        attributes = self._attributes_if_alive()
-        is_wrapping = attributes.get("forward") is self
-        before = self.reason, self._call
-        self.reason, self._call = _UNDONE, None
-        if is_wrapping:
-            self._restore_forward(attributes)
+    def _as_in_forward(self, call: Caller | None) -> Iterator[None]:
+        """To recompute for a checkpoint whose forward pass came before `install` or `remove`."""
+        module = self._module()
+        attributes = {} if module is None else vars(module)
+        forward, before = attributes.get("forward"), (self.reason, self._call)
+        self.reason, self._call = _UNDONE, call
+        if forward is self or forward is self.inner:  # and nothing else has wrapped it since
+            _set_forward(attributes, self if call else self.inner)
         try:
             yield
         finally:
             self.reason, self._call = before
-            if is_wrapping:
-                attributes["forward"] = self
-
-    def _attributes_if_alive(self) -> dict[str, Any]:
-        module = self._module()
-        return vars(module) if module is not None else {}
-
-    def _restore_forward(self, attributes: dict[str, Any]) -> None:
-        del attributes["forward"]
-        attributes.update({"forward": self.inner} if self.inner else {})
+            _set_forward(attributes, forward)
 
     def _take_out_of(self, attributes: dict[str, Any]) -> None:
         for name in (REPLICATE, *_unstored(attributes)):
             attributes.pop(name, None)
         if attributes.get("forward") is self:
-            self._restore_forward(attributes)
+            _set_forward(attributes, self.inner)
 
     def module_state(self) -> object:
         """A shallow copy would share this, and so run the first module. It is plain instead."""
@@ -203,6 +179,12 @@ class _TrainerStep:
         if is_dynamo_compiling() or not (call := self._forward._call or self._forward._start()):
             return self.__wrapped__(*args, **kwargs)
         return call(self.__wrapped__, args, kwargs)
+
+
+def _set_forward(attributes: dict[str, Any], forward: object) -> None:
+    attributes.pop("forward", None)
+    if forward is not None:
+        attributes["forward"] = forward
 
 
 def _unstored(attributes: dict[str, Any]) -> list[str]:

@@ -85,7 +85,7 @@ class ProgramBuilder:
         stored = stored + for_backward
         calls = sorted({*computed, *views}, key=lambda call: call.number)
         results = stored + [x for call in views for x in call.results]
-        use = self.regions.find(graph, calls, results, only_for_backward=for_backward)
+        use = self.regions.find(graph, calls, results, internal=for_backward)
         use.trace(graph)
         overwritten = map(graph.overwritten_input, stored)
         targets = [NEW_MEMORY if x is None else use.inputs.index(x) for x in overwritten]

@@ -92,7 +92,7 @@ def _weights_of(use: RegionUse) -> list[int]:
 
 def output_nodes_of(graph: RecordedGraph, use: RegionUse) -> list[OutputNode]:
     operands = [*use.inputs, *use.results]
-    positions = {x: operands.index(x) for x in operands if x not in use.only_for_backward}
+    positions = {x: operands.index(x) for x in operands if x not in use.internal}
     nodes, reachable_from = list[OutputNode](), dict[int, set[int]]()
     for last in use.calls:
         results = (x for x in last.results if x in positions)

@@ -46,6 +46,10 @@ def _cuts_at(builder: ProgramBuilder, call: RecordedCall) -> Iterator[Sequence[i
         yield call.results
 
 
+def _is_pointwise_or_view(call: RecordedCall) -> bool:
+    return call.metadata.is_pointwise or call.metadata.is_view
+
+
 def _follows_matmul(builder: ProgramBuilder, operands: Sequence[int]) -> bool:
     return any(x.metadata.is_matmul or x.metadata.is_head for x in builder.pending(operands))
 
@@ -91,9 +95,7 @@ def _second_matmul_of_mlp(builder: ProgramBuilder, first: RecordedCall) -> Recor
             continue
         if call.metadata.is_matmul:
             matmuls.append(call)
-        elif hidden.issuperset(call.inputs) and (
-            call.metadata.is_pointwise or call.metadata.is_view
-        ):
+        elif hidden.issuperset(call.inputs) and _is_pointwise_or_view(call):
             hidden.update(call.results)
             saves |= any(call.metadata.saves_input)
         else:
@@ -112,8 +114,8 @@ def _results_with_siblings(builder: ProgramBuilder, matmul: RecordedCall) -> lis
     for other in builder.pending(builder.wanted):
         if other is not matmul and other.metadata.is_matmul:
             own = set(builder.pending(other.inputs))
-            extra = (call.metadata for call in own - before)
-            if own & before and all(x.is_pointwise or x.is_view or x.is_random for x in extra):
+            is_cheap = (_is_pointwise_or_view(x) or x.metadata.is_random for x in own - before)
+            if own & before and all(is_cheap):
                 results += other.results
     splits = (call for call in graph.calls if call.metadata.is_view and len(call.results) > 1)
     parts = [x for call in splits for x in call.results if graph.held[x] and x not in builder.done]

@@ -29,7 +29,7 @@ class ChunkedCall:
         self.projections, self.chunks = chunking
         self.device_type = self.chunks[0].results[0].device.type
         self.tensor_count = 0
-        self.kept: list[Values] = []  # by each chunk's kernels
+        self.kept: Sequence[Values] = ()  # by each chunk's kernels
         self.early_sums: Sums = {}
 
     def forward(self, tensors: Sequence[Tensor], nodes: Sequence[OutputNode]) -> list[Tensor]:
@@ -42,9 +42,8 @@ class ChunkedCall:
             if self.divisor is not None and tracked and not has_float16:
                 scale = 1 / self.divisor
             loop = ChunkLoop(self.chunking, tensors, () if scale is None else tracked)
-            by_chunk, self.kept = map(
-                list, zip(*(loop.forward(*x, scale) for x in loop), strict=True)
-            )
+            outputs = [loop.forward(chunk, values, scale) for chunk, values in loop]
+            by_chunk, self.kept = zip(*outputs, strict=True)
             self.early_sums = loop.sums()
             joined = [torch.cat(parts) for parts in zip(*by_chunk, strict=True)]
             results = [x.reshape((*self.leading, *x.shape[1:])).detach() for x in joined]
@@ -117,11 +116,8 @@ class ChunkedCall:
             self._by_row(whole)[chunk.rows] = rows.detach()
             return self._by_row(connect(self.tensor_count + n, whole))[chunk.rows]
 
-        results, result_grads, ends = (
-            list[Tensor](),
-            list[Tensor | None](),
-            [tensors[n] for n in inputs],
-        )
+        results, result_grads = list[Tensor](), list[Tensor | None]()
+        ends = [tensors[n] for n in inputs]
         for chunk in self.chunks:
             values = chunk.values((each.logits(chunk.rows) for each in projections), tensors)
             substitutes = {n: functools.partial(with_users_history, chunk, n) for n in stops}

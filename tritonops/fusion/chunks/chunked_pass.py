@@ -28,6 +28,7 @@ Views = tuple[
     RecordedCall, ...
 ]  # between some rows and their reduction, up to the last that selects
 _DETACH = torch.ops.aten.detach.default
+_ONE_TENSOR = (("self", TensorArgument(0)),)
 
 
 class Head(NamedTuple):
@@ -109,9 +110,7 @@ class ChunkedPass:
             source = self._by_rows(call.inputs[0], views)
             if graph.specs[operand].requires_grad == graph.specs[call.inputs[0]].requires_grad:
                 return source
-            detach = Operation(
-                _DETACH, _DETACH, (("self", TensorArgument(0)),), call.operation.state
-            )
+            detach = Operation(_DETACH, _DETACH, _ONE_TENSOR, call.operation.state)
             self._chunk_calls.append(AtenCall(detach, (source,), (self._number(key),), ()))
         return self._number(key)
 
@@ -159,13 +158,12 @@ class _Run(NamedTuple):
         # If only one total has a gradient, the executor makes that while the logits exist.
         is_lone_total = first.is_tracked and not any(each.is_tracked for each in rest)
         divisor = first.divisor(device) if is_lone_total else None
+        ends = [x for each in combinations for x in chunked.reductions[each.call].results]
 
         def of_chunk(*tensors: Tensor) -> tuple[Tensor, ...]:
             given = dict(zip([*chunked.heads.values(), *split], tensors, strict=True))
             made = chunked.chunk_graph.run(others | given, self.scalars)
-            return tuple(
-                made[x] for each in combinations for x in chunked.reductions[each.call].results
-            )
+            return tuple(made[x] for x in ends)
 
         projections = list(map(self._projection, chunked.heads))
         args = (*(others[n] for n in split), of_chunk)
@@ -184,9 +182,8 @@ class _Run(NamedTuple):
         rows = self.chunked.rows
         own = [others[n] for n in self.chunked.reductions[call].inputs if n in others]
         scalars = [self.scalars[n] for n in call.scalars]
-        return Combination(
-            call, rows.roles[call], self._rows_of(rows.sources[call][0]), own, scalars
-        )
+        shape = self._rows_of(rows.sources[call][0])
+        return Combination(call, rows.roles[call], shape, own, scalars)
 
     def _projection(self, head: Head) -> Projection:
         logits, tensors = head.call.metadata.results[0], (self.inputs[x] for x in head.call.inputs)
@@ -205,9 +202,8 @@ class _Run(NamedTuple):
 
     def _rows_of(self, operand: int) -> tuple[int, ...]:
         shape, rows = self.specs[operand].shape, self.chunked.rows
-        return (
-            (shape[0], shape[2]) if operand in rows.transposed else shape[: rows.leading[operand]]
-        )
+        is_transposed = operand in rows.transposed
+        return (shape[0], shape[2]) if is_transposed else shape[: rows.leading[operand]]
 
     def _viewed(self, x: Tensor, views: Views) -> Tensor:
         """The rows of it that the views leave, as a matrix."""

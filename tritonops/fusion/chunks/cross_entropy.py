@@ -45,11 +45,8 @@ def token_losses(
 
 
 def _class_weights(weight: Tensor, target: Tensor) -> Tensor:
-    return (
-        weight.detach()
-        .gather(0, target.long().clamp(0, weight.shape[0] - 1).reshape(-1))
-        .view(target.shape)
-    )
+    classes = target.long().clamp(0, weight.shape[0] - 1).reshape(-1)
+    return weight.detach().gather(0, classes).view(target.shape)
 
 
 def mean_count(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:

@@ -30,7 +30,7 @@ CHUNK_BYTES = 2**25  # or more rows, if their logits take less than this
 
 
 class IgnoredRows(NamedTuple):
-    """The function gives zero in the rows where the target is `ignore_index`."""
+    """The function has one result, which is zero in the rows where the target is `ignore_index`."""
 
     target: Tensor
     ignore_index: int
@@ -65,16 +65,11 @@ def run_by_chunks(
         with excluding_key(RECORDER, True), excluding_key(PAUSED, False):
             counted = _counted_rows(ignored) if ignored and size < count else None
             if counted is not None:
-                projections = [
-                    x._replace(input=x.input.index_select(0, counted)) for x in projections
-                ]
+                projections = [each.of_rows(counted) for each in projections]
                 args = _replaced(args, {n: x.index_select(0, counted) for n, x in by_row.items()})
                 some = run_by_chunks(function, projections, args, divisor, chunk_bytes=chunk_bytes)
-                if divisor is not None:
-                    return some
-                return pytree.tree_map(
-                    lambda x: x.new_zeros(count).index_copy(0, counted, x).view(leading), some
-                )
+                spread = functools.partial(_among_zeros, counted, leading)
+                return some if divisor is not None else pytree.tree_map(spread, some)
             if recorded := _record(_fused(function), projections, args, by_row, size):
                 chunking, tensors, last = recorded
                 call = ChunkedCall(chunking, leading, divisor)
@@ -92,6 +87,10 @@ def run_by_chunks(
 @functools.lru_cache(maxsize=64)
 def _fused(function: Callable[..., object]) -> FusedFunction:
     return function if isinstance(function, FusedFunction) else FusedFunction(function)
+
+
+def _among_zeros(indices: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
+    return x.new_zeros(shape.numel()).index_copy(0, indices, x).view(shape)
 
 
 def _replaced(args: Values, by_position: Mapping[int, Tensor]) -> Values:

@@ -35,6 +35,9 @@ class Projection(NamedTuple):
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return Projection(self.input.to(self.dtype), self.weight.to(self.dtype), bias, self.dtype)
 
+    def of_rows(self, indices: Tensor) -> "Projection":
+        return self._replace(input=self.input.index_select(0, indices))
+
     def logits(self, rows: slice) -> Tensor:
         return functional.linear(self.input[rows], self.weight, self.bias)
 
@@ -137,10 +140,8 @@ class ChunkLoop:
 
     def __iter__(self) -> Iterator[tuple[Chunk, Values]]:
         for chunk in self.chunks:
-            yield (
-                chunk,
-                chunk.values((x.logits(chunk.rows) for x in self.projections), self.tensors),
-            )
+            logits = [projection.logits(chunk.rows) for projection in self.projections]
+            yield chunk, chunk.values(logits, self.tensors)
 
     def sums(self) -> Sums:
         return self._other_sums | {n: x for each in self.projections for n, x in each.sums.items()}

@@ -62,17 +62,13 @@ def _needed_reductions(
             continue
         if needed in rows.wide:
             return _NeededWhole(needed, reasons[needed])
+        inputs, reason = list(call.inputs), f"{call.operation.name} does not take them row by row"
         if rows.is_row_reduction(call):
             reductions.insert(0, call)
-            reasons |= dict.fromkeys(
-                ChunkedPass(rows, [call]).inputs, "they are not used row by row"
-            )
-        elif any(graph.held[x] == Held.BY_NODE for x in call.inputs):
-            reasons |= dict.fromkeys(call.inputs, "something watches their gradient")
-        else:
-            reasons |= dict.fromkeys(
-                call.inputs, f"{call.operation.name} does not take them row by row"
-            )
+            inputs, reason = ChunkedPass(rows, [call]).inputs, "they are not used row by row"
+        elif any(graph.held[x] == Held.BY_NODE for x in inputs):
+            reason = "something watches their gradient"
+        reasons |= dict.fromkeys(inputs, reason)
     return reductions
 
 

@@ -56,9 +56,8 @@ class Rows:
             self.roles[call], self.sources[call] = Role.HEAD, []
             self._add_operand(call.results[0], call.metadata.results[0].rank - 1, is_wide=True)
             return
-        by_rows = sorted(
-            (x for x in call.inputs if x in self.leading), key=lambda x: x not in self.wide
-        )
+        by_rows = [x for x in call.inputs if x in self.leading]
+        by_rows.sort(key=lambda x: x not in self.wide)
         if not by_rows or call.metadata.is_random:
             return
         first = by_rows[0]
@@ -151,9 +150,8 @@ class Rows:
             rows = graph.guarded[source].shape[:-1]
             is_aligned = all(graph.guarded[x].shape[:-1] == rows for x in call.inputs)
             return Role.ROW if keeps_rows and is_aligned else None
-        can_split = name in SUMS or (
-            name in EXTREMES and not call.metadata.results[0].requires_grad
-        )
+        is_tracked = call.metadata.results[0].requires_grad
+        can_split = name in SUMS or (name in EXTREMES and not is_tracked)
         is_unary = len(call.inputs) == len(call.results) == 1
         return Role.REDUCTION if can_split and is_unary and (not dims or leading in dims) else None
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -84,8 +85,8 @@ class ModelPolicy(Policy):
         except Unsupported as refusal:
             reason = NO_KERNEL if isinstance(refusal, NoKernel) else str(refusal)
         if reason is not None:
-            is_news = reason not in ("", REFUSED)
-            return traced.guarded(Action.RUN, label_of(call.name, reason) if is_news else 0)
+            is_reported = reason not in ("", REFUSED)
+            return traced.guarded(Action.RUN, label_of(call.name, reason) if is_reported else 0)
         metadata = replace(
             metadata,
             reduces=bool(lowered.costly),
@@ -170,20 +171,13 @@ def _is_head(traced: TracedCall) -> bool:
     x, weight, *bias = traced.specs
     classes, width = weight.shape
     has_usual_bias = all(each.shape == (classes,) for each in bias)
-    return (
-        classes in traced.vocabularies
-        and has_usual_bias
-        and 1 < width < classes
-        and x.numel > width
-    )
+    is_vocabulary = classes in traced.vocabularies
+    return is_vocabulary and has_usual_bias and 1 < width < classes and x.numel > width
 
 
 def _unbinds_many_parts(traced: TracedCall) -> bool:
-    shape = traced.specs[0].shape
-    (dim,) = traced.call.operation.constants("dim")
-    return (
-        not isinstance(dim, int) or not -len(shape) <= dim < len(shape) or shape[dim] > MOST_PARTS
-    )
+    shape, dim = traced.specs[0].shape, cast(int, traced.call.operation.constants("dim")[0])
+    return not -len(shape) <= dim < len(shape) or shape[dim] > MOST_PARTS
 
 
 def _gains_as_lookup(traced: TracedCall, metadata: OutputMetadata) -> bool:

@@ -42,7 +42,7 @@ class RegionUse(NamedTuple):
     inputs: list[int]
     scalars: list[int]
     results: Sequence[int]
-    only_for_backward: Sequence[int]  # results that nothing else reads, and that get no gradient
+    internal: Sequence[int]  # results that are stored only for backward, and get no gradient
 
     def trace(self, graph: RecordedGraph, is_backward: bool = False) -> Trace:
         """The graph's program then holds only for the sizes and scalars that the trace does."""
@@ -69,7 +69,7 @@ class RegionCache:
         calls: Sequence[RecordedCall],
         results: Sequence[int],
         first_inputs: Sequence[int] = (),
-        only_for_backward: Sequence[int] = (),
+        internal: Sequence[int] = (),
     ) -> RegionUse:
         made = [x for call in calls for x in call.results]
         read = (*first_inputs, *(x for call in calls for x in call.inputs), *results)
@@ -79,9 +79,7 @@ class RegionCache:
         own_calls = tuple(_renumbered(call, numbers, scalars) for call in calls)
         kinds = tuple(TensorKind.of(graph.specs[x]) for x in inputs)
         own_results = tuple(numbers[x] for x in results)
-        tracked = tuple(
-            graph.specs[x].requires_grad and x not in only_for_backward for x in results
-        )
+        tracked = tuple(graph.specs[x].requires_grad and x not in internal for x in results)
 
         key = own_calls, kinds, own_results, tracked
         op = self._ops.get(key)
@@ -98,7 +96,7 @@ class RegionCache:
         for n in scalars:
             if n not in variables:
                 graph.pin_scalar(n)
-        return RegionUse(op, calls, inputs, variables, results, only_for_backward)
+        return RegionUse(op, calls, inputs, variables, results, internal)
 
     def _first_literals(
         self, graph: RecordedGraph, calls: Sequence[RecordedCall]
