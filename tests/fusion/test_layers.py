@@ -335,6 +335,6 @@ def test_the_report_puts_the_costliest_first():
     model(rand(64, 8))
     assert str(report).splitlines()[1:] == [
         "  2 (ReLU): relu_: it is alone, and one pass in PyTorch too (4,096 bytes)",
-        "  uniform_ x 2: it draws PyTorch's own random numbers (576 bytes)",
+        "  uniform_ x 2: it must give PyTorch's own random numbers (576 bytes)",
         "  0 (Calls): sort: no kernel of ours does that (128 bytes)",
     ]
