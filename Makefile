@@ -8,6 +8,8 @@ PYTEST = $(PYTHON) -m pytest -q
 NATIVE_TESTS = $(patsubst %,tests/capture/test_%.py,random_programs deferred_state unseen_writes checkpoints thread_states deferring) \
 	tests/frontend/test_fusing_block.py tests/fusion/test_whole_gradients.py tests/runtime/test_fast_path.py
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+# The tests run on the C++ build that users get.
+unexport TRITONOPS_BUILD
 
 ifndef PYTHON
 PYTHON = .venv/bin/python
@@ -45,6 +47,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+	$(PYTHON) -m tools.lint_cpp
 
 docs: $(ENVIRONMENT)
 	$(PYTHON) -m tools.generate

@@ -4,7 +4,8 @@ Puts each fault of tests/mutants/ into a copy of the package, and runs the tests
 catch it. Only tests that every `make test` runs count, so none that a sweep draws.
 
 A mutant replaces the text `old` of a `file` with `new`. Its `tests` are a file under tests/, and
-then a selection for pytest's `-k`.
+then a selection for pytest's `-k`. One in C++ takes the incremental build, so that only its own
+unit is compiled again.
 """
 
 import contextlib
@@ -29,7 +30,15 @@ MUTANTS = {
 TESTS_FAILED = 1  # pytest's status. Any other failure, such as of an import, catches nothing
 
 
-def outcome(name):
+def build_failure():
+    """Without the C++ module most tests would fail, which would prove nothing."""
+    os.environ["TRITONOPS_BUILD"] = "incremental"
+    from tritonops.runtime.native.module import extension
+
+    return None if extension.get(waits=True) else extension.failure
+
+
+def run_tests(name):
     """Runs in a process of its own, which has not imported the package."""
     import pytest
 
@@ -44,6 +53,8 @@ def outcome(name):
         sys.path.insert(0, copy)
         for module in [module for module in sys.modules if module.startswith("tools")]:
             del sys.modules[module]
+        if path.suffix in (".cpp", ".h") and (failure := build_failure()):
+            return False, failure
         file, _, selection = mutant["tests"].partition(": ")
         options = ["-x", "-q", "-m", "not slow and not drawn", "-k", selection]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -52,10 +63,10 @@ def outcome(name):
 
 
 def report(name, sender):
-    sender.send(outcome(name))
+    sender.send(run_tests(name))
 
 
-def judged(context, name):
+def run_in_own_process(context, name):
     """A process that dies has proved nothing, since the crash may have another cause."""
     receiver, sender = context.Pipe(duplex=False)
     (process := context.Process(target=report, args=(name, sender))).start()
@@ -73,7 +84,9 @@ def main(pattern=""):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "triton", "hypothesis"])
     with ThreadPool() as pool:
-        for name, is_caught, printed in pool.imap_unordered(partial(judged, context), names):
+        for name, is_caught, printed in pool.imap_unordered(
+            partial(run_in_own_process, context), names
+        ):
             print(f"{'caught' if is_caught else 'SURVIVED'}: {name}", flush=True)
             if not is_caught:
                 survivors += 1

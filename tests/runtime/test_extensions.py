@@ -1,5 +1,6 @@
 """The C++ module's build, in caches that are moved, damaged or read-only."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,8 +9,9 @@ from unittest import mock
 import pytest
 import triton
 
+from tritonops.runtime.native import build as build_module
 from tritonops.runtime.native import extension as extension_module
-from tritonops.runtime.native.extension import Extension, is_whole
+from tritonops.runtime.native.extension import SOURCES, Extension, is_whole
 
 
 @pytest.fixture
@@ -103,3 +105,39 @@ def test_missing_headers_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(extension_module, "has_python_headers", lambda: False)
     assert (extension := Extension(lambda _: None)).get(waits=True) is None
     assert "python3-dev" in extension.failure and "compiler" not in extension.failure
+
+
+def test_each_kind_of_build_has_a_library_of_its_own(monkeypatch):
+    def library_of(kind):
+        monkeypatch.setenv("TRITONOPS_BUILD", kind)
+        return Extension(lambda _: None).library
+
+    assert library_of("") == library_of("unity") != library_of("incremental")
+    with pytest.raises(ValueError, match="TRITONOPS_BUILD must be"):
+        library_of("quick")
+
+
+@pytest.mark.parametrize(
+    ("edited", "stale"),
+    [
+        ("safety/barriers.cpp", {"barriers"}),
+        ("recorder/executor.h", {"executor", "graph"}),
+        ("base/prelude.h", {unit.stem for unit in SOURCES.rglob("*.cpp")}),
+    ],
+)
+def test_an_edit_makes_stale_only_the_units_that_read_it(tmp_path, edited, stale):
+    def digests(sources):
+        units = build_module.units_in(sources)
+        return {unit.stem: build_module.contents_digest(unit) for unit in units}
+
+    copy = shutil.copytree(SOURCES, tmp_path / "csrc")
+    with (copy / edited).open("a") as file:
+        file.write("// An edit.\n")
+    before, after = digests(SOURCES), digests(copy)
+    assert {unit for unit in before if before[unit] != after[unit]} == stale
+
+
+def test_one_unit_holds_all_that_rests_on_pytorchs_insides():
+    inside = re.compile(r"unsafe[A-Z_]|_unsafe|_no_checks|_force_|vtable_|__has_include|GPUTrace::")
+    files = [path for path in SOURCES.rglob("*.*") if inside.search(path.read_text())]
+    assert {path.stem for path in files} == {"pytorch_internals"}

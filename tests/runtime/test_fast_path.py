@@ -334,3 +334,12 @@ def test_the_norm_of_gradients_that_keep_changing_is_joined_too():
     params[0].grad = torch.randn_like(params[0])
     for _ in range(2):
         check(rng.sample(params, len(params)))
+
+
+def test_calls_that_differ_only_in_alignment_have_plans_of_their_own():
+    base = rand(1028)
+    aligned, unaligned = base[:1024], base[1:1025]
+    warmed_up(lambda: tritonops.neg(aligned))
+    before = fast_path.launch_count()
+    assert_same(tritonops.neg(unaligned), -unaligned)
+    assert fast_path.launch_count() == before

@@ -1,41 +1,130 @@
-"""usage: python -P build.py SOURCE LIBRARY FLAG ...
+"""usage: python -P build.py SOURCES LIBRARY {unity,incremental} FLAG ...
 
-Builds a library with PyTorch's extension loader, unless another process has built it or failed to.
-It runs apart from the program that wants it, and so imports nothing of ours.
+Builds the C++ module, unless another process has built it or failed to. It runs as a process of its
+own, and so imports nothing of ours.
+
+Most of the time goes on PyTorch's headers. The *unity* build, which users get, reads them once, by
+compiling all units as one. The *incremental* build is for those who edit the C++. It precompiles
+the headers, and keeps an object for each unit.
 """
 
 import hashlib
 import os
+import re
+import shutil
+import subprocess
 import sys
+import sysconfig
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 import ninja
+import torch
 from torch.utils import cpp_extension
 
 TRANSIENT_CAUSES = "Killed", "No space left"  # after which the next process does try again
+PRELUDE = "base/prelude.h"  # which includes all the headers that are not ours
 
 
-def build(source: Path, library: Path, flags: list[str]) -> None:
+def units_in(sources: Path) -> list[Path]:
+    return sorted(sources.rglob("*.cpp"))
+
+
+def write_unity_source(sources: Path, folder: Path) -> Path:
+    unity = folder / "unity.cpp"
+    unity.write_text("".join(f'#include "{unit}"\n' for unit in units_in(sources)))
+    return unity
+
+
+def build_as_one(sources: Path, built: Path, flags: Sequence[str]) -> None:
+    unity = write_unity_source(sources, built.parent)
+    cpp_extension.load(built.stem, [str(unity)], list(flags), build_directory=str(built.parent))
+
+
+def header_flags() -> list[str]:
+    """PyTorch's and Python's headers are system headers, in which compilers raise no warnings."""
+    folders = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    return [f"-isystem{folder}" for folder in folders]
+
+
+def run_compiler(*arguments: object) -> bytes:
+    command = [os.environ.get("CXX", "c++"), *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+
+def compile_once(source: Path, output: Path, flags: Sequence[object]) -> None:
+    with filelock.FileLock(f"{output}.lock"):
+        if not output.exists():
+            unfinished = output.with_suffix(".unfinished")
+            run_compiler(*flags, "-c", source, "-o", unfinished)
+            unfinished.rename(output)
+
+
+def contents_digest(source: Path) -> str:
+    """Of a file, and of all our headers that it includes. It is the same in a copy of the tree."""
+    files = [source]
+    for file in files:  # which grows meanwhile
+        for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+            if (header := (file.parent / name).resolve()) not in files:
+                files.append(header)
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+
+
+def precompile_prelude(sources: Path, cache: Path, flags: Sequence[str]) -> Path:
+    """Gives the header to `-include`, in a folder that only equal builds share."""
+    versions = run_compiler("--version"), torch.__version__, torch.version.git_version
+    key = repr((versions, flags, contents_digest(sources / PRELUDE)))
+    folder = cache / f"tritonops-objects-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    prelude = folder / "prelude.h"
+    with filelock.FileLock(f"{prelude}.lock"):
+        if not prelude.exists():
+            shutil.copy(sources / PRELUDE, prelude)
+    compile_once(prelude, folder / "prelude.h.gch", [*flags, "-x", "c++-header"])
+    return prelude
+
+
+def build_incrementally(sources: Path, built: Path, flags: Sequence[str], cache: Path) -> None:
+    flags = [*flags, "-fPIC", *header_flags()]
+    prelude = precompile_prelude(sources, cache, flags)
+
+    def object_of(unit: Path) -> Path:
+        output = prelude.with_name(f"{unit.stem}-{contents_digest(unit)}.o")
+        compile_once(unit, output, [*flags, "-include", prelude])
+        return output
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(object_of, units_in(sources)))
+    folders = [f"-L{folder}" for folder in cpp_extension.library_paths()]
+    libraries = "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"
+    run_compiler("-shared", *objects, *folders, *libraries, "-o", built)
+
+
+def build(sources: Path, library: Path, kind: str, flags: Sequence[str]) -> None:
     # The loader's own lock outlives a process that is killed, so it gets a folder to itself.
     with tempfile.TemporaryDirectory(dir=library.parent) as work:
-        cpp_extension.load(library.stem, [str(source)], flags, build_directory=work)
         built = Path(work, library.name)
+        if kind == "incremental":
+            build_incrementally(sources, built, flags, cache=library.parents[1])
+        else:
+            build_as_one(sources, built, flags)
         code = built.read_bytes()
-        stamped = built.with_suffix(".stamped")  # a new file, since the built one is mapped
+        stamped = built.with_suffix(".stamped")  # a new file, since the built one may be mapped
         stamped.write_bytes(code + hashlib.sha256(code).digest())
         stamped.rename(library)
 
 
 if __name__ == "__main__":
-    source, library = map(Path, sys.argv[1:3])
+    sources, library = map(Path, sys.argv[1:3])
     failure = library.with_suffix(".failed")
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # in case the environment is not activated
     with filelock.FileLock(f"{library}.lock"):
         try:
             if not library.exists() and not failure.exists():
-                build(source, library, sys.argv[3:])
+                build(sources, library, sys.argv[3], sys.argv[4:])
         except Exception as error:
             is_transient = isinstance(error, OSError) or any(
                 x in str(error) for x in TRANSIENT_CAUSES

@@ -20,7 +20,16 @@ import triton
 from ..forking import at_fork
 
 SOURCES = Path(__file__).parents[1] / "csrc"
-FLAGS = ["-std=c++20", "-O2", "-g0", "-w", "-DNDEBUG"]
+# Hidden symbols let the compiler inline across units, and reach thread-local variables quickly.
+FLAGS = ["-std=c++20", "-fvisibility=hidden", "-g0", "-w", "-DNDEBUG"]
+
+
+def build_options() -> list[str]:
+    """For build.py: the kind of build, and then the compiler's flags."""
+    kind = os.environ.get("TRITONOPS_BUILD") or "unity"
+    if kind not in ("unity", "incremental"):
+        raise ValueError(f"TRITONOPS_BUILD must be 'unity' or 'incremental', got {kind!r}")
+    return [kind, *FLAGS, "-O2" if kind == "unity" else "-O0"]
 
 
 def cache_folder() -> Path:
@@ -62,8 +71,10 @@ class Extension:
     @functools.cached_property
     def library(self) -> Path:
         versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
-        sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
-        prefix, name = f"tritonops-{_digest(sources, versions, FLAGS)}", "tritonops_native.so"
+        files = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp"))
+        sources = [path.read_bytes() for path in files]
+        prefix = f"tritonops-{_digest(sources, versions, build_options())}"
+        name = "tritonops_native.so"
         if (compiler := shutil.which(compiler_name())) is None:
             # As in an image that was built with a compiler, and shipped without it.
             built = sorted(cache_folder().glob(f"{prefix}-*/{name}"))
@@ -121,7 +132,7 @@ class Extension:
         if self.library.exists() and not is_whole(self.library):
             self.library.unlink(missing_ok=True)
         script = Path(__file__).with_name("build.py")
-        command = [sys.executable, "-P", script, SOURCES / "module.cpp", self.library, *FLAGS]
+        command = [sys.executable, "-P", script, SOURCES, self.library, *build_options()]
         with self.library.with_suffix(".log").open("a") as log:
             return subprocess.Popen(
                 [str(word) for word in command],

@@ -1,4 +1,4 @@
-"""Our C++ module, csrc/module.cpp, once it is built: what it is told, and who waits for it."""
+"""Our C++ module, from csrc/, once it is built: what it is told, and who waits for it."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
@@ -26,9 +26,21 @@ from .extension import Extension
 _Result = TypeVar("_Result")
 
 
+class PythonFunctions(NamedTuple):
+    """What C++ calls. csrc/base/python_calls.cpp reads these by name."""
+
+    tensor_spec: Callable[..., TensorSpec]
+    set_eval_frame: Callable[..., object]
+    recover: Callable[[BaseException, bool], None]
+    is_cuda_initialized: Callable[[], bool]
+    dynamo_callback: Callable[[], object]
+
+
 def _prepare(module: ModuleType) -> None:
-    needed = TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
-    module.prepare(SCALAR_CLASSES, needed)
+    functions = PythonFunctions(
+        TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
+    )
+    module.prepare(SCALAR_CLASSES, functions)
     torch_state.is_in_fused_function = module.is_in_fused_function
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
     _on_change_of_knobs(lambda: module.set_launch_hooks(launch_hooks()))
