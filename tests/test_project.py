@@ -4,6 +4,7 @@ import ast
 import inspect
 import pkgutil
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -99,6 +100,12 @@ def test_imports_point_down():
 def test_no_modules_import_one_another():
     graph = {module: set(imports_of(path)) - {module} for module, path in MODULES.items()}
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_two_classes_share_a_name():
+    source = "".join(path.read_text() for path in MODULES.values())
+    names = Counter(re.findall(r"(?m)^class _?(\w+)", source))
+    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_no_folder_is_crowded():

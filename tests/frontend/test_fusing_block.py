@@ -1,5 +1,6 @@
 """`fusing`, writes in place, and what a warm call does not do: ask Python, or compile."""
 
+import contextlib
 import sys
 
 import pytest
@@ -215,3 +216,15 @@ def test_an_index_of_the_wrong_dtype_raises_at_its_call(name):
         WRONG_DTYPES[name](x, index)
     with launches(), tritonops.fusing(), pytest.raises(eagers.type):
         WRONG_DTYPES[name](x.sin() * 2, index)
+
+
+@pytest.mark.parametrize("number", [True, 1j, 2**63])
+@pytest.mark.parametrize("way", ["block", "function"])
+def test_a_python_number_of_any_kind(number, way):
+    def function(x):
+        return (x.sin() + 1) * number
+
+    x = rand(8)
+    with launches(), tritonops.fusing() if way == "block" else contextlib.nullcontext():
+        found = function(x) if way == "block" else tritonops.fuse(function)(x)
+    torch.testing.assert_close(found, function(x))

@@ -25,7 +25,7 @@ from tritonops.dispatch.foreach import ListOp
 from tritonops.dispatch.op import Op
 from tritonops.ops.publish import op_of
 from tritonops.runtime.native import fast_path
-from tritonops.runtime.plan import Launch, Plan
+from tritonops.runtime.plan import Plan, SingleLaunch
 
 SCALE = 2.0
 
@@ -268,7 +268,7 @@ def test_a_plan_is_data_that_prints():
     plan = [op.find((rand(size),)).plan for size in (8, 4100)][1]
     assert isinstance(plan, Plan) and [*map(type, plan.extras + plan.launches)] == [
         TensorSpec,
-        Launch,
+        SingleLaunch,
     ]
     assert plan == op.plan((rand(4100),), (), True)[0].plan
     assert "pointwise_neg on" in str(plan) and "(v1, v0; (4100, 4100))" in str(plan)

@@ -14,7 +14,7 @@ from .forms import without_writes
 from .operation import (
     Argument,
     CallState,
-    Constant,
+    ConstantArgument,
     Leaf,
     Operation,
     ScalarArgument,
@@ -45,7 +45,7 @@ class ConcreteCall(NamedTuple):
             if type(value) is int or type(value) is float:
                 scalars.append(value)
                 return ScalarArgument(len(scalars) - 1, type(value))
-            return Constant(value[0] if isinstance(value, tuple) else value)
+            return ConstantArgument(value[0] if isinstance(value, tuple) else value)
 
         arguments = list[tuple[str, Argument]]()
         for declared, value in zip(schema_of(op).arguments, given, strict=True):

@@ -14,7 +14,7 @@ from ..sizes import SizeProgram
 from ..sizes.symbols import Sizes, Symbols, expression_of
 from .call import ConcreteCall
 from .metadata import OutputMetadata, aliasing_of, layouts_of
-from .operation import Constant, TensorArgument
+from .operation import ConstantArgument, TensorArgument
 
 _first_sizes: Bounded[Values] = Bounded(16_384)
 _formulas: Bounded[list[Sizes]] = Bounded(16_384)
@@ -63,7 +63,7 @@ class TracedCall:
         order = [  # in which C++ gives them
             leaf.index if isinstance(leaf, TensorArgument) else len(call.specs) + leaf.index
             for _, leaf in call.operation.leaves()
-            if not isinstance(leaf, Constant)
+            if not isinstance(leaf, ConstantArgument)
         ]
         self._traced = Traced((*(values[n] for n in order), *vocabularies))
         self.values = tuple(self._traced.values[order.index(n)] for n in range(len(values)))

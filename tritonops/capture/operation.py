@@ -28,13 +28,13 @@ class ScalarArgument:
 
 
 @dataclass(frozen=True)
-class Constant:
+class ConstantArgument:
     """A dimension, a dtype, a flag or None."""
 
     value: object
 
 
-Leaf = TensorArgument | ScalarArgument | Constant
+Leaf = TensorArgument | ScalarArgument | ConstantArgument
 Argument = Leaf | tuple[Leaf, ...]  # a tuple stands for a list
 
 
@@ -86,14 +86,14 @@ class Operation:
     def constants(self, name: str) -> list[object]:
         """The value of a constant argument, or its items. Empty if there is no such constant."""
         leaves = (leaf for own, leaf in self.leaves() if own == name)
-        return [leaf.value for leaf in leaves if isinstance(leaf, Constant)]
+        return [leaf.value for leaf in leaves if isinstance(leaf, ConstantArgument)]
 
     def with_constant(self, name: str, value: object) -> "Operation":
         """The same with another value for an argument, if it has one of that name."""
         arguments = dict(self.arguments)
         if name in arguments:
             is_list = isinstance(arguments[name], tuple)
-            arguments[name] = (Constant(value),) if is_list else Constant(value)
+            arguments[name] = (ConstantArgument(value),) if is_list else ConstantArgument(value)
         return replace(self, arguments=tuple(arguments.items()))
 
     def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> object:
@@ -109,7 +109,7 @@ class Operation:
 
 
 def _value_of(argument: Argument, tensors: Sequence[Tensor], scalars: Sequence[float]) -> object:
-    if isinstance(argument, Constant):
+    if isinstance(argument, ConstantArgument):
         return argument.value
     if isinstance(argument, tuple):
         return [_value_of(item, tensors, scalars) for item in argument]

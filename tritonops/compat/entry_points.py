@@ -18,7 +18,7 @@ TENSOR_EXPORTS: list[Entry] = [
     (Tensor, "__cuda_array_interface__"),
 ]
 STORAGE_EXPORTS: list[Entry] = [(UntypedStorage, "_share_cuda_")]
-# The first frees memory and fires no trap. The others look at a storage's allocator or deleter.
+# The first frees memory, unseen by a write hook. The others read a storage's allocator or deleter.
 STORAGE_RELEASES: list[Entry] = [
     (UntypedStorage, name) for name in ("resize_", "new", "_share_fd_cpu_", "_share_filename_cpu_")
 ]

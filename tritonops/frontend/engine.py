@@ -30,7 +30,7 @@ class _Slot(NamedTuple):
     example: Any
 
 
-class _Graph(NamedTuple):
+class _FetchGraph(NamedTuple):
     fused: FusedGraph
     slots: list[_Slot]
 
@@ -140,7 +140,7 @@ class Engine:
             raise KeyError(f"Engine: parameter {name!r} is missing")
         return self._own[name]
 
-    def _build(self, fetch: tuple[str, ...]) -> _Graph:
+    def _build(self, fetch: tuple[str, ...]) -> _FetchGraph:
         require_known("output", fetch, self.output_names)
         with self._building:
             source = self._program.graph_module
@@ -157,7 +157,7 @@ class Engine:
                 else:
                     graph.erase_node(node)
             module.recompile()
-            return _Graph(FusedGraph(module, self._tally), slots)
+            return _FetchGraph(FusedGraph(module, self._tally), slots)
 
 
 def _prune(graph: fx.Graph) -> None:

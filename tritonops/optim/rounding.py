@@ -20,7 +20,7 @@ def _noise(like: Tensor, key: Tensor, serial: int) -> Tensor:
     return random_bits(key.to(like.device), serial, like.shape)  # type: ignore[no-any-return]
 
 
-# As an op it is one call on a tape, which so holds for every shape.
+# As an op it is one recorded call, so its region holds for every shape.
 _library = torch.library.Library("tritonops", "FRAGMENT")
 _library.define("noise_like(Tensor like, Tensor key, int serial) -> Tensor")
 _library.impl("noise_like", _noise, "CompositeImplicitAutograd")

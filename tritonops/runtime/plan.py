@@ -47,7 +47,7 @@ class Member(NamedTuple):
     turn: int = 0  # where members must run one after another
 
 
-class Launch(NamedTuple):
+class SingleLaunch(NamedTuple):
     kernel: LoadedKernel
     member: Member
 
@@ -67,7 +67,7 @@ class Plan:
     count: int  # of the call's own values
     extras: tuple[Extra, ...]
     written: tuple[int, ...]  # the caller's tensors whose versions advance
-    launches: tuple[Launch | ListLaunch | Matmul, ...]
+    launches: tuple[SingleLaunch | ListLaunch | Matmul, ...]
     result: Result
     hazards: tuple[Hazard, ...] = ()
     accesses: tuple[Access, ...] = ()  # of a list's members, if any writes
@@ -81,7 +81,7 @@ class Plan:
             if isinstance(launch, Matmul):
                 touched.update(view.value_index for view in (*launch.operands, launch.out))
             else:
-                members = [launch.member] if isinstance(launch, Launch) else launch.members
+                members = [launch.member] if isinstance(launch, SingleLaunch) else launch.members
                 touched.update(n for member in members for n in member.operands)
         return touched
 
@@ -93,7 +93,7 @@ class Plan:
             if isinstance(launch, Matmul):
                 lines.append(kernel_text(launch))
                 continue
-            for member in [launch.member] if isinstance(launch, Launch) else launch.members:
+            for member in [launch.member] if isinstance(launch, SingleLaunch) else launch.members:
                 operands = ", ".join(f"v{n}" for n in member.operands)
                 lines.append(f"{launch.kernel}[{member.programs}]({operands}; {member.geometry})")
         lines += [f"advance the version of v{n}" for n in self.written]

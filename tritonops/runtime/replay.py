@@ -11,7 +11,7 @@ from ..compiler.ir.graph import Window
 from ..compiler.ir.kernel import Matmul
 from ..compiler.ir.tensors import TensorSpec, View
 from .overlap import need_turns, overlap_error, share_memory
-from .plan import Extra, Fixed, Launch, ListLaunch, Plan, Result, Values
+from .plan import Extra, Fixed, ListLaunch, Plan, Result, SingleLaunch, Values
 from .scalars import as_scalar
 from .tables import TableLauncher
 
@@ -39,7 +39,7 @@ class Replay:
         if self._lists:
             self._lists.launch(made)
         for launch in plan.launches:
-            if type(launch) is Launch:
+            if type(launch) is SingleLaunch:
                 kernel, (operands, programs, geometry, _, _) = launch
                 kernel.launch(programs, (*map(made.__getitem__, operands), *geometry))
             elif type(launch) is Matmul:

@@ -11,7 +11,7 @@ from typing import Any
 from triton._C import libtriton
 from triton._C.libtriton import llvm
 
-from .machine import HERE, Code, build, machine
+from .machine import HERE, HostCode, build, machine
 
 _TYPE = r"<\d+ x \w+>|\{[^}]*\}|ptr|void|i\d+|half|bfloat|float|double"
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
@@ -64,7 +64,7 @@ def _register_x86() -> None:
             register()
 
 
-def code_of(ir: str, contracts: bool) -> Code:
+def code_of(ir: str, contracts: bool) -> HostCode:
     _intrinsics()
     ir, sites = _instrumented(_without_lane_reads(_NOISE.sub("", _with_assertions(ir))))
     synchronizes = bool(re.search(rf"call .*{_WAITING}", ir))
@@ -83,7 +83,7 @@ def code_of(ir: str, contracts: bool) -> Code:
         return re.sub(r"(?m)^\s*\.(file|addrsig|prefalign).*", "", text)  # which gas may not know
 
     library = build(f"; {contracts}\n{ir}", "gcc", "-xassembler", prepare=assemble)
-    return Code(ctypes.CDLL(library), sites, synchronizes)
+    return HostCode(ctypes.CDLL(library), sites, synchronizes)
 
 
 def steps_in(ir: str) -> int:

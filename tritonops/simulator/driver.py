@@ -21,8 +21,8 @@ from .arguments import check_grid, encode, flatten
 from .figures import Launch
 from .gpus import GPUS
 from .machine import (
-    Code,
-    Program,
+    HostCode,
+    HostProgram,
     extents,
     freeze_heap,
     machine,
@@ -52,7 +52,7 @@ class Launcher:
         return self.file(".hsaco" if self.metadata.target.backend == "hip" else ".cubin")
 
     @functools.cached_property
-    def program(self) -> Program:
+    def program(self) -> HostProgram:
         meta = self.metadata
         if meta.num_ctas != 1 or any(getattr(meta, f"{k}_scratch_size", 0) for k in SCRATCH):
             raise NotImplementedError(
@@ -64,9 +64,9 @@ class Launcher:
             code = translate.code_of(self.file(".ptx").read_text())
         return self.program_of(code)
 
-    def program_of(self, code: Code) -> Program:
+    def program_of(self, code: HostCode) -> HostProgram:
         meta, warp = self.metadata, self.metadata.target.warp_size
-        return Program(meta.name, code, warp * meta.num_warps, meta.shared, warp)
+        return HostProgram(meta.name, code, warp * meta.num_warps, meta.shared, warp)
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
         if interrupt := vars(state).pop("interrupt", None):

@@ -14,7 +14,7 @@ from .arguments import encode, flatten
 from .assembly import Issued, amd_instructions, resources_of, with_costs
 from .driver import Launcher
 from .gpus import Gpu
-from .machine import Extent, Request, map_nothing
+from .machine import Extent, LaunchRequest, map_nothing
 
 MOST_SAMPLED = 128  # programs that run, or a 256th of them if that is fewer
 MOST_RESIDENT = 32
@@ -132,7 +132,7 @@ def sampled(
     *,
     is_whole: bool = False,
     cache_share: int = 0,
-) -> tuple[Request, float]:
+) -> tuple[LaunchRequest, float]:
     """The counts of its first programs, and how many times as many the launch has."""
     count = grid[0] if is_whole else min(MOST_SAMPLED, math.ceil(grid[0] / 256))
     if launcher.metadata.target.backend == "hip":

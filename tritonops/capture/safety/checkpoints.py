@@ -276,14 +276,14 @@ def _log_of(frame: Frame) -> ForwardLog:
     return frame.recompute_fn
 
 
-class Context(NamedTuple):
+class SavingContext(NamedTuple):
     """Where the saved-tensor hooks in force put what is saved now."""
 
     run: Run | None  # that of the innermost hook, if it is a checkpoint's
     is_plain: bool  # inside a recomputation whose forward pass never used tritonops
 
 
-def present_context() -> Context:
+def present_context() -> SavingContext:
     """Each checkpoint whose forward pass is running is logged from now on."""
     hooks = saving_hooks()
     if hooks and (known := getattr(hooks[0], _CONTEXT, None)):
@@ -292,9 +292,9 @@ def present_context() -> Context:
     # If forward was logged, our own hook sits directly above the checkpoint's recomputation hook.
     pairs = itertools.zip_longest(packs, packs[1:])
     if any(is_recomputation_hook(pack) and not _recomputation_of(after) for pack, after in pairs):
-        return Context(None, is_plain=True)
+        return SavingContext(None, is_plain=True)
     runs = [_log_of(frame) if (frame := frame_of(x)) else _recomputation_of(x) for x in packs]
-    context = Context(runs[-1] if runs else None, is_plain=False)
+    context = SavingContext(runs[-1] if runs else None, is_plain=False)
     if context.run:
         setattr(packs[-1], _CONTEXT, context)  # a checkpoint's hook is in one stack only
     return context

@@ -15,7 +15,7 @@ from . import steps
 from .casts import convert, decode, encode, from_memory, with_lazy_bits
 from .inlining import Parts
 from .source import Arguments
-from .tiles import Access, Tile, repeated, write_tiles
+from .tiles import Tile, VectorAccess, repeated, write_tiles
 from .values import Value, spelled, where
 from .variant import Code
 
@@ -124,7 +124,7 @@ class SetDiagonal(MatrixPass):
             _, turn = arguments.divide(element, self.cycle, "cycle")
             stride = arguments.slot(self.cycle + 4, "cycle_stride")
             offsets = let("values_offsets", f"{offsets} + ({turn}) * {stride}")
-        stored = Access(arguments, self.values, "values", offsets, hit, count).load()
+        stored = VectorAccess(arguments, self.values, "values", offsets, hit, count).load()
         return from_memory(tile.source, stored, self.values), hit
 
 
@@ -197,7 +197,7 @@ class ClearOutsideBand(BandPass):
             tile.offsets(rows, cols, walk, "out"),
             let("outside", f"{mask} & ~{reaches}"),
         )
-        access = Access(tile.arguments, self.out, "out", offsets, outside, count, walk.width)
+        access = VectorAccess(tile.arguments, self.out, "out", offsets, outside, count, walk.width)
         zeros = let("zeros", f"tl.full(({count * walk.width},), 0, {spelled(format.storage)})")
         access.store([zeros] * format.parts)
         if walk.width > 1:
@@ -237,11 +237,11 @@ class SumDiagonals(Code):
             along = let("along", f"(first + tl.arange(0, {self.lanes}))[None, :]")
             mask = let("mask", f"({exists}[:, None] & ({along} < {length})).reshape({size})")
             offsets = let("offsets", f"({starts}[:, None] + {along} * {stride}).reshape({size})")
-            stored = Access(arguments, self.source, "diagonals", offsets, mask, size).load()
+            stored = VectorAccess(arguments, self.source, "diagonals", offsets, mask, size).load()
             value = convert(source, from_memory(source, stored, self.source), format)
             for total, part in zip(sums, value, strict=True):
                 source.line(f"{total} += tl.where({mask}, {part.text(source)}, 0)")
         totals = (f"tl.sum({x}.reshape({block}, {self.lanes}), 1)" for x in sums)
         stored = encode(source, tuple(Value(x, format.compute) for x in totals), format)
-        access = Access(arguments, self.out, "out", matrices, exists, block)
+        access = VectorAccess(arguments, self.out, "out", matrices, exists, block)
         access.store([part.text(source) for part in stored])

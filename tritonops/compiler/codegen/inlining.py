@@ -17,13 +17,13 @@ from ...compat.jit import INTERPRETED
 from ..ir.scalar_function import ScalarFunction, is_jitted
 from .conversions import as_tensor
 from .source import Source
-from .values import Opaque, Operand, Value, alike, call, spelled, where
+from .values import CannotInline, Operand, Value, alike, call, spelled, where
 
 Parts = tuple[Value, ...]  # a real number, or the two parts of a complex one
 
 
 def _opaque(*_: object, **__: object) -> NoReturn:
-    raise Opaque
+    raise CannotInline
 
 
 def _cast(x: Operand, dtype: tl.dtype) -> Value:
@@ -100,7 +100,7 @@ def applied(source: Source, function: ScalarFunction, args: Sequence[object]) ->
     if function.is_ours:
         try:
             results = expanded(function.jitted, *args)
-        except Opaque:
+        except CannotInline:
             pass
         else:
             each = results if function.results > 1 and isinstance(results, tuple) else [results]
@@ -134,6 +134,6 @@ def _argument(source: Source, arg: object) -> str:
         return arg.text(source)
     try:
         return spelled(arg)
-    except Opaque:  # such as a user's string, which must stay out of the text
+    except CannotInline:  # such as a user's string, which must stay out of the text
         source.fingerprints[repr(arg)] = None
         return source.refer("CONSTANT", tl.constexpr(arg))

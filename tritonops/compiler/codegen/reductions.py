@@ -7,12 +7,12 @@ import torch
 import triton.language as tl
 
 from ..ir.kernel import Fold
-from ..ir.operations import Arithmetic, Operation
+from ..ir.operations import Arithmetic, ScalarOperation
 from ..ir.scalar_function import ScalarFunction
 from . import scalars
 from .casts import convert
 from .inlining import applied, expanded
-from .row_parts import Part, Span
+from .row_parts import RowPart, Span
 from .values import Value, alike, spelled, where
 
 Accumulators = tuple[Value, ...]
@@ -70,7 +70,7 @@ class Reduction:
         )
         self.tiles.insert(0, self.looped)
 
-    def add(self, values: Sequence[Value], part: Part, is_looped: bool) -> None:
+    def add(self, values: Sequence[Value], part: RowPart, is_looped: bool) -> None:
         values = [x.to(neutral.dtype) for x, neutral in zip(values, self.neutrals, strict=False)]
         if not is_looped:
             self.tiles.insert(0, self._first(values, Value(part.col_mask)))
@@ -168,7 +168,7 @@ class SumOfExponentials(Reduction):
     always finite, so that no infinity is taken from itself.
     """
 
-    def __init__(self, span: Span, fold: Fold, x: int, exp: Operation) -> None:
+    def __init__(self, span: Span, fold: Fold, x: int, exp: ScalarOperation) -> None:
         super().__init__(span, fold)
         self.operands, self.exp = (x,), exp
         compute = self.neutrals[0].dtype

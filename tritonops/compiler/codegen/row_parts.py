@@ -9,7 +9,7 @@ from .source import Arguments
 from .values import Value
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """Some rows, and maybe some of their columns."""
 
     rows: str
@@ -62,7 +62,7 @@ class Span:
     def aligned_col(self, col: str) -> str:
         return self.let("aligned_col", _aligned(col, self.tiling.width_along))
 
-    def lines(self, first: str) -> Part:
+    def lines(self, first: str) -> RowPart:
         """A tile's rows, with no columns."""
         tiling, head = self.tiling, None
         rows = self.let("rows", f"({first} + tl.arange(0, {tiling.rows.block}))[:, None]")
@@ -71,9 +71,9 @@ class Span:
             terms = [self._down(rows, walk, "leader"), *self._start(walk, "leader")]
             head = f"-({' + '.join(terms)}) & {tiling.width - 1}"
             head = self.let("head", f"tl.minimum({head}, {self.end_col} - {self.first_col})")
-        return Part(rows, self.let("row_mask", f"{rows} < {self.end_row}"), head)
+        return RowPart(rows, self.let("row_mask", f"{rows} < {self.end_row}"), head)
 
-    def middle(self, lines: Part, first: str) -> Part:
+    def middle(self, lines: RowPart, first: str) -> RowPart:
         """A tile of the rows' whole vectors."""
         cols = self.let("cols", f"({first} + tl.arange(0, {self.tiling.cols.block}))[None, :]")
         end = self.end_col if self.tiling.transposed else self._end_of_vectors(lines)
@@ -85,7 +85,7 @@ class Span:
         )
         return lines._replace(cols=cols, col_mask=masks[0], first=first, vector_mask=masks[1])
 
-    def ends(self, lines: Part) -> Part:
+    def ends(self, lines: RowPart) -> RowPart:
         """What lies before each row's first whole vector, and after its last."""
         width = self.tiling.width
         lane = self.let("lane", f"tl.arange(0, {2 * width})[None, :]")
@@ -93,13 +93,13 @@ class Span:
         tail = f"{self._end_of_vectors(lines)} + {lines.head} - {width}"
         cols = self.let("end_cols", f"tl.where({is_head}, {self.first_col}, {tail}) + {lane}")
         mask = f"tl.where({is_head}, {lane} < {lines.head}, {cols} < {self.end_col})"
-        return Part(lines.rows, lines.row_mask, None, cols, self.let("end_mask", mask), False)
+        return RowPart(lines.rows, lines.row_mask, None, cols, self.let("end_mask", mask), False)
 
-    def _end_of_vectors(self, lines: Part) -> str:
+    def _end_of_vectors(self, lines: RowPart) -> str:
         length = f"({self.end_col} - {lines.head})" if lines.head else self.end_col
         return self.let("vectors_end", _aligned(length, self.tiling.width))
 
-    def offsets(self, part: Part, walk: RowWalk, indices: Sequence[Value], name: str) -> str:
+    def offsets(self, part: RowPart, walk: RowWalk, indices: Sequence[Value], name: str) -> str:
         arguments, transposed = self.arguments, self.tiling.transposed
         width = walk.width if part.is_wide else 1
         terms = self._start(walk, name)
@@ -120,7 +120,7 @@ class Span:
             f"{name}_offsets", " + ".join(terms) or f"tl.full((), 0, {arguments.index})"
         )
 
-    def positions(self, part: Part, walk: RowWalk, indices: Sequence[Value]) -> str:
+    def positions(self, part: RowPart, walk: RowWalk, indices: Sequence[Value]) -> str:
         """Their lowest bits are set apart, so that neighbours are seen to share random bits."""
         if walk.width < 4 or not part.is_wide or self.tiling.transposed:
             return self.offsets(part, walk, indices, "position")
@@ -129,7 +129,7 @@ class Span:
         offsets = self.offsets(fours, walk, indices, "position")
         return self.let("positions", f"{offsets} | ({lanes} & 3)")
 
-    def _run(self, part: Part, walk: RowWalk, name: str) -> str:
+    def _run(self, part: RowPart, walk: RowWalk, name: str) -> str:
         """The offsets along the axis that vectors run along."""
         if self.tiling.transposed:
             run, is_flat, shape = self._down(part.rows, walk, name), walk.flat_rows, [walk.width, 1]
@@ -159,14 +159,21 @@ class Span:
             return index if is_flat else f"{index} * 0"
         return self.arguments.offset_along(index, axis, strides, name)
 
-    def mask(self, part: Part, by_row: bool, by_col: bool, own: Value | None = None) -> str | None:
+    def mask(
+        self, part: RowPart, by_row: bool, by_col: bool, own: Value | None = None
+    ) -> str | None:
         """Of the elements that exist, among those of a value that varies so."""
         masks = [part.row_mask] * by_row + [part.col_mask] * by_col
         masks += [] if own is None else [own.named(self.arguments.source, "mask").template]
         return self.let("mask", " & ".join(masks)) if masks else None
 
     def load(
-        self, part: Part, argument: Argument, indices: Sequence[Value], own: Value | None, name: str
+        self,
+        part: RowPart,
+        argument: Argument,
+        indices: Sequence[Value],
+        own: Value | None,
+        name: str,
     ) -> Value:
         """A tensor's elements, as stored. What is masked off is undefined."""
         assert argument.format and argument.walk is not None
@@ -187,7 +194,7 @@ class Span:
 
     def store(
         self,
-        part: Part,
+        part: RowPart,
         argument: Argument,
         indices: Sequence[Value],
         value: Value,

@@ -18,7 +18,7 @@ from ..ir.tiles import RowTiling
 from . import conversions, scalars, steps
 from .casts import cast, convert, from_memory, to_memory
 from .reductions import RULES, Moments, Reduction, SumOfExponentials, neutral_of
-from .row_parts import Part, Span
+from .row_parts import RowPart, Span
 from .source import Arguments
 from .values import Value, spelled
 from .variant import Code, kernel_name
@@ -126,7 +126,7 @@ class _Writer:
             total = reduction.total()[fold.result]
             self._put(n, puts[n], part, total, [Value(span.share, self.arguments.index_dtype)])
 
-    def _passes(self, lines: Part) -> None:
+    def _passes(self, lines: RowPart) -> None:
         puts = dict(enumerate(self.code.body.puts))
         wide = {n: put for n, put in puts.items() if put.partial or self.tiling.walks[n].by_col}
         stored = (self.levels[m] + 1 for put in wide.values() for m in put.operands)
@@ -159,7 +159,7 @@ class _Writer:
 
     def _pass(
         self,
-        lines: Part,
+        lines: RowPart,
         by_step: Mapping[int, Reduction],
         puts: Mapping[int, Put],
         checks: list[int],
@@ -192,7 +192,7 @@ class _Writer:
 
     def _part(
         self,
-        part: Part,
+        part: RowPart,
         wanted: Sequence[int],
         reductions: Iterable[tuple[int, Reduction]],
         puts: Mapping[int, Put],
@@ -207,7 +207,7 @@ class _Writer:
             reduction.add([self._value(m, part) for m in reduction.operands], part, part.is_wide)
         self._store({n: put for n, put in puts.items() if not put.partial}, part)
 
-    def _term(self, difference: Compute, place: int, part: Part) -> Value:
+    def _term(self, difference: Compute, place: int, part: RowPart) -> Value:
         """One side of a subtraction, as that would be given it."""
         value, way = (
             self._value(difference.operands[place], part),
@@ -215,24 +215,24 @@ class _Writer:
         )
         return cast(self.source, (value,), way.rounded_to, way.format)[0]
 
-    def _store(self, puts: Mapping[int, Put], part: Part) -> None:
+    def _store(self, puts: Mapping[int, Put], part: RowPart) -> None:
         if puts and self.code.body.needs_barrier:
             self.source.line("tl.debug_barrier()  # an output may be an input")
         for n, put in puts.items():
             indices = [self._value(m, part) for m in put.indices]
             self._put(n, put, part, self._value(put.value, part), indices)
 
-    def _put(self, n: int, put: Put, part: Part, value: Value, indices: Sequence[Value]) -> None:
+    def _put(self, n: int, put: Put, part: RowPart, value: Value, indices: Sequence[Value]) -> None:
         (stored,) = to_memory(self.source, (value,), put.argument)
         self.span.store(part, put.argument, indices, stored, put.adds, f"out{n}")
 
-    def _key(self, n: int, part: Part) -> tuple[int, bool]:
+    def _key(self, n: int, part: RowPart) -> tuple[int, bool]:
         return n, self.code.by_col[n] and not part.is_wide
 
-    def _value(self, n: int, part: Part) -> Value:
+    def _value(self, n: int, part: RowPart) -> Value:
         return self.values[self._key(n, part)]
 
-    def _missing(self, wanted: Iterable[int], part: Part) -> list[int]:
+    def _missing(self, wanted: Iterable[int], part: RowPart) -> list[int]:
         """The steps that must be written for these to be known, in order."""
         needed, missing = set(wanted), []
         for n in reversed(range(len(self.steps))):
@@ -241,7 +241,7 @@ class _Writer:
                 needed.update(self.steps[n].operands)
         return missing[::-1]
 
-    def _compute(self, wanted: Iterable[int], part: Part) -> None:
+    def _compute(self, wanted: Iterable[int], part: RowPart) -> None:
         for n in self._missing(wanted, part):
             step = self.steps[n]
             operands = [self._value(m, part) for m in step.operands]
@@ -258,7 +258,7 @@ class _Writer:
                 value = self._scanned(n, step, operands[0])
             self.values[self._key(n, part)] = value
 
-    def _fetched(self, n: int, fetch: Fetch, operands: list[Value], part: Part) -> Value:
+    def _fetched(self, n: int, fetch: Fetch, operands: list[Value], part: RowPart) -> Value:
         argument, number = fetch.argument, self.input_numbers[n]
         if argument.walk is None:
             return steps.scalar(self.arguments, argument)[0]
@@ -274,7 +274,7 @@ class _Writer:
             stored = Value(f"{name}({stored.text(self.source)})", tl.float32)
         return from_memory(self.source, (stored,), argument)[0].named(self.source, f"x{number}")
 
-    def _checked(self, n: int, check: Check, operands: list[Value], part: Part) -> Value:
+    def _checked(self, n: int, check: Check, operands: list[Value], part: RowPart) -> Value:
         source, let = self.source, self.source.let
         index = operands[0].to(tl.int64).named(source, "index").template
         is_outside = let("is_outside", f"{index}.to(tl.uint64) >= {operands[1].text(source)}")

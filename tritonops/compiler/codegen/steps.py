@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..ir.formats import FORMATS, SCALAR_DTYPES
 from ..ir.kernel import Immediate
-from ..ir.operations import Operation
+from ..ir.operations import ScalarOperation
 from ..ir.tensors import Argument, Constant
 from .casts import cast, scalar_parameter
 from .inlining import Parts, applied
@@ -26,7 +26,9 @@ def scalar(arguments: Arguments, argument: Argument) -> Parts:
     return scalar_parameter(name, arguments.type_of(argument.operand))
 
 
-def inputs_of(source: Source, operation: Operation, operands: Sequence[Parts]) -> list[object]:
+def inputs_of(
+    source: Source, operation: ScalarOperation, operands: Sequence[Parts]
+) -> list[object]:
     """What its function is given: each operand after its cast, and the constants."""
     inputs, remaining = list[object](), iter(operands)
     for parameter in operation.parameters:
@@ -38,7 +40,7 @@ def inputs_of(source: Source, operation: Operation, operands: Sequence[Parts]) -
     return inputs
 
 
-def computed(source: Source, operation: Operation, operands: Sequence[Parts]) -> Parts:
+def computed(source: Source, operation: ScalarOperation, operands: Sequence[Parts]) -> Parts:
     format = FORMATS[operation.dtype]
     results = applied(source, operation.function, inputs_of(source, operation, operands))
     rounded_to = format if operation.is_rounded else None

@@ -81,7 +81,7 @@ class Tile:
         rows, cols, mask, count = self.vectors(walk, is_whole=wanted is not None)
         mask = mask if wanted is None else self.source.let("mask", f"{mask} & {wanted}")
         offsets, width = self.offsets(rows, cols, walk, name), 1 if walk.repeats else walk.width
-        access = Access(self.arguments, argument, name, offsets, mask, count, width)
+        access = VectorAccess(self.arguments, argument, name, offsets, mask, count, width)
         parts = []
         for part in access.load(self.tiling.load_policy):
             values = part.template
@@ -105,7 +105,7 @@ class Tile:
             ]
         rows, cols, mask, count = self.vectors(walk)
         offsets = self.offsets(rows, cols, walk, name)
-        access = Access(self.arguments, argument, name, offsets, mask, count, walk.width)
+        access = VectorAccess(self.arguments, argument, name, offsets, mask, count, walk.width)
         access.store(texts, self.tiling.store_policy)
 
     def _gathered_places(self, terms: int) -> str:
@@ -146,7 +146,7 @@ def write_tail(
             )
 
 
-class Access:
+class VectorAccess:
     """`count` vectors of one operand, each `width` elements from its offset."""
 
     def __init__(

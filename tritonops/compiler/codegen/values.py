@@ -13,7 +13,7 @@ LONGEST = 60  # characters of an expression that is used once, before it gets a 
 _ATOM = 9  # the precedence of what never needs parentheses
 
 
-class Opaque(Exception):
+class CannotInline(Exception):
     """Only Triton can tell: a branch on data, a loop, or a type that was not inferred."""
 
 
@@ -68,7 +68,7 @@ class Value:
     @property
     def dtype(self) -> tl.dtype:
         if self.known_dtype is None:
-            raise Opaque
+            raise CannotInline
         return self.known_dtype
 
     def to(self, dtype: tl.dtype, bitcast: bool = False) -> "Value":
@@ -81,11 +81,11 @@ class Value:
 
     @property
     def shape(self) -> NoReturn:
-        raise Opaque
+        raise CannotInline
 
     def __bool__(self) -> bool:
         if self.literal is None:
-            raise Opaque
+            raise CannotInline
         return bool(self.literal)
 
     def __neg__(self) -> "Value":
@@ -138,7 +138,7 @@ def spelled(constant: object) -> str:
         return f'float("{constant}")'
     if constant is None or constant == () or isinstance(constant, int | float):
         return repr(constant)
-    raise Opaque
+    raise CannotInline
 
 
 def as_value(operand: object) -> Value:

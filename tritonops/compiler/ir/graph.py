@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from .operations import Arithmetic, Operation, cast_of, operation
+from .operations import Arithmetic, ScalarOperation, cast_of, operation
 from .scalar_function import ScalarFunction
 from .tensors import Constant, Input, Scalar, View
 from .views import Rule
@@ -58,7 +58,7 @@ class Apply:
         return [x for x in self.inputs if not isinstance(x, Constant)]
 
     @functools.cached_property
-    def operation(self) -> Operation:
+    def operation(self) -> ScalarOperation:
         parameters = [cast_of(x, self.arithmetic) for x in self.inputs]
         return operation(self.function, parameters, self.dtype, self.result, self.is_rounded)
 

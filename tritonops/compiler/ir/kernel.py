@@ -12,7 +12,7 @@ import torch
 
 from .graph import Window
 from .index import Index
-from .operations import Operation
+from .operations import ScalarOperation
 from .tensors import View
 
 
@@ -60,7 +60,7 @@ class Immediate:
 class Compute:
     """A scalar operation on the values of earlier instructions."""
 
-    operation: Operation
+    operation: ScalarOperation
     operands: tuple[int, ...]
 
 

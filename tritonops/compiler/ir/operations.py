@@ -66,7 +66,7 @@ class Cast(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class ScalarOperation:
     """Equal ones are the same object, which makes them quick to compare."""
 
     function: ScalarFunction
@@ -84,7 +84,7 @@ class Operation:
         return [parameter for parameter in self.parameters if isinstance(parameter, Cast)]
 
 
-_operations: dict[Hashable, Operation] = {}
+_operations: dict[Hashable, ScalarOperation] = {}
 
 
 def operation(
@@ -93,12 +93,12 @@ def operation(
     dtype: torch.dtype,
     result: int = 0,
     is_rounded: bool = False,
-) -> Operation:
+) -> ScalarOperation:
     # It is kept for later plans, so no constant may belong to this one's sizes.
     parameters = [pinned(x) if isinstance(x, Constant) else x for x in parameters]
     # By their text, since 1 is not True and a list has no hash.
     known = tuple(repr(x.value) if isinstance(x, Constant) else x for x in parameters)
-    new = Operation(function, tuple(parameters), dtype, result, is_rounded)
+    new = ScalarOperation(function, tuple(parameters), dtype, result, is_rounded)
     return _operations.setdefault((function, known, dtype, result, is_rounded), new)
 
 

@@ -10,7 +10,7 @@ from ...refusals import NeedsDispatcher, NeedsTracing, OffDevice, Unsupported
 from ...runtime.device import runs_on
 from ...runtime.loading import load
 from ...runtime.overlap import OverlapError
-from ...runtime.plan import Extra, Fixed, Hazard, Launch, Member, Plan, ScalarOf, Values
+from ...runtime.plan import Extra, Fixed, Hazard, Member, Plan, ScalarOf, SingleLaunch, Values
 from ...runtime.scalars import as_scalar
 from ...runtime.torch_state import has_memory, in_forward_mode, requires_grad
 from ...sizes import Size
@@ -223,10 +223,10 @@ class PlanBuilder:
         parts = tuple(self.extras), self.written, tuple(launches), result, tuple(self._hazards)
         return Plan(self.name, len(self.values), *parts)
 
-    def _launch(self, call: KernelCall) -> Launch:
+    def _launch(self, call: KernelCall) -> SingleLaunch:
         operands = tuple(index for index, _ in call.operands)
         member = Member(operands, call.grid.programs, call.grid.geometry)
-        return Launch(load(call.variant, self.device, member.programs), member)
+        return SingleLaunch(load(call.variant, self.device, member.programs), member)
 
 
 class MemberBuilder(PlanBuilder):

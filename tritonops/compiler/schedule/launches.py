@@ -34,7 +34,7 @@ from .rewrites.one_hots import with_plain_one_hots
 from .rewrites.pairs import in_pairs
 from .rewrites.quick_math import takes_extremes, with_quick_math
 from .sizing import GraphArgument
-from .tiles.rows import Needs, Operand, lay_out_rows
+from .tiles.rows import Operand, RowNeeds, lay_out_rows
 
 
 class Launches:
@@ -185,14 +185,14 @@ class Launches:
             argument = replace(argument, rounded_to=FORMATS[store.dtype])
         return Put(argument, store.value, store.offset.instructions, store.adds, store.partial)
 
-    def _needs(self, kernel: Kernel, operands: "_RowOperands") -> Needs:
+    def _needs(self, kernel: Kernel, operands: "_RowOperands") -> RowNeeds:
         reaches = [given.reach for given, _ in operands.given if isinstance(given, View)]
         reaches += [x.reach for x in kernel.instructions if isinstance(x, Count)]
         folds = {x.operands for x in kernel.instructions if isinstance(x, Fold)}
         stores_rows = any(x.by_col for x in operands.walked[: len(kernel.stores)])
         passes = 0 if not folds else 2 if len(folds) > 1 or stores_rows else 1
         share = kernel.share
-        return Needs(
+        return RowNeeds(
             max(passes, kernel.has(Scan)),
             share.length if share and share.of_rows else None,
             share.length if share and not share.of_rows else None,

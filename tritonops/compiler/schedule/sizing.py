@@ -26,7 +26,7 @@ from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
 WEIGHT_LIMIT = 200
-MANY_PICKS = 4  # of each element, which repay its store in float32
+MANY_PICKS = 4  # of each element, which pay for its store in float32
 
 GraphArgument = View | Scalar | int | None  # an int is a size, and None is never read
 

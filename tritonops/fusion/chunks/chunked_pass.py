@@ -22,7 +22,7 @@ from .executor import run_by_chunks
 from .loop import Projection
 from .observed import through_logits
 from .reductions import Combination, per_row
-from .rows import REARRANGING, Role, Rows
+from .rows import REARRANGING, Role, RowAnalysis
 
 Views = tuple[
     RecordedCall, ...
@@ -48,7 +48,7 @@ class _OtherInput(NamedTuple):
 class ChunkedPass:
     """A program step's function: it takes `inputs`, `held`, `scalars` and the specs of `made`."""
 
-    def __init__(self, rows: Rows, reductions: Sequence[RecordedCall]) -> None:
+    def __init__(self, rows: RowAnalysis, reductions: Sequence[RecordedCall]) -> None:
         self.rows, graph = rows, rows.graph
         # These map to operands of the chunk's graph.
         self.heads: dict[Head, int] = {}

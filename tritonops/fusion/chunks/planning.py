@@ -9,7 +9,7 @@ from ..builder import ProgramBuilder
 from ..partition import partition
 from ..program import CallLabel, ProgramStep, StepKind
 from .chunked_pass import ChunkedPass
-from .rows import Role, Rows
+from .rows import Role, RowAnalysis
 
 NOT_STORED = "linear, with no logits stored"
 
@@ -23,7 +23,7 @@ def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -
     """Add steps until nothing that the builder wants needs a head. Unread logits are postponed."""
     held = builder.wanted
     while _pending_heads(builder, held):
-        rows = Rows(builder.graph, builder.pending(held))
+        rows = RowAnalysis(builder.graph, builder.pending(held))
         builder.postponed = [x for x in held if x in rows.wide and x not in requested]
         builder.wanted = [x for x in held if x not in builder.postponed]
         needed = _needed_reductions(builder, rows, reader)
@@ -51,7 +51,7 @@ def _label_as_not_stored(builder: ProgramBuilder, heads: Sequence[RecordedCall])
 
 
 def _needed_reductions(
-    builder: ProgramBuilder, rows: Rows, reader: str
+    builder: ProgramBuilder, rows: RowAnalysis, reader: str
 ) -> list[RecordedCall] | _NeededWhole:
     """The row reductions that the wanted operands need, unless they need a wide operand whole."""
     graph, reductions = builder.graph, list[RecordedCall]()
@@ -73,7 +73,7 @@ def _needed_reductions(
 
 
 def _add_chunked_pass(
-    builder: ProgramBuilder, rows: Rows, reductions: Sequence[RecordedCall]
+    builder: ProgramBuilder, rows: RowAnalysis, reductions: Sequence[RecordedCall]
 ) -> None:
     """For the first reduction that is ready, and all others that read the same rows of a head."""
     graph = builder.graph

@@ -36,7 +36,7 @@ class Role(enum.Enum):
 REARRANGING = Role.RESHAPE, Role.SELECT, Role.CLASSES_FIRST
 
 
-class Rows:
+class RowAnalysis:
     def __init__(self, graph: RecordedGraph, calls: Sequence[RecordedCall]) -> None:
         self.graph = graph
         self.roles: dict[RecordedCall, Role] = {}

@@ -20,7 +20,7 @@ from ...compiler.ir.tensors import TensorSpec, View
 from ...sizes import Size
 from ..device import drivers
 from ..overlap import walk_of
-from ..plan import Extra, Fixed, Hazard, Launch, ListLaunch, Member, Plan, Result
+from ..plan import Extra, Fixed, Hazard, ListLaunch, Member, Plan, Result, SingleLaunch
 from ..tables import fixed_part
 
 # Gives what a native plan holds in place of a size: the size itself or, in a plan for many sizes,
@@ -229,13 +229,13 @@ def _accesses(plan: Plan) -> Iterator[NativeAccess]:
 
 
 def _launch(
-    launch: Launch | ListLaunch | Matmul, encode: EncodeSize
+    launch: SingleLaunch | ListLaunch | Matmul, encode: EncodeSize
 ) -> KernelLaunch | MatmulLaunch:
     if isinstance(launch, Matmul):
         return _matmul_launch(launch, encode)
     parameters: list[KernelParameter] = []
     cells: list[KernelParameter] = []
-    if isinstance(launch, Launch):
+    if isinstance(launch, SingleLaunch):
         types = [operand.type for operand in launch.kernel.variant.operands]
         parameters.extend(_parameters(launch.member, types))
         tail, programs, geometry = b"", launch.member.programs, launch.member.geometry

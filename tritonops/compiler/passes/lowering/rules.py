@@ -43,7 +43,7 @@ _rules: dict[object, Callable[..., Lowered]] = {}
 
 
 @dataclass
-class Site:
+class LoweringContext:
     graph: GraphBuilder
     node: fx.Node
     function_name: str
@@ -94,7 +94,7 @@ def _lowers(*overloads: object, **fixed: object) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def lowered(site: Site) -> Lowered:
+def lowered(site: LoweringContext) -> Lowered:
     node, target = site.node, site.node.target
     if node.op == "get_attr":
         return _constant(site)
@@ -112,7 +112,7 @@ def lowered(site: Site) -> Lowered:
 # Pointwise ops
 
 
-def _pointwise(site: Site, overload: OpOverload) -> Lowered:
+def _pointwise(site: LoweringContext, overload: OpOverload) -> Lowered:
     op = op_of(overload)
     if op is None or "out" in op.signature.parameters:
         raise NotFusable(str(overload))
@@ -138,7 +138,7 @@ def _pointwise(site: Site, overload: OpOverload) -> Lowered:
 
 @_lowers(torch.ops.tritonops.elementwise.default)
 def _users_function(
-    site: Site, key: str, wanted: list[int], kinds: str, *lists: Sequence[object]
+    site: LoweringContext, key: str, wanted: list[int], kinds: str, *lists: Sequence[object]
 ) -> list[View]:
     user, values = custom_op.function_of(key, wanted), custom_op.arguments(kinds, *lists)
     if any(isinstance(values[n], fx.Node) for n in user.constants):
@@ -149,7 +149,7 @@ def _users_function(
 
 
 def _applied(
-    site: Site,
+    site: LoweringContext,
     function: ScalarFunction,
     inputs: Sequence[Input],
     arithmetic: Arithmetic,
@@ -164,7 +164,9 @@ def _applied(
 
 
 @_lowers(torch.ops.tritonops.random_bits.default)
-def _random_bits(site: Site, key: fx.Node, serial: int, shape: Sequence[SizeArgument]) -> View:
+def _random_bits(
+    site: LoweringContext, key: fx.Node, serial: int, shape: Sequence[SizeArgument]
+) -> View:
     inputs = site.read(key), site.read(serial), site.graph.position(site.sizes(shape))
     return site.add(g.Apply(RANDOM_WORD, inputs, Arithmetic(torch.int64), torch.int32))
 
@@ -174,7 +176,7 @@ def _random_bits(site: Site, key: fx.Node, serial: int, shape: Sequence[SizeArgu
 
 @_lowers(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
 def _copy(
-    site: Site,
+    site: LoweringContext,
     x: fx.Node | None = None,
     memory_format: torch.memory_format | None = None,
     **_: object,
@@ -190,12 +192,12 @@ def _copy(
 
 
 @_lowers(aten.copy.default, aten.copy_.default)
-def _copy_into(site: Site, target: fx.Node, source: object, *_: bool) -> View:
+def _copy_into(site: LoweringContext, target: fx.Node, source: object, *_: bool) -> View:
     return site.graph.cast(site.read(source), site.example, like=site.tensor(target))
 
 
 def _fill(
-    site: Site,
+    site: LoweringContext,
     name: str,
     kind: str,
     *args: fx.Node,
@@ -212,7 +214,7 @@ def _fill(
     return site.graph.cast(value, site.example, site.graph.position(site.sizes(shape)))
 
 
-def _constant(site: Site) -> View:
+def _constant(site: LoweringContext) -> View:
     tensor = operator.attrgetter(str(site.node.target))(site.node.graph.owning_module)
     if not isinstance(tensor, Tensor) or tensor.ndim:
         raise NotFusable("a constant tensor with dimensions")
@@ -220,7 +222,7 @@ def _constant(site: Site) -> View:
 
 
 @_lowers(aten.arange.default)
-def _arange(site: Site, end: SizeArgument | float, **_: object) -> View:
+def _arange(site: LoweringContext, end: SizeArgument | float, **_: object) -> View:
     if isinstance(end, float):
         raise NotFusable("arange of a float")
     return site.graph.cast(site.graph.position([site.size(end)]), site.example)
@@ -229,7 +231,7 @@ def _arange(site: Site, end: SizeArgument | float, **_: object) -> View:
 # Views and indices
 
 
-def _view(site: Site, x: fx.Node, *arguments: object, rule: views.Rule) -> View:
+def _view(site: LoweringContext, x: fx.Node, *arguments: object, rule: views.Rule) -> View:
     def setting(value: object) -> object:
         if isinstance(value, list | tuple):
             return tuple(map(setting, value))
@@ -243,12 +245,12 @@ for _overload, _rule in views.RULES.items():
 
 
 @_lowers(*RESHAPES)
-def _reshape(site: Site, x: fx.Node, shape: Sequence[SizeArgument]) -> View:
+def _reshape(site: LoweringContext, x: fx.Node, shape: Sequence[SizeArgument]) -> View:
     return site.add(g.Reshaped(site.tensor(x), site.sizes(shape)))
 
 
 @_lowers(aten.view.dtype)
-def _view_as_dtype(site: Site, x: fx.Node, dtype: torch.dtype) -> View:
+def _view_as_dtype(site: LoweringContext, x: fx.Node, dtype: torch.dtype) -> View:
     source = site.tensor(x)
     if source.dtype.itemsize != dtype.itemsize or dtype not in FORMATS:
         raise NotFusable(f"{site.node.target} to another width")
@@ -257,13 +259,15 @@ def _view_as_dtype(site: Site, x: fx.Node, dtype: torch.dtype) -> View:
 
 
 @_lowers(aten.roll.default)
-def _roll(site: Site, x: fx.Node, shifts: Sequence[SizeArgument], dims: Sequence[int]) -> View:
+def _roll(
+    site: LoweringContext, x: fx.Node, shifts: Sequence[SizeArgument], dims: Sequence[int]
+) -> View:
     dims = tuple(dim % site.example.ndim for dim in dims)
     return site.add(g.Rolled(site.tensor(x), site.sizes(shifts), dims))
 
 
 @_lowers(aten.cat.default)
-def _cat(site: Site, tensors: Sequence[fx.Node], dim: int = 0) -> View:
+def _cat(site: LoweringContext, tensors: Sequence[fx.Node], dim: int = 0) -> View:
     graph, example = site.graph, site.example
     # An empty vector fits any shape.
     parts = [site.tensor(x) for x in tensors if x.meta["val"].ndim == example.ndim]
@@ -274,18 +278,22 @@ def _cat(site: Site, tensors: Sequence[fx.Node], dim: int = 0) -> View:
 
 
 @_lowers(torch.ops.tritonops.checked_index.default)
-def _checked(site: Site, index: fx.Node, length: SizeArgument, text: str = OUT_OF_RANGE) -> View:
+def _checked(
+    site: LoweringContext, index: fx.Node, length: SizeArgument, text: str = OUT_OF_RANGE
+) -> View:
     return site.add(g.Checked(site.tensor(index), site.size(length), site.message(text)))
 
 
 @_lowers(aten.gather.default)
-def _gather(site: Site, x: fx.Node, dim: int, index: fx.Node, **_: object) -> View:
+def _gather(site: LoweringContext, x: fx.Node, dim: int, index: fx.Node, **_: object) -> View:
     dim %= site.example.ndim
     return site.add(g.Gathered(site.tensor(x), dim, site.tensor(index), site.message()))
 
 
 @_lowers(aten.scatter_add.default, aten.scatter_add_.default)
-def _scatter_add(site: Site, x: fx.Node, dim: int, index: fx.Node, source: fx.Node) -> View:
+def _scatter_add(
+    site: LoweringContext, x: fx.Node, dim: int, index: fx.Node, source: fx.Node
+) -> View:
     base, places, terms = map(site.tensor, (x, index, source))
     if base.dtype not in _HAVE_ATOMICS and not is_narrow(base.dtype):  # which sums in float32
         raise NotFusable(f"{site.node.target} of {base.dtype}")
@@ -303,14 +311,20 @@ def _scatter_add(site: Site, x: fx.Node, dim: int, index: fx.Node, source: fx.No
 @_lowers(aten.amax.default, op="max")
 @_lowers(aten.amin.default, op="min")
 def _reduce(
-    site: Site, x: fx.Node, dims: Dims = None, keepdim: bool = False, *, op: str, **_: object
+    site: LoweringContext,
+    x: fx.Node,
+    dims: Dims = None,
+    keepdim: bool = False,
+    *,
+    op: str,
+    **_: object,
 ) -> View:
     op = {"sum": "max", "prod": "min"}.get(op, op) if site.example.dtype == torch.bool else op
     return _reduced(site, _in_result_dtype(site, x), op, dims, keepdim, site.examples)[0]
 
 
 @_lowers(aten.var_mean.correction)
-def _moments(site: Site, x: fx.Node, dims: Dims = None, **_: object) -> list[View]:
+def _moments(site: LoweringContext, x: fx.Node, dims: Dims = None, **_: object) -> list[View]:
     """With no correction, and `keepdim`."""
     source, examples = site.tensor(x), [site.example] * 3
     require(source.dtype.is_floating_point)
@@ -320,14 +334,16 @@ def _moments(site: Site, x: fx.Node, dims: Dims = None, **_: object) -> list[Vie
 
 @_lowers(aten.max.dim, op="argmax")
 @_lowers(aten.min.dim, op="argmin")
-def _extreme(site: Site, x: fx.Node, dim: int, keepdim: bool = False, *, op: str) -> list[View]:
+def _extreme(
+    site: LoweringContext, x: fx.Node, dim: int, keepdim: bool = False, *, op: str
+) -> list[View]:
     return _reduced(site, site.graph.rounded(site.tensor(x)), op, dim, keepdim, site.examples)
 
 
 @_lowers(aten.argmax.default, op="argmax")
 @_lowers(aten.argmin.default, op="argmin")
 def _place_of_extreme(
-    site: Site, x: fx.Node, dim: int | None = None, keepdim: bool = False, *, op: str
+    site: LoweringContext, x: fx.Node, dim: int | None = None, keepdim: bool = False, *, op: str
 ) -> View:
     source = site.graph.rounded(site.tensor(x))
     require(source.dtype != torch.bool)  # which PyTorch refuses, but not for fake tensors
@@ -336,7 +352,12 @@ def _place_of_extreme(
 
 
 def _reduced(
-    site: Site, source: View, op: str, named: Dims, keepdim: bool, examples: Sequence[Tensor]
+    site: LoweringContext,
+    source: View,
+    op: str,
+    named: Dims,
+    keepdim: bool,
+    examples: Sequence[Tensor],
 ) -> list[View]:
     """Each of its accumulators."""
     graph, rank = site.graph, len(source.shape)
@@ -352,7 +373,7 @@ def _reduced(
     return [graph.add_tensor(g.Viewed(x, views.squeeze, (dims,)), example) for x, example in pairs]
 
 
-def _in_result_dtype(site: Site, x: fx.Node) -> View:
+def _in_result_dtype(site: LoweringContext, x: fx.Node) -> View:
     source, dtype = site.tensor(x), site.example.dtype
     if source.dtype == dtype:
         return source
@@ -363,7 +384,7 @@ def _in_result_dtype(site: Site, x: fx.Node) -> View:
 @_lowers(aten.cumsum.default, op="sum")
 @_lowers(aten.cumprod.default, op="prod")
 @_lowers(aten.logcumsumexp.default, aten._logcumsumexp.default, op="logaddexp")
-def _scan(site: Site, x: fx.Node, dim: int, *, op: str, **_: object) -> View:
+def _scan(site: LoweringContext, x: fx.Node, dim: int, *, op: str, **_: object) -> View:
     source = _in_result_dtype(site, x)
     require(op != "logaddexp" or source.dtype.is_floating_point)
     if source.dtype == torch.bool:
@@ -376,13 +397,13 @@ def _scan(site: Site, x: fx.Node, dim: int, *, op: str, **_: object) -> View:
 @_lowers(aten.mm.default, op="mm")
 @_lowers(aten.bmm.default, op="bmm")
 @_lowers(aten.addmm.default, op="addmm")
-def _matmul(site: Site, *tensors: fx.Node, op: str, **factors: object) -> View:
+def _matmul(site: LoweringContext, *tensors: fx.Node, op: str, **factors: object) -> View:
     if factors:
         raise NotFusable(f"{site.node.target} with {' and '.join(factors)}")
     return _opaque(site, g.Opaque(op, tuple(map(site.tensor, tensors))), site.example)
 
 
-def _opaque(site: Site, node: g.Opaque, example: Tensor) -> View:
+def _opaque(site: LoweringContext, node: g.Opaque, example: Tensor) -> View:
     require(len({source.dtype for source in node.sources}) == 1)
     result = site.graph.add_tensor(node, example)
     site.graph.costly.append(result.value_index)
@@ -390,7 +411,7 @@ def _opaque(site: Site, node: g.Opaque, example: Tensor) -> View:
 
 
 def _convolved(
-    site: Site,
+    site: LoweringContext,
     op: str,
     tensors: Sequence[fx.Node | None],
     settings: Sequence[object],
@@ -411,14 +432,19 @@ def _convolved(
 
 @_lowers(aten.convolution.default)
 def _convolution(
-    site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *settings: object
+    site: LoweringContext, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *settings: object
 ) -> View:
     return _convolved(site, "convolution", [x, weight, bias], settings, site.example)
 
 
 @_lowers(aten.convolution_backward.default)
 def _convolution_backward(
-    site: Site, grad: fx.Node, x: fx.Node, weight: fx.Node, _: object, *rest: Sequence[bool]
+    site: LoweringContext,
+    grad: fx.Node,
+    x: fx.Node,
+    weight: fx.Node,
+    _: object,
+    *rest: Sequence[bool],
 ) -> list[View]:
     """In two steps, so that a kernel between them can write the input again."""
     (*settings, needs), examples = rest, site.node.meta["val"]

@@ -14,7 +14,7 @@ from ...ir import views
 from ...ir.graph import Literal, Load, Result
 from ...ir.tensors import View
 from .builder import GraphBuilder, NotFusable, Operand
-from .rules import RESHAPES, Lowered, Site, lowered
+from .rules import RESHAPES, Lowered, LoweringContext, lowered
 
 aten = torch.ops.aten
 _ALIASES = {aten.alias.default, aten.detach.default, aten.lift_fresh.default}
@@ -75,7 +75,7 @@ class Lowering(GraphBuilder):
             return error
 
     def _lowered(self, node: fx.Node) -> Lowered:
-        return lowered(Site(self, node, self.name, self.read, self._size))
+        return lowered(LoweringContext(self, node, self.name, self.read, self._size))
 
     def _write(self, node: fx.Node, content: Lowered | _Lazy | Exception) -> None:
         if isinstance(content, Exception):  # it may have written to a view, of who knows what

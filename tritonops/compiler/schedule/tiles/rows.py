@@ -82,7 +82,7 @@ def _summing_programs(rows: int, gpu: GpuSizes) -> int:
     return 2 if rows >= 2 * gpu.multiprocessors * ROWS_A_SHARE else 1
 
 
-class Needs(NamedTuple):
+class RowNeeds(NamedTuple):
     passes: int  # over each row. 0 if nothing is reduced along it
     rows_a_share: int | None = None
     cols_a_share: int | None = None
@@ -100,7 +100,7 @@ def lay_out_rows(
     sizes: Sequence[int],
     cols: Sequence[int],
     operands: Sequence[Operand],
-    needs: Needs,
+    needs: RowNeeds,
     gpu: GpuSizes,
 ) -> tuple[RowTiling, Grid]:
     in_memory = [n for n, each in enumerate(operands) if each.stream.itemsize]
@@ -216,7 +216,7 @@ def _width(
 
 
 def _tile(
-    length: int, needs: Needs, transposed: bool, is_aligned: bool, heft: int
+    length: int, needs: RowNeeds, transposed: bool, is_aligned: bool, heft: int
 ) -> tuple[int, int, bool]:
     """Its rows and columns, and whether a row takes a loop. Each shape is a compilation."""
     cols = _power_of(

@@ -33,13 +33,22 @@ Number number_of(const c10::Scalar& scalar) {
 }
 
 c10::Scalar item_of(const Tensor& tensor) {
-  // Python's numbers arrive as tensors of these two dtypes, which we can read without the dispatcher.
+  // Python's numbers arrive as tensors of these dtypes. For them `item` would be a call of its own,
+  // which the recorder would describe by calling this again.
   if (!tensor.is_conj() && !tensor.is_neg()) {
-    if (tensor.scalar_type() == at::kDouble) {
-      return *tensor.const_data_ptr<double>();
-    }
-    if (tensor.scalar_type() == at::kLong) {
-      return *tensor.const_data_ptr<int64_t>();
+    switch (tensor.scalar_type()) {
+      case at::kDouble:
+        return *tensor.const_data_ptr<double>();
+      case at::kLong:
+        return *tensor.const_data_ptr<int64_t>();
+      case at::kUInt64:
+        return *static_cast<const uint64_t*>(tensor.const_data_ptr());
+      case at::kBool:
+        return *tensor.const_data_ptr<bool>();
+      case at::kComplexDouble:
+        return *tensor.const_data_ptr<c10::complex<double>>();
+      default:
+        break;
     }
   }
   return tensor.item();

@@ -297,7 +297,8 @@ bool Signature::add(const IValue& argument, bool is_variable) {
 
 bool Signature::add_tensor(const Tensor& tensor) {
   if (is_wrapped_number(tensor)) {
-    return add(IValue(item_of(tensor)), /*is_variable=*/true);
+    bool fits_int64 = tensor.scalar_type() != at::kUInt64;
+    return fits_int64 && add(IValue(item_of(tensor)), /*is_variable=*/true);
   }
   if (!is_plain(tensor) || !has_usual_history(tensor)) {
     return false;
