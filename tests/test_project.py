@@ -138,6 +138,7 @@ def private_names():
 
 REACHED_THROUGH_OBJECTS = [
     "torch.autograd.forward_ad._current_level",
+    "torch.fx.graph._BoxedCodeGen",
     "torch.library.Library._destroy",
     "torch.ops.aten.add.Tensor._overloadname",
     "torch.ops.aten.add.Tensor._schema",

@@ -1,12 +1,15 @@
 """The `torch.compile` backend."""
 
+import contextlib
 import copy
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -182,8 +185,8 @@ def test_a_head_runs_by_chunks_unless_its_logits_are_returned(returns_logits):
     model, tokens = TinyLanguageModel(), torch.randint(96, (4, 16), device=DEVICE)
     with launches(), tritonops.backend_report() as report:
         found = torch.compile(model, backend=compile_graph)(tokens, returns_logits)
-    assert not any(map(is_lazy, found.values()))
     assert (("graph 0", "linear, with no logits stored") in report.fused) != returns_logits
+    assert not report.left
     expected = model(tokens, returns_logits)
     gradients = (torch.autograd.grad(x["loss"], [*model.parameters()]) for x in (found, expected))
     torch.testing.assert_close(found, expected)
@@ -202,3 +205,128 @@ def test_the_backend_fuses_what_a_model_does():
     layer(x)
     assert by_backend.kernel_calls == by_model.kernel_calls and by_model.kernel_calls
     assert by_backend.bytes_saved == by_model.bytes_saved > 0
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend=compile_graph, fullgraph=True)
+
+
+def test_no_result_of_a_graph_is_lazy():
+    model, tokens = TinyLanguageModel(), torch.randint(96, (4, 16), device=DEVICE)
+    assert not is_lazy(compiled(lambda x: model.head(model.embed(x))[..., :90])(tokens))
+
+
+class SavesItsResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := (2 * x).exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def test_an_autograd_function_fuses_both_ways_and_saves_as_in_eager():
+    x, function = rand(8, requires_grad=True), compiled(lambda x: SavesItsResult.apply(x))
+    function(x)  # PyTorch checks a first call under a dispatch mode
+    with launches(2):
+        (found,) = torch.autograd.grad(y := function(x), x, torch.ones_like(x))
+    torch.testing.assert_close(found, 2 * (2 * x).exp())
+    storage = weakref.ref(y.untyped_storage())
+    del y
+    assert storage() is None
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        function(x).add_(1).sum().backward()
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(function(x).square().sum(), x, create_graph=True)[0].sum().backward()
+
+
+def test_a_result_that_feeds_another_has_its_whole_gradient_beside_a_function():
+    def function(x):
+        hidden = SavesItsResult.apply(x)
+        return hidden, (hidden.sin() * 2).sum()
+
+    def gradient(function):
+        hidden, loss = function(x)
+        return torch.autograd.grad(loss + hidden.sum(), hidden)
+
+    x = rand(8, requires_grad=True)
+    with launches():
+        torch.testing.assert_close(gradient(compiled(function)), gradient(function))
+
+
+def test_a_memory_budget_repeats_no_random_op():
+    def function(x, weight):
+        return SavesItsResult.apply(F.dropout(x @ weight, 0.5) * torch.randn_like(x))
+
+    x, identity = rand(8, 8, requires_grad=True), torch.eye(8, device=DEVICE)
+    with torch._functorch.config.patch(activation_memory_budget=0.0), launches():
+        found = compiled(function)(x, identity)
+        found.sum().backward()
+    torch.testing.assert_close(x.grad * x, found * found.log(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_may_write_a_buffer():
+    norm, x = nn.BatchNorm1d(8, device=DEVICE), rand(4, 8, requires_grad=True)
+    plain, grad = copy.deepcopy(norm), rand(4, 8)
+    with launches():
+        y = compiled(lambda x: checkpoint(norm, x, use_reentrant=False))(x)
+        found = torch.autograd.grad(y, x, grad)
+    torch.testing.assert_close(found, torch.autograd.grad(plain(x), x, grad), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(norm.state_dict(), plain.state_dict())
+
+
+def branching(x):
+    return torch.cond(x.sum() > 0, lambda x: x.sin() * 2, lambda x: x.cos() * 2, (x * 2 + 1,))
+
+
+@pytest.mark.parametrize("way", ["backend", "block"])
+def test_a_higher_order_op(way):
+    x, function = rand(8, requires_grad=True), branching if way == "block" else compiled(branching)
+    function(x)
+    with launches(), tritonops.fusing() if way == "block" else contextlib.nullcontext():
+        found = function(x)
+    expected = branching(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+
+
+def test_compiled_autograd():
+    def step(x):
+        F.layer_norm(x, [8]).sin().square().sum().backward()
+
+    x = rand(4, 8, requires_grad=True)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True), launches():
+        for _ in range(2):
+            x.grad = None
+            torch.compile(step, backend=compile_graph)(x)
+    found, x.grad = x.grad, None
+    step(x)
+    torch.testing.assert_close(found, x.grad)
+
+
+class DoublesCosines(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 2 if function is torch.cos else result
+
+
+def test_a_function_mode_is_applied_once():
+    x = rand(8)
+    with launches(1), DoublesCosines():
+        found = compiled(lambda x: torch.cos(x) + 1)(x)
+    torch.testing.assert_close(found, 2 * x.cos() + 1)
+
+
+def test_an_error_inside_a_block_ends_the_block():
+    def function(x):
+        with torch.no_grad(), torch.autocast(DEVICE):
+            return torch.linalg.cholesky(x)
+
+    with pytest.raises(RuntimeError, match="positive-definite"):
+        compiled(function)(-torch.eye(2, device=DEVICE))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled(DEVICE)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)

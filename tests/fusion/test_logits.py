@@ -257,3 +257,20 @@ def test_an_ordinary_loop_never_copies_the_heads_weight():
         ops.names.clear()
         _ = model(X, cross_entropy), model(X, cross_entropy)
     assert ops.names.count("clone") == 2  # of the bias's gradient
+
+
+@pytest.mark.parametrize("holds_logits", [False, True])
+@pytest.mark.parametrize("use", ["detached", "in a sum that is not used"])
+def test_a_head_that_no_gradient_reaches_gets_none(use, holds_logits):
+    student, teacher = Model(), Model(seed=1)
+    reports = [tritonops.fuse_model(model) for model in (student, teacher)]
+    with launches():
+        logits = student(X), teacher(X)
+        loss = (logits[0].log_softmax(-1) * logits[1].detach().softmax(-1)).sum()
+        unused = logits[1].logsumexp(-1).sum() if use != "detached" else None
+        logits = logits if holds_logits else None
+        loss.backward()
+    assert all(p.grad is None for p in teacher.parameters()), unused
+    assert all(p.grad is not None for p in student.parameters())
+    for report in reports:
+        assert_spared(report)

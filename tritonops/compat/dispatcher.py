@@ -1,5 +1,7 @@
 """PyTorch's dispatcher: its ops, keys and modes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,3 +66,18 @@ def note_dispatch_modes(has_any: bool) -> None:
 def holds_sizes(kind: Any) -> bool:
     """Whether a schema's type is `SymInt`, or a list or an optional of those."""
     return kind.kind() == "SymIntType" or any(map(holds_sizes, kind.containedTypes()))
+
+
+def hide_key_from_higher_order_ops(key: DispatchKey) -> None:
+    """Those, such as `torch.cond`, dispatch in Python, and raise for a key that is new to them."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for later ones
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)
+
+
+@contextlib.contextmanager
+def popping_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

@@ -1,6 +1,6 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+GraphCompiler = Callable[[fx.GraphModule], Callable[..., object]]
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -37,6 +38,43 @@ def graph_break_reasons() -> list[str]:
     from torch._dynamo.utils import counters
 
     return list(counters["graph_break"])
+
+
+def compile_ahead_of_time(
+    module: fx.GraphModule, inputs: Sequence[object], compiler: GraphCompiler, table: object
+) -> Callable[..., Sequence[object]]:
+    """The compiled graphs take one list, which they empty, so each saved tensor is freed early."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config, partitioners
+
+    def compile_boxed(graph: fx.GraphModule, _: object) -> Callable[..., object]:
+        graph.graph.set_codegen(fx.graph._BoxedCodeGen())
+        function = compiler(graph)
+        function._boxed_call = True  # type: ignore[attr-defined]
+        return function
+
+    partition = partitioners.min_cut_rematerialization_partition
+    # Under a smaller budget, backward would repeat random ops and get other numbers.
+    with config.patch(activation_memory_budget=1.0):
+        backend = aot_autograd(
+            fw_compiler=compile_boxed, partition_fn=partition, decompositions=table
+        )
+        return backend(module, inputs)
+
+
+def uses_compiled_autograd() -> bool:
+    from torch._dynamo import compiled_autograd, config
+
+    return bool(config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+
+
+def is_higher_order(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def is_written_in_graph(node: fx.Node) -> bool:
+    """Dynamo runs a graph's in-place ops on its example values, whose versions begin at 0."""
+    return bool(getattr(node.meta.get("example_value"), "_version", 0))
 
 
 def is_checkpoint(node: fx.Node) -> bool:

@@ -16,10 +16,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ..compat.tracers import unshare_state
 from ..report import Report, Tally
 from ..runtime.plan import Values
-from .graphs import FusedGraph
+from .graphs import FusedGraph, remove_tracer_ops
 from .signature import Checker, output_names, require_known
-
-aten = torch.ops.aten
 
 
 class _Slot(NamedTuple):
@@ -149,7 +147,8 @@ class Engine:
             every: Any = graph.output_node().args[0]
             chosen = [every[count + self.output_names.index(name)] for name in fetch]
             graph.output_node().args = ((*every[:count], *chosen),)
-            _prune(graph)
+            remove_tracer_ops(graph)
+            graph.eliminate_dead_code()
             slots = []
             for slot, node in zip(self._slots, graph.find_nodes(op="placeholder"), strict=True):
                 if node.users or slot.name in self._updated:
@@ -158,16 +157,6 @@ class Engine:
                     graph.erase_node(node)
             module.recompile()
             return _FetchGraph(FusedGraph(module, self._tally), slots)
-
-
-def _prune(graph: fx.Graph) -> None:
-    """Drop what is not fetched, and two ops that export adds, which would each end a region."""
-    for node in list(graph.nodes):
-        if node.target is aten._assert_tensor_metadata.default:  # before each cast
-            graph.erase_node(node)
-        elif node.target is aten._unsafe_view.default:  # in a `reshape` that copies
-            node.target = aten.view.default
-    graph.eliminate_dead_code()
 
 
 def _identity(value: Any) -> Any:

@@ -7,11 +7,13 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from ..compat.dispatcher import pytree
+from ..compat.tensors import has_storage
 from ..fusion.native import Caller
 from ..fusion.policies.model import model_site
 from ..report import Tally
 
-_EMBEDDINGS = functional.embedding, torch.embedding, torch.ops.aten.embedding.default
+aten = torch.ops.aten
+_EMBEDDINGS = functional.embedding, torch.embedding, aten.embedding.default
 
 
 class FusedGraph:
@@ -27,14 +29,27 @@ class FusedGraph:
             if site is None:
                 return module.forward(*args)
             self._caller = site.module_caller()
-        return self._caller(module.forward, args, {})
+        results = self._caller(module.forward, args, {})
+        # Dynamo's guards tell a lazy tensor from a plain one, and would compile what follows again.
+        for x in pytree.tree_leaves(results) if self._vocabularies else ():
+            if isinstance(x, Tensor):
+                has_storage(x)  # which computes a lazy tensor
+        return results
+
+
+def remove_tracer_ops(graph: fx.Graph) -> None:
+    """Export and AOTAutograd add these two ops, each of which would end a region."""
+    for node in list(graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:  # before each cast
+            graph.erase_node(node)
+        elif node.target is aten._unsafe_view.default:  # in a `reshape` that copies
+            node.target = aten.view.default
 
 
 def _vocabularies(graph: fx.Graph) -> set[int]:
     """The sizes by which a linear layer is known to make logits that need not be stored.
 
-    Logits that the graph returns are stored, since Dynamo's guards tell a lazy tensor from a plain
-    one, and would compile the code after the graph again on each call.
+    Logits that the graph returns must be stored, so they would gain nothing by chunks.
     """
     lookups = (node for node in graph.nodes if node.target in _EMBEDDINGS)
     tables = (x for node in lookups for x in _examples_read_by(node) if x.is_floating_point())

@@ -7,10 +7,11 @@ from types import ModuleType
 import torch
 
 from ..capture.safety import intercepts, thread_state
+from ..compat.dispatcher import hide_key_from_higher_order_ops
 from ..runtime.device import device_type
 from ..runtime.native import fast_path
 from ..runtime.native.module import extension, recorder, warn_of_running_plain
-from ..runtime.torch_state import is_paused
+from ..runtime.torch_state import RECORDER, is_paused
 from . import probes
 from .native import NativePolicy, Site, native
 from .policies.base import Policy
@@ -29,6 +30,7 @@ def _is_sound(module: ModuleType) -> bool:
         thread_state.check_state, thread_state.refusal_label, thread_state.kind_of_mode
     )
     intercepts.hand_over_exports(module)
+    hide_key_from_higher_order_ops(RECORDER)
     if broken := probes.broken_reliance(module):
         warn_of_running_plain(f"this does not hold in torch {torch.__version__}: {broken}")
     return broken is None

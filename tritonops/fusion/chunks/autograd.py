@@ -35,7 +35,8 @@ class ChunkedCall:
     def forward(self, tensors: Sequence[Tensor], nodes: Sequence[OutputNode]) -> list[Tensor]:
         """`nodes` are those that one chunk's results would have."""
         self.tensor_count = len(tensors)
-        tracked = [n for n, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
+        nodes = [self._for_all_rows(x, tensors) for x in nodes] if torch.is_grad_enabled() else []
+        tracked = sorted({n for node in nodes for n in node.inputs})
         has_float16 = any(each.dtype == torch.float16 for each in self.projections)
         with torch.no_grad(), torch.autocast(self.device_type, enabled=False):
             scale = None
@@ -51,29 +52,34 @@ class ChunkedCall:
                 results[0] = joined[0].sum() / self.divisor.to(joined[0].dtype)
         if not tracked:
             return results
-        saved = self._saved_by_eager(tensors)
+        saved = self._saved_by_eager(tensors, tracked)
         checks = [VersionCheck(n, tracked) for n in saved]
-        whole_nodes = [self._for_all_rows(node, tracked)._replace(checks=checks) for node in nodes]
+        nodes = [node._replace(checks=checks) for node in nodes]
         copy_on_write = [n for n in range(len(tensors)) if n not in saved]
-        backward = RegionBackward(whole_nodes, (), copy_on_write, saved, None, self._backward)
+        backward = RegionBackward(nodes, (), copy_on_write, saved, None, self._backward)
         return native().attach_backward(backward, tensors, results)
 
-    def _saved_by_eager(self, tensors: Sequence[Tensor]) -> list[int]:
+    def _saved_by_eager(self, tensors: Sequence[Tensor], tracked: Sequence[int]) -> list[int]:
         """A matmul saves each operand for the other's gradient, unless autocast gave it a copy."""
         return [
             own
             for each in self.projections
             for own, other in [(each.input, each.weight), (each.weight, each.input)]
-            if tensors[own].dtype == each.dtype and tensors[other].requires_grad
+            if tensors[own].dtype == each.dtype and other in tracked
         ]
 
-    def _for_all_rows(self, node: OutputNode, inputs: list[int]) -> OutputNode:
+    def _for_all_rows(self, node: OutputNode, tensors: Sequence[Tensor]) -> OutputNode:
+        """From positions in a chunk's region to those among the tensors, and then the results."""
         first_result = len(self.chunks[0].op.region.kinds)
-        outputs, earlier, reachable = (
-            [n - first_result + self.tensor_count for n in positions if n >= first_result]
-            for positions in (node.outputs, node.earlier, node.reachable)
+
+        def converted(positions: Sequence[int]) -> list[int]:
+            inputs = {n for x in positions if x < first_result for n in self.chunking.sources(x)}
+            results = [x - first_result + len(tensors) for x in positions if x >= first_result]
+            return sorted(n for n in inputs if tensors[n].requires_grad) + results
+
+        return OutputNode(
+            *map(converted, (node.outputs, node.inputs, node.earlier, node.reachable))
         )
-        return OutputNode(outputs, inputs, earlier, inputs + reachable)
 
     def _backward(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
         """Gradients stop at the results among the `wanted`, which come after the tensors."""

@@ -74,6 +74,13 @@ class Chunking(NamedTuple):
     projections: list[ProjectionIndices]
     chunks: list[Chunk]
 
+    def sources(self, position: int) -> list[int]:
+        """The indices of the tensors that an input of the chunks' op is made from."""
+        if position < len(self.projections):
+            each = self.projections[position]
+            return [n for n in (each.input, each.weight, each.bias) if n is not None]
+        return [chunk.arguments[position - len(self.projections)].value for chunk in self.chunks]
+
 
 def empty_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Tensor:
     """Each row is padded to a multiple of 8, since matmuls are fastest with aligned rows."""

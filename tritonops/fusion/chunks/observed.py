@@ -1,5 +1,6 @@
 """A chunked pass's gradients bypass the logits, unless someone looks at the logits' gradient."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -30,16 +31,25 @@ def through_logits(
     The nodes' inputs are the pass's inputs, the logits, and the results that the chunks gave.
     """
     given = [*inputs.values(), *held.values(), *results.values()]
-    first_result = len(inputs) + len(held)
-    shared = [n for n in range(first_result) if given[n].requires_grad]
-    nodes = [
-        OutputNode([n + len(results)], [*shared, n], [], [*shared, n])
-        for n in range(first_result, len(given))
-        if given[n].requires_grad
-    ]
+    shared, nodes = [*inputs, *held], list[OutputNode]()
+    for n, (operand, result) in enumerate(results.items(), len(shared)):
+        if result.requires_grad:
+            reached = _reached_by_gradient(graph, operand)
+            edges = [m for m, x in enumerate(shared) if x in reached and given[m].requires_grad] + [
+                n
+            ]
+            nodes.append(OutputNode([n + len(results)], edges, [], edges))
     choice = _GradientChoice(graph, scalars, list(inputs), list(held), list(results), held)
     backward = RegionBackward(nodes, (), range(len(inputs)), (), None, choice.gradients)
     return native().attach_backward(backward, given, [x.detach() for x in results.values()])
+
+
+def _reached_by_gradient(graph: AtenGraph[RecordedCall], result: int) -> set[int]:
+    reached = {result}
+    for call in reversed(graph.calls):
+        if not reached.isdisjoint(call.results):
+            reached.update(itertools.compress(call.inputs, call.metadata.gets_gradient))
+    return reached
 
 
 @dataclass
