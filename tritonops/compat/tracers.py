@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import fx
 from torch._decomp import decomposition_table, get_decompositions
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode, fake_tensor
 from torch.export import ExportedProgram
 
@@ -41,7 +42,10 @@ def graph_break_reasons() -> list[str]:
 
 
 def compile_ahead_of_time(
-    module: fx.GraphModule, inputs: Sequence[object], compiler: GraphCompiler, table: object
+    module: fx.GraphModule,
+    inputs: Sequence[object],
+    compiler: GraphCompiler,
+    table: dict[OpOverload, Callable[..., object]],
 ) -> Callable[..., Sequence[object]]:
     """The compiled graphs take one list, which they empty, so each saved tensor is freed early."""
     from torch._dynamo.backends.common import aot_autograd

@@ -77,9 +77,8 @@ class ChunkedCall:
             results = [x - first_result + len(tensors) for x in positions if x >= first_result]
             return sorted(n for n in inputs if tensors[n].requires_grad) + results
 
-        return OutputNode(
-            *map(converted, (node.outputs, node.inputs, node.earlier, node.reachable))
-        )
+        outputs, inputs, earlier = map(converted, (node.outputs, node.inputs, node.earlier))
+        return OutputNode(outputs, inputs, earlier, converted(node.reachable))
 
     def _backward(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
         """Gradients stop at the results among the `wanted`, which come after the tensors."""
