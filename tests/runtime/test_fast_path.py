@@ -321,8 +321,9 @@ def test_the_norm_of_gradients_that_keep_changing_is_joined_too():
         param.grad = torch.randn_like(param)
 
     def check(some):
-        found = tritonops.optim.clip_grad_norm_(some, math.inf)
+        # First, since a norm of NaN would spread to the gradients, and then equal theirs.
         expected = torch.cat([x.grad.flatten().double() for x in some]).norm()
+        found = tritonops.optim.clip_grad_norm_(some, math.inf)
         assert_same(found, expected.to(found.dtype), exact=False)
 
     for _ in range(6):
@@ -339,7 +340,7 @@ def test_the_norm_of_gradients_that_keep_changing_is_joined_too():
 def test_calls_that_differ_only_in_alignment_have_plans_of_their_own():
     base = rand(1028)
     aligned, unaligned = base[:1024], base[1:1025]
-    warmed_up(lambda: tritonops.neg(aligned))
-    before = fast_path.launch_count()
-    assert_same(tritonops.neg(unaligned), -unaligned)
-    assert fast_path.launch_count() == before
+    warmed_up(lambda: [tritonops.neg(aligned), tritonops.neg(unaligned)])
+    with natively(2):
+        found = tritonops.neg(aligned), tritonops.neg(unaligned)
+    torch.testing.assert_close(found, (-aligned, -unaligned))
