@@ -79,7 +79,7 @@ def _simulated(name, ptx, threads, shared):
     from tritonops.simulator import machine, translate
 
     code = translate.code_of(ptx)
-    request = machine.Request(
+    request = machine.LaunchRequest(
         kernel=_address(code.library.simulated_kernel),
         threads=threads,
         warp=32,
@@ -96,9 +96,9 @@ def _simulated(name, ptx, threads, shared):
         run_grid=_address(machine.machine().run_grid),
         request=bytes(request),
         request_size=ctypes.sizeof(request),
-        arguments_offset=machine.Request.arguments.offset,
-        grid_offset=machine.Request.grid.offset,
-        error_offset=machine.Request.error.offset,
+        arguments_offset=machine.LaunchRequest.arguments.offset,
+        grid_offset=machine.LaunchRequest.grid.offset,
+        error_offset=machine.LaunchRequest.error.offset,
         tables=(c_uint64 * 2 * len(code.tables))(*code.tables),
         table_count=len(code.tables),
         parameter_sizes=(c_size_t * len(sizes))(*sizes),

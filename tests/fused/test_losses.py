@@ -1,7 +1,9 @@
 """The ready-made norms and losses, and losses over a linear layer."""
 
+import dataclasses
 import itertools
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -446,3 +448,20 @@ def test_any_other_error_of_a_wide_matmul_propagates(error):
     with pytest.raises(type(error)) as raised:
         add_matmul_when_cuda_raises(error)
     assert raised.value is error
+
+
+def test_a_loss_may_be_any_callable_and_is_not_kept():
+    @dataclasses.dataclass
+    class Scaled:
+        scale: torch.Tensor
+
+        def __call__(self, logits):
+            return logits.logsumexp(-1) * self.scale
+
+    x, weight, loss = rand(4, 8), rand(16, 8), Scaled(rand(1))
+    with launches():
+        found = fused.linear_loss(loss, x, weight)
+    torch.testing.assert_close(found, loss(x @ weight.T))
+    scale = weakref.ref(loss.scale)
+    del loss
+    assert scale() is None

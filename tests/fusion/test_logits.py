@@ -274,3 +274,14 @@ def test_a_head_that_no_gradient_reaches_gets_none(use, holds_logits):
     assert all(p.grad is not None for p in student.parameters())
     for report in reports:
         assert_spared(report)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda z: z[..., 3].mean(), lambda z: (z[:, -1, 3] - z[:, -1, 5]).sum()]
+)
+def test_the_logits_of_one_class(use):
+    report = tritonops.fuse_model(model := Model())
+    torch.testing.assert_close(
+        outcome(use(model(X)), model), outcome(use((plain := Model())(X)), plain)
+    )
+    assert "select does not take them row by row" in str(report)

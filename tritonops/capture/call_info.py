@@ -42,10 +42,11 @@ class CallInfo(NamedTuple):
 
     action: Action
     sizes: SizeProgram
-    label: int = 0  # for the report, if PyTorch makes the call
+    label: int = 0  # the report's row that counts it, if PyTorch makes it. See `report.label_of`
     metadata: OutputMetadata | None = None
     needs: Needs = Needs.ANYTHING
-    always_needs_lazy_input: bool = False  # every call of this op does, as its first argument
+    # Every call of this op is deferred only if its first argument is lazy, so C++ need not ask.
+    always_needs_lazy_input: bool = False
     is_autocast: bool = False  # autocast narrows all its inputs, which C++ may do beforehand
     label_if_state_changed: int = 0  # if the thread's state is no longer its scope's
     label_if_recomputed: int = 0  # if it is left to PyTorch for a checkpoint's sake

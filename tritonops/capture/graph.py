@@ -32,7 +32,7 @@ _Call = TypeVar("_Call", bound=AtenCall)
 class AtenGraph(Generic[_Call]):
     def __init__(self, calls: Iterable[_Call]) -> None:
         self.calls = list(calls)  # each comes after those that make its inputs
-        self.makers = {operand: call for call in self.calls for operand in call.results}
+        self.producers = {operand: call for call in self.calls for operand in call.results}
 
     def ancestors(self, operands: Iterable[int], known: Container[int] = ()) -> list[_Call]:
         """The calls that compute these operands from the `known` ones and the graph's inputs."""

@@ -54,7 +54,7 @@ class ResultKind(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputMetadata:
-    """All that holds of a call whatever its sizes. C++ reads these fields by name."""
+    """All that holds of a call whatever its sizes. C++ reads most of these fields, by name."""
 
     operation: Operation
     kinds: tuple[TensorKind, ...]  # of its inputs. A random op's last two are its key
@@ -72,7 +72,7 @@ class OutputMetadata:
     writes: bool = False  # its first input
     updates: tuple[int, ...] = ()  # the inputs that its last results overwrite
     is_random: bool = False
-    # A model's policy fills these in, for the partitioner.
+    # A model's policy fills these in. The partitioner reads them all, and C++ the first two.
     is_head: bool = False  # a matmul that makes logits
     is_matmul: bool = False  # any other matmul or convolution
     is_lookup: bool = False  # it indexes its first input
@@ -81,7 +81,7 @@ class OutputMetadata:
     is_pointwise: bool = False
     serial: int = field(default=-1, compare=False)  # by which C++ tells it from others
 
-    def overwritten_input(self, result: int) -> int | None:
+    def input_overwritten_by(self, result: int) -> int | None:
         """The position of the input whose memory a result takes."""
         returned_count = len(self.results) - len(self.updates)
         if result >= returned_count:
@@ -93,7 +93,7 @@ class OutputMetadata:
             return known
         return _interned.keep(self, dataclasses.replace(self, serial=next(_serials)))
 
-    def play(self, values: Values) -> list[Tensor]:
+    def run_random_op(self, values: Values) -> list[Tensor]:
         """C++ makes a random op through this, so that it uses the key that was recorded."""
         count = len(self.kinds)
         return tensors_of(self.operation(values[:count], values[count:]))

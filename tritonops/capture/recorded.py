@@ -12,7 +12,7 @@ from .metadata import OutputMetadata
 CallFromCpp = tuple[OutputMetadata, tuple[int, ...], tuple[int, ...]]  # and its inputs and results
 
 
-class Held(enum.IntEnum):
+class Liveness(enum.IntEnum):
     """How the user's code refers to a result."""
 
     DROPPED = 0
@@ -58,7 +58,7 @@ class RecordedGraph(AtenGraph[RecordedCall]):
             first = own.stop
         super().__init__(recorded)
         self.specs, self.scalars, self.held = specs, scalars, held
-        self.inputs = {operand for operand in range(len(specs)) if operand not in self.makers}
+        self.inputs = {operand for operand in range(len(specs)) if operand not in self.producers}
         self.held_operands = [operand for operand, how in enumerate(held) if how]
         self.traced = Traced((*specs, *scalars))
         self.guarded: Sequence[TensorSpec] = self.traced.values[: len(specs)]
@@ -73,16 +73,16 @@ class RecordedGraph(AtenGraph[RecordedCall]):
 
     def base_of(self, operand: int, known: Container[int] = ()) -> int:
         """What it is a view of, going back no further than a `known` operand."""
-        while operand not in known and operand in self.makers:
-            if not self.makers[operand].metadata.is_view:
+        while operand not in known and operand in self.producers:
+            if not self.producers[operand].metadata.is_view:
                 break
-            operand = self.makers[operand].inputs[0]
+            operand = self.producers[operand].inputs[0]
         return operand
 
     def before_writes(self, operand: int) -> int:
         """The first operand that had its memory, if in-place ops led to it. Or else itself."""
-        while call := self.makers.get(operand):
-            position = call.metadata.overwritten_input(call.results.index(operand))
+        while call := self.producers.get(operand):
+            position = call.metadata.input_overwritten_by(call.results.index(operand))
             if position is None:
                 break
             operand = call.inputs[position]
@@ -91,5 +91,5 @@ class RecordedGraph(AtenGraph[RecordedCall]):
     def overwritten_input(self, operand: int) -> int | None:
         """The graph's input in whose memory the user expects this result, if there is one."""
         first = self.before_writes(operand)
-        is_in_place = first in self.inputs and self.held[operand] == Held.BY_TENSOR
+        is_in_place = first in self.inputs and self.held[operand] == Liveness.BY_TENSOR
         return first if is_in_place else None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 has_storage = torch._C._has_storage
+materialise = has_storage  # the cheapest question that makes a lazy tensor compute itself
 is_functional = torch._is_functional_tensor
 storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 foreach_add_ = torch._foreach_add_

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from ..compat.dispatcher import pytree
-from ..compat.tensors import has_storage
+from ..compat.tensors import materialise
 from ..fusion.native import Caller
 from ..fusion.policies.model import model_site
 from ..report import Tally
@@ -33,7 +33,7 @@ class FusedGraph:
         # Dynamo's guards tell a lazy tensor from a plain one, and would compile what follows again.
         for x in pytree.tree_leaves(results) if self._vocabularies else ():
             if isinstance(x, Tensor):
-                has_storage(x)  # which computes a lazy tensor
+                materialise(x)
         return results
 
 

@@ -26,7 +26,7 @@ def foreach_alike(
         is_mixed = any(len({x.dtype for x in column}) > 1 for column in lists)
         if (
             isinstance(call, FinishedCall)
-            or call.has_escaped
+            or call.has_kept_result
             or call.captured.op.region.is_random
             or is_mixed
         ):

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fusion.chunks.executor import run_by_chunks
+from ..fusion.chunks.executor import call_last, run_by_chunks
 from ..fusion.chunks.loop import Projection
+from ..fusion.function import FusedFunction
+
+_any_loss = FusedFunction(call_last)
+_any_loss.name = "the loss of linear_loss"
 
 
 def linear_loss(
@@ -26,6 +30,8 @@ def linear_loss(
     logits that exist at a time.
     """
     check_layer("linear_loss", input, linear_weight, linear_bias, chunk_bytes)
+    if not isinstance(loss, FusedFunction):
+        loss, args = _any_loss, (*args, loss)
     projections = [projection_of(input, linear_weight, linear_bias)]
     return run_by_chunks(loss, projections, args, leading=input.shape[:-1], chunk_bytes=chunk_bytes)
 

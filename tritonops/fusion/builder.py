@@ -26,7 +26,7 @@ class ProgramBuilder:
         reason_not_to_fuse: Callable[[Calls], str | None] | None = None,
     ) -> None:
         self.graph, self.regions = graph, regions
-        self.reason_not_to_fuse = reason_not_to_fuse
+        self.reason_not_to_fuse, self.is_model = reason_not_to_fuse, reason_not_to_fuse is not None
         self.done = set(graph.inputs)  # the operands that the steps so far have stored
         self.wanted = graph.held_operands  # those that this program must store
         self.postponed: list[int] = []  # those that stay lazy, for a later program
@@ -52,13 +52,13 @@ class ProgramBuilder:
             try:
                 self._fuse(computed, stored, views)
             except Unsupported as refusal:
-                self.add_replay(computed, str(refusal))
-        self.add_replay([call for call in views if not self.done.issuperset(call.results)])
+                self.add_eager(computed, str(refusal))
+        self.add_eager([call for call in views if not self.done.issuperset(call.results)])
 
-    def add_replay(self, calls: Calls, reason: str = "") -> None:
+    def add_eager(self, calls: Calls, reason: str = "") -> None:
         """Have PyTorch make these calls."""
         if calls:
-            self.steps.append(ProgramStep(StepKind.REPLAY, [call.number for call in calls]))
+            self.steps.append(ProgramStep(StepKind.EAGER, [call.number for call in calls]))
         self.done.update(x for call in calls for x in call.results)
         self.label(calls, reason)
 
@@ -75,13 +75,13 @@ class ProgramBuilder:
         return Program(sizes, self._with_dead_operands(), list(self.labels.values()))
 
     def _fuse(self, computed: Calls, stored: list[int], views: Calls) -> None:
-        graph, is_model = self.graph, self.reason_not_to_fuse is not None
+        graph = self.graph
         working = [call for call in computed if not call.metadata.is_view]
         if self.reason_not_to_fuse and (reason := self.reason_not_to_fuse(working)):
             raise Unsupported(reason)
         if not self._must_differentiate(views, computed):
             views = []
-        for_backward = stored_for_backward(graph, computed, stored) if is_model else []
+        for_backward = stored_for_backward(graph, computed, stored) if self.is_model else []
         stored = stored + for_backward
         calls = sorted({*computed, *views}, key=lambda call: call.number)
         results = stored + [x for call in views for x in call.results]
@@ -99,7 +99,7 @@ class ProgramBuilder:
             targets=targets,
             kernels=use.op.forward_kernels,
             # In a model, PyTorch's own calls are cheaper than ours with PyTorch's backward.
-            backward=backward_of(graph, use, targets, needs_kernels=is_model),
+            backward=backward_of(graph, use, targets, needs_kernels=self.is_model),
         )
         self.steps += [step, *(ProgramStep(StepKind.FILL_VIEW, [call.number]) for call in views)]
         self.done.update(x for x in results if x not in for_backward)
@@ -115,7 +115,7 @@ class ProgramBuilder:
         is_read = any(graph.held[x] and x in read for results in tracked for x in results)
         # The gradients of a split's parts are joined in the layout that the region wants.
         is_split = any(len(results) > 1 for results in tracked)
-        return is_read or (is_split and self.reason_not_to_fuse is not None)
+        return is_read or (is_split and self.is_model)
 
     def _with_dead_operands(self) -> list[ProgramStep]:
         """A graph may span a layer, whose intermediates would otherwise all be alive at once."""

@@ -23,7 +23,7 @@ class CapturedCall(NamedTuple):
     values: Values
     structure: pytree.TreeSpec | None  # of the function's result, unless that is one tensor
     results: Sequence[TensorSpec]
-    has_escaped: bool  # the function has kept a tensor that it computed, as in an attribute
+    has_kept_result: bool  # the function has kept a tensor that it computed, as in an attribute
 
     def arranged(self, results: Tensor | Sequence[Tensor]) -> Any:
         """The results of its op, as the function would return them."""
@@ -77,7 +77,7 @@ class FusedFunction:
 
     def _start(self) -> Site | None:
         if self._site is None:
-            policy = new_policy(FunctionPolicy(self.name, self._is_literal), is_greedy=True)
+            policy = new_policy(FunctionPolicy(self.name, self._is_literal), is_function=True)
             if policy is not None:
                 self._site = new_site(policy)
                 self._caller = self._site.function_caller()

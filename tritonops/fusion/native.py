@@ -35,14 +35,13 @@ class RecomputedValues(Protocol):
 
 
 class Recorder(Protocol):
-    Policy: Callable[[object, bool, str | None], NativePolicy]  # whether greedy, and the device
+    Policy: Callable[[object, bool, str | None], NativePolicy]  # `is_function`, and the device
     Site: Callable[[NativePolicy, bool, list[int]], Site]  # whether excluded, and vocabulary sizes
     Kernels: Callable[[SizedOp], Kernels]
     RecomputedValues: Callable[[], RecomputedValues]
     # Gives results that have no history the nodes of a `RegionBackward`, over these inputs.
     attach_backward: Callable[[object, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
     is_observed: Callable[[Tensor, bool], bool]  # its gradient, other than by Python hooks
-    is_lazy: Callable[[Tensor], bool]
     is_capturing: Callable[[Tensor], bool]  # a CUDA graph, on the tensor's current stream
 
     def Block(

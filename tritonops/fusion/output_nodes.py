@@ -22,9 +22,9 @@ Positions = Mapping[int, int]  # by operand
 
 
 class VersionCheck(NamedTuple):
-    """Eager would save `value`, and raise if it has changed and one of `needed_by` is wanted."""
+    """Eager saves this tensor, and raises if it has changed and one of `needed_by` is wanted."""
 
-    value: int
+    position: int
     needed_by: Sequence[int]
 
 
@@ -41,14 +41,14 @@ class RegionBackward(NamedTuple):
     nodes: Sequence[OutputNode]
     saved: Sequence[int]  # the tensors that backward reads, and that eager saves too
     copy_on_write: Sequence[int]  # those that eager does not save, so the user may change them
-    weights: Sequence[int]  # those that eager saves, and whose versions only some nodes check
+    checked_per_node: Sequence[int]  # those that eager saves, and that only some nodes check
     kernels: Kernels | None
     by_pytorch: Callable[[Values, Sequence[int], Connect], Results]
 
     @property
     def key(self) -> Hashable:
         """Equal for two that save the same tensors of the same region."""
-        return self.by_pytorch, tuple(self.saved), tuple(self.copy_on_write), tuple(self.weights)
+        return self.by_pytorch, *map(tuple, (self.saved, self.copy_on_write, self.checked_per_node))
 
 
 def backward_of(
@@ -135,7 +135,7 @@ def _follow_gradient(
         for x, gets_gradient in zip(call.inputs, call.metadata.gets_gradient, strict=True):
             if gets_gradient and x in positions:
                 ends.add(positions[x])
-            elif gets_gradient and graph.makers[x] not in calls:
-                calls.add(graph.makers[x])
-                pending.append(graph.makers[x])
+            elif gets_gradient and graph.producers[x] not in calls:
+                calls.add(graph.producers[x])
+                pending.append(graph.producers[x])
     return sorted(calls, key=lambda call: call.number), sorted(ends)

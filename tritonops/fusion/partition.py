@@ -3,7 +3,7 @@
 Two fusable calls may share a kernel unless a path between them leaves it. The recorder runs a graph
 as soon as an unfusable call reads it, so no path leaves a graph and comes back, and any graph could
 be one region. Walk its calls in order, and end a region wherever one larger region would move more
-bytes, save more, or compile a kernel that no other layer shares. Each such rule is a function.
+bytes, save more, or compile a kernel that no other layer shares. `_cuts_at` has the rules.
 
 torch.fx's CapabilityBasedPartitioner takes cubic time, and joins unrelated nodes of all layers,
 whose operands must then all be alive at once.
@@ -59,7 +59,7 @@ def _count_reductions(builder: ProgramBuilder, operands: Sequence[int]) -> int:
 
 
 def _around_writes(builder: ProgramBuilder) -> list[int]:
-    """In-place writes share the first region with all that reads the old values.
+    """The results of the first region, which has every write and every read of an old value.
 
     No cut can then put a read after a write. The recorder adds no write to a graph with a matmul,
     so all those calls come before the matmuls.
@@ -79,11 +79,14 @@ def _around_writes(builder: ProgramBuilder) -> list[int]:
 
 def _reads_overwritten_input(graph: RecordedGraph, call: RecordedCall) -> bool:
     bases = map(graph.base_of, call.inputs)
-    return any(x in graph.makers and graph.before_writes(x) in graph.inputs for x in bases)
+    return any(x in graph.producers and graph.before_writes(x) in graph.inputs for x in bases)
 
 
 def _second_matmul_of_mlp(builder: ProgramBuilder, first: RecordedCall) -> RecordedCall | None:
-    """In one region with both, the activation's backward kernel also sums the bias's gradient."""
+    """The matmul that reads `first`'s activation, or None if these are not an MLP with a bias.
+
+    In one region with both, the activation's backward kernel also sums the bias's gradient.
+    """
     graph = builder.graph
     specs = (graph.specs[x] for x in first.inputs)
     has_bias = any(spec.requires_grad and len(spec.shape) == 1 for spec in specs)
@@ -146,13 +149,13 @@ def _before_broadcast(builder: ProgramBuilder, operand: int, reader: RecordedCal
         own = set(call.operands) - builder.done
         if not (call.metadata.is_matmul or call.metadata.is_head or own.isdisjoint(connected)):
             connected |= own
-    touched = connected.union(graph.makers[x].inputs[0] for x in connected)
+    touched = connected.union(graph.producers[x].inputs[0] for x in connected)
     size = max(graph.guarded[x].numel for x in touched)
     result = graph.guarded[reader.results[0]]
     if not result.shape or not result.shape[-1] < size <= result.numel // 2:
         return []
     needed = builder.pending(builder.wanted)
-    candidates = (x for x in sorted(connected) if graph.makers[x] in needed)
+    candidates = (x for x in sorted(connected) if graph.producers[x] in needed)
     return [x for x in candidates if not _follows_matmul(builder, [x])]
 
 

@@ -68,7 +68,7 @@ class _DefersNegation(Policy):
 
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         builder = ProgramBuilder(graph, RegionCache("probe", unless_a_size))
-        builder.add_replay(builder.pending(builder.wanted))
+        builder.add_eager(builder.pending(builder.wanted))
         return builder.finish()
 
 

@@ -13,7 +13,7 @@ from .output_nodes import RegionBackward
 
 
 class StepKind(enum.IntEnum):
-    REPLAY = 0  # PyTorch makes the calls
+    EAGER = 0  # PyTorch makes the calls
     FILL_VIEW = 1  # the same, with no history: the region before it gives the view's gradient
     REGION = 2  # our kernels compute them
     PYTHON = 3  # a function gives their results
@@ -25,7 +25,7 @@ class ProgramStep(NamedTuple):
     inputs: Sequence[int] = ()
     scalars: Sequence[int] = ()
     results: Sequence[int] = ()
-    stored: Sequence[int] = ()  # the results that are not views. A `function` is given their specs
+    stored: Sequence[int] = ()  # the results that are not views. For PYTHON, the specs to pass
     targets: Sequence[int] = ()  # for each of those, the input that it overwrites, or NEW_MEMORY
     kernels: Kernels | None = None
     backward: RegionBackward | None = None

@@ -45,12 +45,12 @@ def why_plain() -> str:
     return "its C++ module is missing" if extension.failure else "there is no GPU"
 
 
-def new_policy(policy: Policy, is_greedy: bool) -> NativePolicy | None:
-    """A greedy policy puts all calls in one graph. None if nothing can be fused here."""
+def new_policy(policy: Policy, is_function: bool) -> NativePolicy | None:
+    """A function's policy puts all calls in one graph. None if nothing can be fused here."""
     if not can_record() or (module := extension.module) is None:
         return None
     module.set_capture_test(fast_path.capture_test())
-    return native().Policy(policy, is_greedy, device_type())
+    return native().Policy(policy, is_function, device_type())
 
 
 def new_site(

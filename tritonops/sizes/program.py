@@ -59,7 +59,7 @@ class SizeProgram:
     def pin_inputs(self) -> None:
         """Make the program hold for the inputs' present values only."""
         for size in self._inputs:
-            int(size)
+            int(size)  # which adds a guard on its value
 
     def give(self, number: int) -> int:
         """Add an output, and return its position among the outputs."""
@@ -146,7 +146,7 @@ class Size:
     def _is_less(self, a: object, b: object) -> bool:
         if isinstance(a, float) or isinstance(b, float):
             if not math.isinf(_value(a) + _value(b)):
-                int(self)
+                int(self)  # which adds a guard on its value
         elif isinstance(a, int) and a < self.least:
             return True
         elif isinstance(b, int) and b <= self.least:

@@ -4,8 +4,7 @@ Views that pick or reshape rows move before the heads: they are applied to each 
 every other input that comes by rows. What is left is an ordinary graph over matrices, of one chunk.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from ...capture.recorded import RecordedCall
 from ...compiler.ir.tensors import TensorSpec
 from ..function import FusedFunction
 from ..regions.cache import unless_a_size
-from .executor import run_by_chunks
+from .executor import call_last, run_by_chunks
 from .loop import Projection
 from .observed import through_logits
 from .reductions import Combination, per_row
@@ -28,6 +27,8 @@ Views = tuple[
     RecordedCall, ...
 ]  # between some rows and their reduction, up to the last that selects
 _DETACH = torch.ops.aten.detach.default
+# All passes share this, so that equal ones share their kernels.
+_fused_chunk = FusedFunction(call_last, unless_a_size)
 _ONE_TENSOR = (("self", TensorArgument(0)),)
 
 
@@ -97,7 +98,7 @@ class ChunkedPass:
         graph, key = self.rows.graph, (operand, views)
         if key in self._numbers:
             return self._numbers[key]
-        call = graph.makers[operand]
+        call = graph.producers[operand]
         role = self.rows.roles[call]
         self._covered.add(call)
         if role is Role.HEAD:
@@ -217,10 +218,3 @@ class _Run(NamedTuple):
             else:
                 x = x.reshape(*self._rows_of(view.results[0]), x.shape[-1])
         return x.reshape(-1, x.shape[-1])
-
-
-# One fused function serves all passes, so that equal ones share their kernels.
-@functools.partial(FusedFunction, is_literal=unless_a_size)
-def _fused_chunk(*given: Tensor | Callable[..., object]) -> object:
-    *tensors, of_chunk = given
-    return of_chunk(*tensors)  # type: ignore[operator]

@@ -6,7 +6,7 @@ autograd.py makes that one differentiable op.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class IgnoredRows(NamedTuple):
 
 
 def run_by_chunks(
-    function: Callable[..., object],
+    function: FusedFunction,
     projections: Sequence[Projection],
     args: Values,
     divisor: Tensor | None = None,
@@ -70,23 +70,23 @@ def run_by_chunks(
                 some = run_by_chunks(function, projections, args, divisor, chunk_bytes=chunk_bytes)
                 spread = functools.partial(_among_zeros, counted, leading)
                 return some if divisor is not None else pytree.tree_map(spread, some)
-            if recorded := _record(_fused(function), projections, args, by_row, size):
+            if recorded := _record(function, projections, args, by_row, size):
                 chunking, tensors, last = recorded
                 call = ChunkedCall(chunking, leading, divisor)
                 return last.arranged(call.forward(tensors, last.captured.nodes))
 
-    plain = function.function if isinstance(function, FusedFunction) else function
     logits = [each.cast().logits(slice(None)) for each in projections]
-    columns, structure = pytree.tree_flatten(plain(*logits, *_replaced(args, by_row)))
+    columns, structure = pytree.tree_flatten(function.function(*logits, *_replaced(args, by_row)))
     results = [x.reshape((*leading, *x.shape[1:])) for x in columns]
     if divisor is not None:
         results[0] = columns[0].sum() / divisor.to(columns[0].dtype)
     return pytree.tree_unflatten(results, structure)
 
 
-@functools.lru_cache(maxsize=64)
-def _fused(function: Callable[..., object]) -> FusedFunction:
-    return function if isinstance(function, FusedFunction) else FusedFunction(function)
+def call_last(*given: Any) -> object:
+    """Fused once, this serves any function, which comes as its last argument, and keeps none."""
+    *args, function = given
+    return function(*args)
 
 
 def _among_zeros(indices: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
@@ -159,7 +159,7 @@ def _record(
         ]
         own_args = _replaced(args, {n: parts[number] for n, parts in pieces.items()})
         call = function.capture((*logits, *own_args), in_any_state=True)
-        if isinstance(call, FinishedCall) or call.has_escaped:
+        if isinstance(call, FinishedCall) or call.has_kept_result:
             return None
         if any(result.shape[:1] != (length,) for result in call.results):
             got = ", ".join(str(list(result.shape)) for result in call.results)

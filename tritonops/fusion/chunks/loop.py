@@ -20,7 +20,7 @@ _column_sums = FusedFunction(lambda x, dtype: x.sum(0, dtype=dtype))
 
 
 class Projection(NamedTuple):
-    """A linear layer that widens the rows of a matrix into logits of this dtype."""
+    """A head's tensors: a linear layer that widens a matrix's rows into logits of this dtype."""
 
     input: Tensor
     weight: Tensor

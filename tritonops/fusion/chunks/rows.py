@@ -8,7 +8,7 @@ wide operands to narrow ones, such as a loss or an argmax.
 import enum
 from collections.abc import Sequence
 
-from ...capture.recorded import Held, RecordedCall, RecordedGraph
+from ...capture.recorded import Liveness, RecordedCall, RecordedGraph
 
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous"}
 _RESHAPES |= {"squeeze", "unsqueeze", "expand", "alias"}
@@ -94,7 +94,7 @@ class RowAnalysis:
     def _role_of(self, call: RecordedCall, source: int) -> Role | None:
         graph, name, leading = self.graph, call.operation.name, self.leading[source]
         before, after = graph.guarded[source].shape, graph.guarded[call.results[0]].shape
-        if any(graph.held[x] == Held.BY_NODE for x in call.inputs if x in self.wide):
+        if any(graph.held[x] == Liveness.BY_NODE for x in call.inputs if x in self.wide):
             return None
         if name in CLASS_LOSSES and source in self.wide:
             has_classes_second = leading == 1 or source in self.transposed
@@ -128,7 +128,7 @@ class RowAnalysis:
         before, after = self.graph.guarded[source], self.graph.guarded[call.results[0]]
         last = len(before.shape) - 1
         if name in _SELECTIONS and _dims_of(call) in ([-1], [last]):
-            return Role.ROW
+            return None if name == "select" else Role.ROW  # one class is a view with no columns
         if len(after.shape) < 2 or after.dtype != before.dtype:
             return None
         if name in _SELECTIONS:

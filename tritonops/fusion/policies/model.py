@@ -19,7 +19,7 @@ from ...refusals import NO_KERNEL, REFUSED, Unsupported
 from ...report import Tally, label_of
 from ...runtime.device import device_type
 from ..builder import ProgramBuilder
-from ..chunks.planning import plan_heads
+from ..chunks.heads import plan_heads
 from ..chunks.rows import CLASS_LOSSES
 from ..native import NativePolicy, Site
 from ..partition import partition
@@ -29,10 +29,11 @@ from ..sites import can_record, new_policy, new_site, why_plain
 from .base import Policy, can_be_read
 
 ALONE = "it is alone, and one pass in PyTorch too"
-ALIASED = "it writes to a view, or to memory that has another alias"
+ALIASED = "its target is a view, has another alias, is not dense, or is needed by an earlier call"
 STATE_CHANGED = "a checkpoint, a backward pass, a mode or another stream began inside its module"
 SAME_MASK = "a checkpoint may recompute it plain, and must then get the same mask"
 CHECKPOINTED_HEAD = "its logits were stored, since it is under a checkpoint"
+UNREPORTED = ""
 NARROW_SUMS = "its gradient would cost more in float32 than fusing saves"
 
 MOST_GATHERS = 4  # of a window. Each repeats all the work before it, an element at a time
@@ -85,7 +86,7 @@ class ModelPolicy(Policy):
         except Unsupported as refusal:
             reason = NO_KERNEL if isinstance(refusal, NoKernel) else str(refusal)
         if reason is not None:
-            is_reported = reason not in ("", REFUSED)
+            is_reported = reason not in (UNREPORTED, REFUSED)
             return traced.guarded(Action.RUN, label_of(call.name, reason) if is_reported else 0)
         metadata = replace(
             metadata,
@@ -189,7 +190,7 @@ def _gains_as_lookup(traced: TracedCall, metadata: OutputMetadata) -> bool:
 
 
 def _reason_to_leave(traced: TracedCall, lowered: Graph) -> str | None:
-    """Why PyTorch should make a call that a kernel could hold. Empty if not worth a report."""
+    """Why PyTorch should make a call that a kernel could hold. None if it should not."""
     if lowered.has(Opaque):
         return NO_KERNEL
     if lowered.has(Scanned) and any(size > LONGEST_SCAN for size in traced.specs[0].shape):
@@ -200,7 +201,8 @@ def _reason_to_leave(traced: TracedCall, lowered: Graph) -> str | None:
     if sum(isinstance(node, Gathered) for node in nodes) > MOST_GATHERS:
         return "its windows are large"
     is_fill = not any(isinstance(node, Load) for node in nodes)
-    return "" if is_fill else None  # `backward` makes a fill just before it walks the nodes
+    # A fill is never deferred: `backward()` makes its `ones_like` just before it walks the nodes.
+    return UNREPORTED if is_fill else None
 
 
 def _reason_not_to_fuse(calls: Sequence[RecordedCall]) -> str | None:
@@ -220,7 +222,7 @@ def _reason_not_to_fuse(calls: Sequence[RecordedCall]) -> str | None:
 
 @functools.cache
 def _policy(device: str | None) -> NativePolicy | None:
-    return new_policy(ModelPolicy(), is_greedy=False)
+    return new_policy(ModelPolicy(), is_function=False)
 
 
 def model_policy() -> NativePolicy | None:

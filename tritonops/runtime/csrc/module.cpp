@@ -1,5 +1,5 @@
-// The native module, as Python sees it. It records and replays, and decides nothing else: Python works
-// out each answer once, and C++ caches it.
+// The native module, as Python sees it. It records calls, decides where a graph ends, and launches
+// kernels. Python decides what to defer and where regions end, once, and C++ caches each answer.
 //
 //   base/      Python's objects, locks, caches, and all that rests on PyTorch's insides
 //   launch/    native plans, and the fast path that replays them

@@ -352,7 +352,7 @@ bool has_hooks(autograd::Node& node) {
          !node.pre_hooks().empty() || !node.post_hooks().empty();
 }
 
-bool is_captured_by_pass(autograd::Node* node) {
+bool is_gradient_requested(autograd::Node* node) {
   if (pass_runs_every_node()) {
     return false;
   }

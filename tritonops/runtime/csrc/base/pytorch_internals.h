@@ -2,7 +2,8 @@
 //
 // Read this unit first when a new PyTorch comes out. No other calls a function that PyTorch marks as
 // unsafe, touches a protected member or a vtable, or asks which version it is built for.
-// fusion/probes.py checks at run time that the tricks here still work.
+// fusion/probes.py checks at run time that the tricks here still work. docs/recorder.md lists three
+// more things that we infer from PyTorch's public state.
 #pragma once
 #include "types.h"
 
@@ -152,7 +153,7 @@ uint64_t& topological_number(autograd::Node& node);
 bool has_hooks(autograd::Node& node);
 
 // In a backward pass: whether `autograd.grad` is to return the gradient that reaches this node.
-bool is_captured_by_pass(autograd::Node* node);
+bool is_gradient_requested(autograd::Node* node);
 
 // In a backward pass: whether it needs the gradient that reaches this node.
 bool is_needed_by_pass(autograd::Node* node);

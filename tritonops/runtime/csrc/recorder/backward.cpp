@@ -12,18 +12,18 @@ void accumulate_into(Tensor& total, Tensor term) {
 
 // If a checkpoint's recomputation did not form the region, it gave the inputs of the region's calls,
 // and not the saved tensors. Otherwise this is null.
-PythonRef recomputed_call_inputs(const PythonRef& region) {
-  if (!region) {
+PythonRef recomputed_call_inputs(const PythonRef& fused_calls) {
+  if (!fused_calls) {
     return nullptr;
   }
   py::gil_scoped_acquire gil;
-  return retain(object_of(region).attr("call_inputs"));
+  return retain(object_of(fused_calls).attr("call_inputs"));
 }
 
-autograd::edge_list edges_of(const std::vector<int>& values, RegionGradients::Operands operands) {
+autograd::edge_list edges_of(const std::vector<int>& positions, RegionGradients::Operands operands) {
   autograd::edge_list edges;
-  for (int value : values) {
-    edges.push_back(operands[value]->edge);
+  for (int position : positions) {
+    edges.push_back(operands[position]->edge);
   }
   return edges;
 }
@@ -33,9 +33,9 @@ autograd::edge_list edges_of(const std::vector<int>& values, RegionGradients::Op
 // ---- Forward
 
 RegionGradients::RegionGradients(std::shared_ptr<const RegionBackward> backward, Operands operands,
-                                 size_t input_count, c10::ArrayRef<Number> scalars, PythonRef region)
+                                 size_t input_count, c10::ArrayRef<Number> scalars, PythonRef fused_calls)
     : backward_(std::move(backward)), scalars_(scalars.begin(), scalars.end()) {
-  saving_->region = std::move(region);
+  saving_->fused_calls = std::move(fused_calls);
   input_layouts_.reserve(input_count);
   for (const Operand* input : operands.slice(0, input_count)) {
     input_layouts_.push_back(layout_of(input->tensor));
@@ -43,7 +43,7 @@ RegionGradients::RegionGradients(std::shared_ptr<const RegionBackward> backward,
   for (const Operand* operand : operands) {
     edges_.push_back({operand->edge.function.get(), operand->edge.input_nr});
   }
-  save_values(operands, 0, static_cast<int>(input_count));
+  save_tensors(operands, 0, static_cast<int>(input_count));
 }
 
 void RegionGradients::attach(Operands operands, c10::ArrayRef<Tensor> kept) {
@@ -65,7 +65,7 @@ void RegionGradients::attach(Operands operands, c10::ArrayRef<Tensor> kept) {
   // A checkpoint's hook raises while we save, to stop its recomputation early.
   auto hand_over = c10::make_scope_exit([&] { saving_ = nullptr; });
   kept_count_ = kept.size();
-  save_values(operands, input_count(), value_count());
+  save_tensors(operands, input_count(), position_count());
   for (size_t n = 0; n < kept.size(); n++) {
     save_kept(operands.size() + n, kept[n], operands.slice(input_count()));
   }
@@ -101,36 +101,36 @@ void RegionGradients::wire(const OutputNode& output, Operands operands, uint64_t
 
 void RegionGradients::save_versions(const OutputNode& output, Operands operands) {
   for (const VersionCheck& check : output.checks) {
-    const c10::VariableVersion& counter = impl_of(operands[check.value]->tensor)->version_counter();
+    const c10::VariableVersion& counter = impl_of(operands[check.position]->tensor)->version_counter();
     if (counter.enabled()) {
-      versions_[check.value] = {counter, counter.current_version()};
+      versions_[check.position] = {counter, counter.current_version()};
     }
   }
 }
 
 // Saves those of the values from `begin` up to `end` that backward reads.
-void RegionGradients::save_values(Operands operands, int begin, int end) {
-  auto is_in_range = [&](int value) { return begin <= value && value < end; };
+void RegionGradients::save_tensors(Operands operands, int begin, int end) {
+  auto is_in_range = [&](int position) { return begin <= position && position < end; };
   saving_->tensors.resize(operands.size() + kept_count_);
-  for (int value : backward_->saved) {
-    if (is_in_range(value)) {
+  for (int position : backward_->saved) {
+    if (is_in_range(position)) {
       // A result itself would keep its own node alive.
-      const Tensor& tensor = operands[value]->tensor;
-      saving_->tensors[value] = {is_input(value) ? tensor : alias_of(tensor), /*is_output=*/false};
+      const Tensor& tensor = operands[position]->tensor;
+      saving_->tensors[position] = {is_input(position) ? tensor : alias_of(tensor), /*is_output=*/false};
     }
   }
-  for (int value : backward_->weights) {
-    if (is_in_range(value)) {
-      Tensor alias = alias_of(operands[value]->tensor, VersionCounter::SEPARATE);
+  for (int position : backward_->checked_per_node) {
+    if (is_in_range(position)) {
+      Tensor alias = alias_of(operands[position]->tensor, VersionCounter::SEPARATE);
       if (!is_foreign(alias)) {
         saving_->dependencies.push_back(register_own_alias(alias));
       }
-      saving_->tensors[value] = {alias, /*is_output=*/false};
+      saving_->tensors[position] = {alias, /*is_output=*/false};
     }
   }
-  for (int value : backward_->copy_on_write) {
-    if (is_in_range(value)) {
-      save_copy_on_write(value, operands[value]->tensor);
+  for (int position : backward_->copy_on_write) {
+    if (is_in_range(position)) {
+      save_copy_on_write(position, operands[position]->tensor);
     }
   }
 }
@@ -165,17 +165,17 @@ void RegionGradients::save_kept(size_t position, const Tensor& kept, Operands re
 variable_list RegionGradients::run_output_node(FusedNode& node, const OutputNode& output,
                                                variable_list grads) {
   require_unchanged(node, output);
-  auto take_grad = [&](int value) { return std::move(grads[edges_[value].input_nr]); };
+  auto take_grad = [&](int position) { return std::move(grads[edges_[position].input_nr]); };
   if (has_one_node() || (!output.is_root && is_observed(node, output))) {
     Tensors result_grads(result_count());
-    for (int value : output.outputs) {
-      result_grads[value - input_count()] = take_grad(value);
+    for (int position : output.outputs) {
+      result_grads[position - input_count()] = take_grad(position);
     }
     return run_separately(node, output, result_grads);
   }
   Pass& pass = present_pass();
-  for (int value : output.outputs) {
-    pass.of_results[value - input_count()] = take_grad(value);
+  for (int position : output.outputs) {
+    pass.of_results[position - input_count()] = take_grad(position);
   }
   return output.is_root ? run_accumulator(node, output) : variable_list(node.num_outputs());
 }
@@ -188,9 +188,9 @@ variable_list RegionGradients::run_separately(FusedNode& node, const OutputNode&
     return outputs;
   }
   Integers wanted;
-  for (int value : output.inputs) {
-    if (is_needed_by_pass(edges_[value].node)) {
-      wanted.push_back(value);
+  for (int position : output.inputs) {
+    if (is_needed_by_pass(edges_[position].node)) {
+      wanted.push_back(position);
     }
   }
   wanted.append(output.earlier.begin(), output.earlier.end());
@@ -200,8 +200,8 @@ variable_list RegionGradients::run_separately(FusedNode& node, const OutputNode&
     outputs[n] = std::move(gradients[next_values[n]]);
   }
   if (!has_one_node()) {
-    for (int value : output.inputs) {
-      accumulate_into(present_pass().of_inputs[value], std::move(gradients[value]));
+    for (int position : output.inputs) {
+      accumulate_into(present_pass().of_inputs[position], std::move(gradients[position]));
     }
   }
   return outputs;
@@ -213,12 +213,12 @@ variable_list RegionGradients::run_accumulator(FusedNode& node, const OutputNode
   Tensors result_grads = std::exchange(pass.of_results, Tensors(result_count()));
   Integers wanted = inputs_reached_by(result_grads);
   Tensors gradients = compute_gradients(node, output, result_grads, wanted);
-  for (int64_t value : wanted) {
-    accumulate_into(pass.of_inputs[value], std::move(gradients[value]));
+  for (int64_t position : wanted) {
+    accumulate_into(pass.of_inputs[position], std::move(gradients[position]));
   }
   variable_list outputs;
-  for (int value : output.inputs) {
-    outputs.push_back(std::move(pass.of_inputs[value]));
+  for (int position : output.inputs) {
+    outputs.push_back(std::move(pass.of_inputs[position]));
   }
   RecorderLock lock;
   if (std::ranges::none_of(pass.of_inputs, &Tensor::defined)) {
@@ -231,9 +231,9 @@ variable_list RegionGradients::run_accumulator(FusedNode& node, const OutputNode
 void RegionGradients::require_unchanged(const FusedNode& node, const OutputNode& output) const {
   TORCH_CHECK(!output.saves || node.load_saved(), autograd::ERR_BACKWARD_TWICE);
   // A lone node has saved these values themselves, and may compute any gradient from them.
-  auto is_wanted = [&](int value) { return has_one_node() || is_needed_by_pass(edges_[value].node); };
+  auto is_wanted = [&](int position) { return has_one_node() || is_needed_by_pass(edges_[position].node); };
   for (const VersionCheck& check : output.checks) {
-    const SavedVersion& version = versions_[check.value];
+    const SavedVersion& version = versions_[check.position];
     bool has_changed = version.counter.enabled() && version.counter.current_version() != version.expected;
     TORCH_CHECK(
         !has_changed || std::ranges::none_of(check.needed_by, is_wanted),
@@ -249,9 +249,9 @@ bool RegionGradients::is_observed(const FusedNode& node, const OutputNode& outpu
   if (c10::GradMode::is_enabled() || !node.post_hooks().empty()) {
     return true;
   }
-  return std::ranges::any_of(output.reachable, [&](int value) {
-    autograd::Node* below = edges_[value].node;
-    return !is_input(value) && (has_hooks(*below) || is_captured_by_pass(below));
+  return std::ranges::any_of(output.reachable, [&](int position) {
+    autograd::Node* below = edges_[position].node;
+    return !is_input(position) && (has_hooks(*below) || is_gradient_requested(below));
   });
 }
 
@@ -265,15 +265,15 @@ RegionGradients::Pass& RegionGradients::present_pass() {
 
 // In ascending order, and only those whose gradients the backward pass needs.
 Integers RegionGradients::inputs_reached_by(const Tensors& result_grads) const {
-  auto has_grad = [&](int value) { return result_grads[value - input_count()].defined(); };
+  auto has_grad = [&](int position) { return result_grads[position - input_count()].defined(); };
   Integers inputs;
   for (const OutputNode& output : backward_->nodes) {
     if (std::ranges::none_of(output.outputs, has_grad)) {
       continue;
     }
-    for (int value : output.reachable) {
-      if (is_input(value) && is_needed_by_pass(edges_[value].node)) {
-        inputs.push_back(value);
+    for (int position : output.reachable) {
+      if (is_input(position) && is_needed_by_pass(edges_[position].node)) {
+        inputs.push_back(position);
       }
     }
   }
@@ -338,7 +338,7 @@ Values RegionGradients::backward_values(const Tensors& unpacked, const Tensors& 
   return values;
 }
 
-// For each value, its gradient if it is `wanted`. A result that is wanted passes no gradient on.
+// For each position, its gradient if it is `wanted`. A result that is wanted passes no gradient on.
 Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& output,
                                            const Tensors& result_grads, const Integers& wanted) {
   Tensors gradients(edges_.size());
@@ -347,7 +347,7 @@ Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& ou
   }
   auto saved = node.saved_as<Saved>();
   Tensors unpacked = unpack(saved);  // Under a checkpoint, this runs the recomputation.
-  PythonRef call_inputs = saved ? recomputed_call_inputs(saved->region) : nullptr;
+  PythonRef call_inputs = saved ? recomputed_call_inputs(saved->fused_calls) : nullptr;
   if (call_inputs) {
     unpacked = Tensors(unpacked.size());
   }
@@ -369,10 +369,11 @@ Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& ou
 
 Tensors RegionGradients::compute_by_pytorch(FusedNode& node, const OutputNode& output, const Values& values,
                                             const Integers& wanted, const PythonRef& call_inputs) {
-  // Gives a tensor a value's history, for a second derivative.
-  auto connect = [&](int value, const Tensor& tensor) {
-    const RawEdge& edge = edges_[value];
-    bool is_node_alive = contains(output.reachable, value) || contains(wanted, value) || edge.node == &node;
+  // Gives a tensor a position's history, for a second derivative.
+  auto connect = [&](int position, const Tensor& tensor) {
+    const RawEdge& edge = edges_[position];
+    bool is_node_alive =
+        contains(output.reachable, position) || contains(wanted, position) || edge.node == &node;
     return with_edge(tensor, is_node_alive ? Edge(edge.node->getptr(), edge.input_nr) : Edge());
   };
   return in_python(at::ThreadLocalState(), [&] {
@@ -403,12 +404,12 @@ std::vector<Tensor> attach_backward(py::handle backward, py::handle inputs, py::
   }
   for (const OutputNode& output : region_backward->nodes) {
     NodePointer node = new_node<FusedNode>();
-    for (int value : output.reachable) {
-      node->add_next_edge(operands[value]->edge);
+    for (int position : output.reachable) {
+      node->add_next_edge(operands[position]->edge);
     }
     static_cast<FusedNode&>(*node).leave_room_below();
-    for (int value : output.outputs) {
-      Operand& result = *operands[value];
+    for (int position : output.outputs) {
+      Operand& result = *operands[position];
       result.edge = {node, node->add_input_metadata(result.tensor)};
       autograd::impl::set_gradient_edge(result.tensor, result.edge);
     }
@@ -426,7 +427,7 @@ bool is_gradient_observed(const Tensor& tensor, bool has_python_hooks) {
     return false;
   }
   size_t expected_hooks = has_python_hooks ? 1 : 0;  // One hook of the node runs all of Python's.
-  return is_captured_by_pass(node) || node->tensor_pre_hooks().size() > expected_hooks ||
+  return is_gradient_requested(node) || node->tensor_pre_hooks().size() > expected_hooks ||
          !node->pre_hooks().empty() || !node->post_hooks().empty() || !node->retains_grad_hooks().empty();
 }
 

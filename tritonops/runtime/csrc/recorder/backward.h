@@ -6,7 +6,7 @@
 // after all the output nodes. The first accumulator to run launches one kernel for all the gradients
 // that have been put aside.
 //
-// A *value* is an index among the region's inputs, followed by its results.
+// A *position* is an index among the region's inputs, followed by its results.
 #pragma once
 #include "program.h"
 
@@ -15,12 +15,12 @@ namespace tritonops {
 // What one launch of a region needs in backward. Its nodes share it.
 class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
  public:
-  using Operands = c10::ArrayRef<Operand*>;  // for each value
+  using Operands = c10::ArrayRef<Operand*>;  // for each position
 
-  // Saves the inputs, and so comes before the launch, which may overwrite one. `region` is Python's
-  // `Region`, under a checkpoint.
+  // Saves the inputs, and so comes before the launch, which may overwrite one. Under a checkpoint,
+  // `fused_calls` is Python's `FusedCalls`.
   RegionGradients(std::shared_ptr<const RegionBackward> backward, Operands operands, size_t input_count,
-                  c10::ArrayRef<Number> scalars, PythonRef region = nullptr);
+                  c10::ArrayRef<Number> scalars, PythonRef fused_calls = nullptr);
 
   // After the launch, when the results have their tensors: wires the nodes, and saves the rest. `kept`
   // is what the kernels have stored for backward alone.
@@ -29,12 +29,12 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
  private:
   // The nodes own this, so that autograd frees it as it does any node's saved tensors.
   struct Saved {
-    std::vector<autograd::SavedVariable> tensors;  // for each value, and then what the kernels kept
+    std::vector<autograd::SavedVariable> tensors;  // for each position, and then what the kernels kept
     std::vector<std::unique_ptr<ReadDependency>> dependencies;
     // Copy-on-write aliases of which a saved-tensor hook kept only another alias. We read these
     // instead of what the hook gives back.
     std::map<size_t, Tensor> own_aliases;
-    PythonRef region;
+    PythonRef fused_calls;
     std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
   };
 
@@ -56,14 +56,14 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
   };
 
   int input_count() const { return static_cast<int>(input_layouts_.size()); }
-  int value_count() const { return static_cast<int>(edges_.size()); }
-  int result_count() const { return value_count() - input_count(); }
-  bool is_input(int value) const { return value < input_count(); }
+  int position_count() const { return static_cast<int>(edges_.size()); }
+  int result_count() const { return position_count() - input_count(); }
+  bool is_input(int position) const { return position < input_count(); }
   bool has_one_node() const { return backward_->nodes.size() == 1; }
   FusedNode& node_of(const OutputNode& output) const;
 
   // In forward.
-  void save_values(Operands operands, int begin, int end);
+  void save_tensors(Operands operands, int begin, int end);
   void save_copy_on_write(size_t position, const Tensor& tensor);
   void save_kept(size_t position, const Tensor& kept, Operands results);
   void save_versions(const OutputNode& output, Operands operands);
@@ -87,8 +87,8 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
   std::shared_ptr<const RegionBackward> backward_;
   std::vector<Layout> input_layouts_;
   c10::SmallVector<Number, 4> scalars_;
-  c10::SmallVector<RawEdge, 8> edges_;                    // for each value
-  std::vector<SavedVersion> versions_;                    // for each value
+  c10::SmallVector<RawEdge, 8> edges_;                    // for each position
+  std::vector<SavedVersion> versions_;                    // for each position
   std::map<int, Pass> passes_;                            // by the engine's number, and under the lock
   std::shared_ptr<Saved> saving_ = make_pooled<Saved>();  // until the nodes have taken it over
   size_t kept_count_ = 0;

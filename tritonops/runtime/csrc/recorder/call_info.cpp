@@ -107,9 +107,9 @@ ResultKind read_result_kind(py::handle given) {
   };
 }
 
-// It is None for a result that is no view, and negative for a view that autograd does not track.
+// It is None unless the result is a view that autograd tracks.
 std::optional<autograd::CreationMeta> read_view_creation(py::handle given) {
-  if (given.is_none() || given.cast<int>() < 0) {
+  if (given.is_none()) {
     return std::nullopt;
   }
   return static_cast<autograd::CreationMeta>(given.cast<int>());

@@ -61,7 +61,7 @@ Scope* scope_for(c10::ArrayRef<IValue> arguments) {
   for (size_t n = 0; n < arguments.size() && !scope; n++) {
     for_each_tensor(arguments[n], [&](const Tensor& tensor) {
       const LazyTensor* lazy = find_lazy(tensor);
-      if (lazy && lazy->graph()->logits.has_escaped()) {
+      if (lazy && lazy->graph()->logits.has_closed_scope()) {
         scope = lazy->graph()->scope.get();
       }
     });
@@ -85,7 +85,7 @@ struct Situation {
   bool is_in_function;     // an `autograd.Function`
 };
 
-// Nothing if PyTorch is to make the call, whatever it is, and nobody need be told.
+// Nothing if PyTorch is to make the call, and neither the report nor a checkpoint needs its call info.
 std::optional<Situation> situation_in(Scope& scope) {
   ThreadState present = ThreadState::current();
   Situation situation{
@@ -107,7 +107,9 @@ std::optional<Situation> situation_in(Scope& scope) {
   if (situation.is_checkpointed || scope.state.is_selective) {
     return situation;
   }
-  bool should_report_call = !scope.policy->is_greedy && !scope.is_backward && !present.is_paused &&
+  // A model's report lists each call that a change of state left to PyTorch. A pause or a new mode has
+  // been reported above, once for all its calls.
+  bool should_report_call = !scope.policy->is_function && !scope.is_backward && !present.is_paused &&
                             present.modes == scope.thread_state.modes;
   if (situation.is_off || (situation.has_state_changed && !should_report_call)) {
     return std::nullopt;
@@ -165,7 +167,7 @@ std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situ
 // Most of a model's calls can be turned away by their op alone, with no lock and no lookup.
 bool is_surely_eager(const OperatorInfo& op_info, c10::ArrayRef<IValue> arguments) {
   const Scope* scope = current_scope;
-  if (!scope || scope->policy->is_greedy) {
+  if (!scope || scope->policy->is_function) {
     return false;
   }
   bool is_first_lazy =

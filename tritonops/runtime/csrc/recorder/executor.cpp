@@ -53,7 +53,7 @@ Tensors make_random_call(const Call& call, const Tensors& inputs) {
     for (const Number& scalar : call.scalars) {
       values.push_back(value_of(scalar));
     }
-    return unwrapped_each(object_of(call.metadata().python).attr("play")(to_python(values)));
+    return unwrapped_each(object_of(call.metadata().python).attr("run_random_op")(to_python(values)));
   });
 }
 
@@ -67,10 +67,10 @@ class Executor {
     }
     if (graph_.logits.has_head()) {
       // A CUDA graph's replay would not make what was put off until later.
-      numbered_.set_demand(graph_.scope->thread_state.is_captured ? EVERYTHING : demand);
+      numbered_.set_demand(graph_.scope->thread_state.in_cuda_graph ? EVERYTHING : demand);
     }
     if (is_in_other_backward || numbered_.has_post_hooks) {
-      replay_all_keeping_edges();
+      make_all_keeping_edges();
     } else {
       follow(*numbered_.find_program(*graph_.scope->policy));
     }
@@ -112,9 +112,9 @@ class Executor {
       const ProgramStep& step = steps[next++];
       if (step.kind == StepKind::PYTHON) {
         call_python(step);
-      } else if (step.kind == StepKind::REPLAY) {
+      } else if (step.kind == StepKind::EAGER) {
         for (int call : step.calls) {
-          replay_call(*graph_.calls[call]);
+          make_eager_call(*graph_.calls[call]);
         }
       } else if (step.kind == StepKind::REGION) {
         c10::ArrayRef<ProgramStep> views = leading_views(steps.slice(next));
@@ -123,7 +123,7 @@ class Executor {
         } else {
           // The views are among these calls, so their own steps will have nothing to do.
           for (int call : step.calls) {
-            replay_call(*graph_.calls[call]);
+            make_eager_call(*graph_.calls[call]);
             is_unplanned[call] = true;
           }
         }
@@ -154,7 +154,7 @@ class Executor {
     if (!contains(is_unplanned, true)) {
       site.bytes_saved += sized.bytes_saved;
     }
-    site.bytes_saved += graph_.logits.update_bytes_spared(sized.bytes_spared);
+    site.bytes_saved += graph_.logits.update_bytes_unstored(sized.bytes_unstored);
   }
 
   // Gives a result its memory. The user's tensor, if there is one, is lazy no longer. With a SHARED
@@ -215,11 +215,11 @@ class Executor {
       if (!begin_saving(step, saves)) {
         return false;
       }
-      gradients =
-          make_pooled<RegionGradients>(step.backward, operands, step.inputs.size(), scalars, saves.region);
+      gradients = make_pooled<RegionGradients>(step.backward, operands, step.inputs.size(), scalars,
+                                               saves.fused_calls);
     }
     for (int64_t target : step.targets) {
-      if (target != ProgramStep::NO_TARGET) {
+      if (target != ProgramStep::NEW_MEMORY) {
         before_write(operands[target]->tensor);
       }
     }
@@ -244,7 +244,7 @@ class Executor {
   struct RegionSaves {
     NamedSaves named;
     std::optional<HiddenSavingHooks> hidden_hooks;
-    PythonRef region;
+    PythonRef fused_calls;
   };
 
   // False in a recomputation that must not fuse these calls, since forward did not.
@@ -262,8 +262,8 @@ class Executor {
       saves.hidden_hooks.emplace();  // Eager saves nothing for these calls.
       return true;
     }
-    saves.region = saves.named.begin_region(checkpoint, step.backward->python, slots);
-    return saves.region != nullptr;
+    saves.fused_calls = saves.named.begin_region(checkpoint, step.backward->python, slots);
+    return saves.fused_calls != nullptr;
   }
 
   // For a view whose gradient is a region's.
@@ -333,7 +333,7 @@ class Executor {
     }
   }
 
-  void replay_call(Call& call) {
+  void make_eager_call(Call& call) {
     AsRecorded as_recorded(call);
     Tensors inputs;
     for (const OperandPointer& input : call.inputs) {
@@ -376,19 +376,19 @@ class Executor {
 
   // ---- When the nodes must keep their edges, which a backward pass or a hook may be counting on
 
-  void replay_all_keeping_edges() {
+  void make_all_keeping_edges() {
     for (const auto& call : graph_.calls) {
       if (call->node) {
-        replay_keeping_edges(*call);
+        make_keeping_edges(*call);
       } else {
-        replay_call(*call);
+        make_eager_call(*call);
       }
       call->site->count(call->label, -1);
     }
-    graph_.calls.back()->site->bytes_saved += graph_.logits.update_bytes_spared(0);
+    graph_.calls.back()->site->bytes_saved += graph_.logits.update_bytes_unstored(0);
   }
 
-  void replay_keeping_edges(Call& call) {
+  void make_keeping_edges(Call& call) {
     AsRecorded as_recorded(call);
     InnerHistory history;
     for (const OperandPointer& input : call.inputs) {

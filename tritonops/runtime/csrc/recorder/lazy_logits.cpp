@@ -31,7 +31,7 @@ void read_through_alias(Graph& graph, Call& call, size_t index) {
 
 }  // namespace
 
-bool LazyLogits::has_escaped() const {
+bool LazyLogits::has_closed_scope() const {
   return outlives_scope_ && has_head_ && !graph_.scope->is_open;
 }
 
@@ -63,7 +63,7 @@ void LazyLogits::merge(LazyLogits& other) {
   has_head_ |= other.has_head_;
   outlives_scope_ |= other.outlives_scope_;
   is_smaller_than_weight_ |= other.is_smaller_than_weight_;
-  bytes_spared_ += other.bytes_spared_;
+  bytes_unstored_ += other.bytes_unstored_;
   hooked_logits_.append(other.hooked_logits_);
   other.hooked_logits_.clear();
 }
@@ -88,8 +88,8 @@ Tensors LazyLogits::begin_run() {
   return hooked;
 }
 
-int64_t LazyLogits::update_bytes_spared(int64_t bytes) {
-  return bytes - std::exchange(bytes_spared_, bytes);
+int64_t LazyLogits::update_bytes_unstored(int64_t bytes) {
+  return bytes - std::exchange(bytes_unstored_, bytes);
 }
 
 void LazyLogits::note_missed_barrier() {

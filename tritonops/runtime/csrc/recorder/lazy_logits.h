@@ -35,7 +35,7 @@ class LazyLogits : NonCopyable {
   bool outlives_scope() const { return outlives_scope_; }
 
   // Whether the graph holds logits, and the scope that made them has closed.
-  bool has_escaped() const;
+  bool has_closed_scope() const;
 
   // ---- Recording
 
@@ -55,7 +55,7 @@ class LazyLogits : NonCopyable {
   [[nodiscard]] Tensors begin_run();
 
   // Sets the bytes that are not stored while the logits stay lazy. Gives the change, for the report.
-  int64_t update_bytes_spared(int64_t bytes);
+  int64_t update_bytes_unstored(int64_t bytes);
 
   // Whether the graph need not run before a barrier.
   bool may_miss_barrier() const { return outlives_scope_ && !has_new_calls_; }
@@ -74,7 +74,7 @@ class LazyLogits : NonCopyable {
   bool outlives_scope_ = false;
   bool has_new_calls_ = false;           // that have joined since it last ran
   bool is_smaller_than_weight_ = false;  // so storing the logits costs less than copying the weight
-  int64_t bytes_spared_ = 0;
+  int64_t bytes_unstored_ = 0;
   Tensors hooked_logits_;  // that have hooks, and that its new calls read
 };
 

@@ -9,7 +9,7 @@ namespace {
 using Indices = std::vector<int>;
 
 VersionCheck read_version_check(py::handle given) {
-  return {.value = field<int>(given, "value"), .needed_by = field<Indices>(given, "needed_by")};
+  return {.position = field<int>(given, "position"), .needed_by = field<Indices>(given, "needed_by")};
 }
 
 OutputNode read_output_node(py::handle given) {
@@ -58,7 +58,7 @@ RegionBackward::RegionBackward(py::handle given)
     : nodes(list_field(given, "nodes", read_output_node)),
       saved(field<Indices>(given, "saved")),
       copy_on_write(field<Indices>(given, "copy_on_write")),
-      weights(field<Indices>(given, "weights")),
+      checked_per_node(field<Indices>(given, "checked_per_node")),
       kernels(read_kernels(given.attr("kernels"))),
       python(retain(given)) {
   auto leads_to_no_other = [](const OutputNode& node) { return node.earlier.empty(); };
@@ -228,12 +228,12 @@ void NumberedGraph::set_demand(const Demand& demand) {
   for (size_t n = 0; n < operands.size(); n++) {
     bool is_demanded = demand.is_for_all ? is_live(n) : impl_of(user_tensors[n]) == demand.tensor;
     if (is_demanded) {
-      demanded_.push_back(static_cast<int>(n));
+      requested_.push_back(static_cast<int>(n));
     }
   }
   reader_ = demand.reader;
-  structure_.append(demanded_.begin(), demanded_.end());
-  append_words(structure_, demanded_.size(), reader_ ? std::hash<c10::OperatorHandle>()(*reader_) : 0);
+  structure_.append(requested_.begin(), requested_.end());
+  append_words(structure_, requested_.size(), reader_ ? std::hash<c10::OperatorHandle>()(*reader_) : 0);
 }
 
 // ---- Finding its program
@@ -318,7 +318,7 @@ py::object NumberedGraph::ask_policy(const Policy& policy) const {
     liveness.append(static_cast<int>(each));
   }
   std::string reader = reader_ ? reader_->operator_name().name : "";
-  return python_policy.attr("program")(calls, specs, numbers, liveness, demanded_, reader);
+  return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader);
 }
 
 }  // namespace tritonops

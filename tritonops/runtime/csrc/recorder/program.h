@@ -12,7 +12,7 @@ namespace tritonops {
 
 // A value that eager would have saved, and that must not change if one of these gradients is wanted.
 struct VersionCheck {
-  int value;
+  int position;
   std::vector<int> needed_by;
 };
 
@@ -21,19 +21,19 @@ struct OutputNode {
   std::vector<int> outputs;    // the results that it is the node of
   std::vector<int> inputs;     // that its gradient reaches without passing another node
   std::vector<int> earlier;    // the same, of other nodes' results
-  std::vector<int> reachable;  // all the values that its gradient reaches
+  std::vector<int> reachable;  // all the positions that its gradient reaches
   std::vector<VersionCheck> checks;
   bool saves;            // anything, in eager, so that a second backward pass is an error
-  bool is_root = false;  // all other nodes lead to it, so it needs no accumulator
+  bool is_root = false;  // it is the only node with no `earlier`, and so needs no accumulator
 };
 
 struct RegionBackward {
   explicit RegionBackward(py::handle given);
 
   std::vector<OutputNode> nodes;
-  std::vector<int> saved;          // the values that backward reads, and that eager saves too
-  std::vector<int> copy_on_write;  // those that eager does not save, so that the user may change them
-  std::vector<int> weights;        // those that eager saves, and that only their nodes check
+  std::vector<int> saved;             // the tensors that backward reads, and that eager saves too
+  std::vector<int> copy_on_write;     // those that eager does not save, so that the user may change them
+  std::vector<int> checked_per_node;  // those that eager saves, and whose versions only some nodes check
   std::shared_ptr<Kernels> kernels;
   PythonRef python;
 };
@@ -41,14 +41,14 @@ struct RegionBackward {
 // ---- A program. It names calls by their position in the graph, and operands by their number.
 
 enum class StepKind {
-  REPLAY,     // PyTorch makes the calls.
+  EAGER,      // PyTorch makes the calls.
   FILL_VIEW,  // PyTorch makes a view for its memory alone: the region before it gives its gradient.
   REGION,     // Our kernels compute the calls.
   PYTHON,     // A function gives their results.
 };
 
 struct ProgramStep {
-  static constexpr int64_t NO_TARGET = -1;
+  static constexpr int64_t NEW_MEMORY = -1;
 
   StepKind kind;
   std::vector<int> calls;
@@ -80,21 +80,21 @@ struct Program {
 
 struct SizedProgram {
   SizedProgram(std::shared_ptr<const Program> general, const Integers& outputs)
-      : program(std::move(general)), bytes_saved(outputs[0]), bytes_spared(outputs[1]) {}
+      : program(std::move(general)), bytes_saved(outputs[0]), bytes_unstored(outputs[1]) {}
 
   std::shared_ptr<const Program> program;
-  int64_t bytes_saved;   // by fusing
-  int64_t bytes_spared;  // by logits, for as long as they stay lazy
+  int64_t bytes_saved;     // by fusing
+  int64_t bytes_unstored;  // by logits, for as long as they stay lazy
 };
 
 // What to defer, and how to run it. `fuse_model` and `fusing` share one policy, and each fused function
 // has its own.
 struct Policy {
-  Policy(py::handle python, bool is_greedy, const std::string& device)
-      : python(retain(python)), is_greedy(is_greedy), device(c10::Device(device).type()) {}
+  Policy(py::handle python, bool is_function, const std::string& device)
+      : python(retain(python)), is_function(is_function), device(c10::Device(device).type()) {}
 
   PythonRef python;
-  bool is_greedy;  // it takes all calls, as one region
+  bool is_function;  // it is a fused function's, which takes all calls as one region, and not a model's
   c10::DeviceType device;
   SizedCache<CallInfo, SizedCallInfo> call_infos;
   SizedCache<Program, SizedProgram> programs;
@@ -149,7 +149,7 @@ class NumberedGraph : NonCopyable {
   c10::SmallVector<Liveness, 32> liveness_;
   size_t argument_count_;
   std::vector<Operand*> returned_;
-  std::vector<int> demanded_;
+  std::vector<int> requested_;
   const c10::OperatorHandle* reader_ = nullptr;
 };
 

@@ -134,7 +134,7 @@ std::optional<Tensors> Recording::defer(Slot slot) {
 // A fused function is one graph, even if some of its calls are on scalars on the CPU.
 c10::Stream Recording::choose_stream() {
   c10::Stream stream = current_stream(device());
-  if (!scope_.policy->is_greedy || scope_.graphs.empty()) {
+  if (!scope_.policy->is_function || scope_.graphs.empty()) {
     return stream;
   }
   Graph& first = *scope_.graphs[0];
@@ -167,14 +167,14 @@ bool Recording::can_read_lazily(const Tensor& tensor, const LazyTensor& lazy, c1
   if (graph.logits.has_head() && scope_.is_in_own_function()) {
     return false;  // An `autograd.Function` may well save the logits.
   }
-  bool has_equal_scope =
-      graph.scope.get() == &scope_ || (graph.logits.has_escaped() && graph.scope->policy == scope_.policy &&
-                                       graph.scope->thread_state == scope_.thread_state);
+  bool has_equal_scope = graph.scope.get() == &scope_ ||
+                         (graph.logits.has_closed_scope() && graph.scope->policy == scope_.policy &&
+                          graph.scope->thread_state == scope_.thread_state);
   bool is_in_same_state =
       has_equal_scope && graph.stream == stream && graph.is_inference == c10::InferenceMode::is_enabled();
 
   size_t call_limit = lazy.operand->producer->metadata().is_matmul ? LONG_GRAPH : 2 * LONG_GRAPH;
-  bool has_room = scope_.policy->is_greedy ||
+  bool has_room = scope_.policy->is_function ||
                   (graph.calls_since_matmul < CALLS_SINCE_MATMUL_LIMIT && graph.calls.size() < call_limit);
 
   // A matmul does not share a graph with logits, and a write does not share one with a matmul.
@@ -280,7 +280,7 @@ void Recording::choose_graph(c10::Stream stream) {
       join(dependency->reader.lock());
     }
   }
-  if (scope_.policy->is_greedy && !scope_.graphs.empty()) {
+  if (scope_.policy->is_function && !scope_.graphs.empty()) {
     const GraphPointer& last = scope_.graphs.back();
     if (last->stream == stream && last->is_inference == c10::InferenceMode::is_enabled()) {
       join(last);
@@ -335,10 +335,10 @@ OperandPointer Recording::operand_for(const Tensor& tensor) {
   operand->edge = autograd::impl::gradient_edge(tensor);
   // An optimiser's rule is captured, and must not copy the parameters that it is given.
   auto shares_storage = [&](const Tensor& argument) { return storage_of(argument) == storage_of(tensor); };
-  bool is_captured_argument = std::ranges::any_of(scope_.arguments, shares_storage);
-  bool may_change_unseen =
-      is_captured_argument ? !can_hook_writes(tensor)
-                           : is_foreign(tensor) || (!scope_.policy->is_greedy && is_shared_parameter(tensor));
+  bool is_function_argument = std::ranges::any_of(scope_.arguments, shares_storage);
+  bool may_change_unseen = is_function_argument ? !can_hook_writes(tensor)
+                                                : is_foreign(tensor) || (!scope_.policy->is_function &&
+                                                                         is_shared_parameter(tensor));
   bool is_worth_copying = metadata().is_head || tensor.nbytes() <= SMALL_BYTES;
   if (!may_change_unseen) {
     depend_on_input(graph_, *operand);

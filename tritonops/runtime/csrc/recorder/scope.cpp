@@ -31,7 +31,7 @@ std::shared_ptr<Scope> new_scope(const SitePointer& site) {
   if (policy.device == at::kCUDA && !is_cuda_in_use() && python.is_cuda_initialized().cast<bool>()) {
     note_cuda_in_use();
   }
-  if (!policy.is_greedy && !current_scope) {
+  if (!policy.is_function && !current_scope) {
     LazyLogits::run_new_calls();
   }
   auto scope = make_pooled<Scope>();
@@ -58,7 +58,7 @@ void check_state_for(Scope& scope) {
 }  // namespace
 
 bool is_in_fused_function() {
-  return is_recording() && current_scope->policy->is_greedy;
+  return is_recording() && current_scope->policy->is_function;
 }
 
 OpenScope::OpenScope(const SitePointer& site, bool in_any_state) : scope_(new_scope(site)) {
@@ -69,7 +69,7 @@ OpenScope::OpenScope(const SitePointer& site, bool in_any_state) : scope_(new_sc
     scope_->thread_locals = std::make_unique<at::ThreadLocalState>();
   }
   hide_from_profiler();
-  if (scope_->policy->is_greedy) {
+  if (scope_->policy->is_function) {
     // The fast path then tells a built-in op's call from its usual one, and lets it give way to
     // PyTorch's op.
     unsubstituted_.emplace(c10::DispatchKeySet(SUBSTITUTE));
@@ -126,7 +126,7 @@ void OpenScope::run_all() {
       run_graph(graph);
     }
   }
-  if (!scope_->policy->is_greedy) {
+  if (!scope_->policy->is_function) {
     LazyLogits::run_new_calls();
   }
 }

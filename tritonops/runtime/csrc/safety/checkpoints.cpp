@@ -53,9 +53,9 @@ PythonRef NamedSaves::begin_region(const PythonRef& checkpoint, const PythonRef&
   if (found.is_none()) {
     return nullptr;
   }
-  auto [region, name] = found.cast<std::pair<py::object, py::object>>();
+  auto [fused_calls, name] = found.cast<std::pair<py::object, py::object>>();
   push_hooks(checkpoint, name);
-  return retain(region);
+  return retain(fused_calls);
 }
 
 void NamedSaves::push_hooks(const PythonRef& checkpoint, py::handle name) {

@@ -35,7 +35,7 @@ class NamedSaves : NonCopyable {
   // Before PyTorch makes a call that has a slot.
   void begin_call(const PythonRef& checkpoint, Slot slot, c10::ArrayRef<Tensor> inputs);
 
-  // Before a region is launched. Gives Python's `Region`, or null if forward had no such region.
+  // Before a region is launched. Gives Python's `FusedCalls`, or null if forward had no such region.
   PythonRef begin_region(const PythonRef& checkpoint, const PythonRef& backward,
                          const std::vector<int>& slots);
 

@@ -200,7 +200,7 @@ void ReadDependency::withdraw() {
   if (found == read_dependencies.end() || !contains(found->second, this)) {
     return;
   }
-  if (stream && !is_captured && barriers_before_ != barrier_count()) {
+  if (stream && !in_cuda_graph && barriers_before_ != barrier_count()) {
     if (c10::intrusive_ptr<c10::StorageImpl> storage = storage_.lock()) {
       bool has_our_alias = storage_of(target_of(tensor)) == storage.get();
       int64_t our_references = has_our_alias ? 2 : 1;  // The other one is `storage`.
@@ -234,7 +234,7 @@ void ReadDependency::move_alias_to_copy(LastCopy& last) {
 }
 
 Tensor ReadDependency::copy_on_reading_stream(const Tensor& alias) const {
-  if (!stream || is_captured) {
+  if (!stream || in_cuda_graph) {
     return copy_of(alias);
   }
   c10::Stream writing_stream = current_stream(stream->device());
@@ -273,7 +273,7 @@ Snapshot copy_on_write(const Tensor& tensor) {
   dependency->version = alias._version();
   if (!tensor.is_cpu()) {
     dependency->stream = current_stream(tensor.device());
-    dependency->is_captured = is_capturing(*dependency->stream);
+    dependency->in_cuda_graph = is_capturing(*dependency->stream);
   }
   return {std::move(alias), std::move(dependency)};
 }
@@ -337,8 +337,8 @@ void before_unseen_writes() {
   for (const auto& [storage, dependencies] : read_dependencies) {
     bool has_other_owner = owner_count(storage) > live_alias_count(dependencies);
     // If a CUDA graph reads it, each replay renews its contents, and a copy would go stale.
-    bool is_captured = std::ranges::any_of(dependencies, &ReadDependency::is_captured);
-    if (has_other_owner && !is_captured && storage->device_type() != at::kCPU) {
+    bool in_cuda_graph = std::ranges::any_of(dependencies, &ReadDependency::in_cuda_graph);
+    if (has_other_owner && !in_cuda_graph && storage->device_type() != at::kCPU) {
       written.push_back(new_reference_to(storage));
     }
   }

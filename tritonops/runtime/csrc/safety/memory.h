@@ -85,7 +85,7 @@ class ReadDependency : public Pooled<ReadDependency>, NonCopyable {
   std::weak_ptr<Graph> late_reader;   // the graph that has outlived its scope, if the alias is for one
   int64_t version = 0;                // that the alias had, and keeps in its copy
   std::optional<c10::Stream> stream;  // that an alias on a GPU is read on
-  bool is_captured = false;           // it is a CUDA graph that reads the alias
+  bool in_cuda_graph = false;         // it is a CUDA graph that reads the alias
   bool is_packed = false;             // a saved-tensor hook has been handed the alias
 };
 

@@ -128,7 +128,7 @@ ThreadState ThreadState::current() {
   if (is_cuda_in_use()) {
     c10::Stream stream = current_gpu_stream();
     state.stream = stream.id();
-    state.is_captured = is_capturing(stream);
+    state.in_cuda_graph = is_capturing(stream);
   }
   return state;
 }

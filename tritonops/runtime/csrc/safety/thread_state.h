@@ -56,7 +56,7 @@ struct ThreadState {
   bool has_forward_level = false;
   PyObject* saving_hook = nullptr;  // the innermost pack hook
   c10::StreamId stream = 0;
-  bool is_captured = false;
+  bool in_cuda_graph = false;
 };
 
 // What a thread's state allows a scope that opens in it. As `ScopeState` in thread_state.py.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...capture.recorded import Held, RecordedCall
+from ...capture.recorded import Liveness, RecordedCall
 from ...report import label_of
 from ..builder import ProgramBuilder
 from ..partition import partition
@@ -20,16 +20,19 @@ class _NeededWhole(NamedTuple):
 
 
 def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -> None:
-    """Add steps until nothing that the builder wants needs a head. Unread logits are postponed."""
-    held = builder.wanted
-    while _pending_heads(builder, held):
-        rows = RowAnalysis(builder.graph, builder.pending(held))
-        builder.postponed = [x for x in held if x in rows.wide and x not in requested]
-        builder.wanted = [x for x in held if x not in builder.postponed]
+    """Add steps until nothing that the builder wants needs a head. Unread logits are postponed.
+
+    Each turn of the loop stores some logits or computes some reductions, so fewer calls are left.
+    """
+    live = builder.wanted
+    while _pending_heads(builder, live):
+        rows = RowAnalysis(builder.graph, builder.pending(live))
+        builder.postponed = [x for x in live if x in rows.wide and x not in requested]
+        builder.wanted = [x for x in live if x not in builder.postponed]
         needed = _needed_reductions(builder, rows, reader)
         if isinstance(needed, _NeededWhole):
             reason = f"its logits were stored, since {needed.reason}"
-            builder.add_replay(_pending_heads(builder, [needed.operand]), reason)
+            builder.add_eager(_pending_heads(builder, [needed.operand]), reason)
         elif needed:
             _add_chunked_pass(builder, rows, needed)
         else:
@@ -37,8 +40,8 @@ def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -
             _label_as_not_stored(builder, heads)
             builder.bytes_unstored = builder.graph.bytes_of(head.results[0] for head in heads)
             return
-        held = builder.wanted + builder.postponed
-    builder.wanted, builder.postponed = held, []
+        live = builder.wanted + builder.postponed
+    builder.wanted, builder.postponed = live, []
 
 
 def _pending_heads(builder: ProgramBuilder, operands: Sequence[int]) -> list[RecordedCall]:
@@ -66,7 +69,7 @@ def _needed_reductions(
         if rows.is_row_reduction(call):
             reductions.insert(0, call)
             inputs, reason = ChunkedPass(rows, [call]).inputs, "they are not used row by row"
-        elif any(graph.held[x] == Held.BY_NODE for x in inputs):
+        elif any(graph.held[x] == Liveness.BY_NODE for x in inputs):
             reason = "something watches their gradient"
         reasons |= dict.fromkeys(inputs, reason)
     return reductions
@@ -85,7 +88,7 @@ def _add_chunked_pass(
     # Its inputs count as postponed meanwhile, so that the regions store them.
     postponed, builder.postponed = builder.postponed, builder.postponed + chunked.inputs
     partition(builder, chunked.inputs)
-    builder.add_replay(builder.pending(chunked.inputs))  # the views among them
+    builder.add_eager(builder.pending(chunked.inputs))  # the views among them
     builder.postponed = postponed
 
     step = ProgramStep(
