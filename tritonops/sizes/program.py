@@ -6,7 +6,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 _Value = TypeVar("_Value")
 _Register = tuple[Literal["input", "constant", "step"], int]
@@ -28,6 +28,19 @@ GUARDS: dict[str, Callable[[int, int], bool]] = {
     "!": operator.ne,
 }
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1}
+
+
+class SizeInstruction(NamedTuple):
+    opcode: str  # a key of `ARITHMETIC` or of `GUARDS`
+    first: int  # the registers of its operands
+    second: int
+
+
+class WideConstant(NamedTuple):
+    """The multipliers that stand for 64-bit divisions need 128 bits."""
+
+    high: int
+    low: int
 
 
 class SizeProgram:
@@ -78,15 +91,13 @@ class SizeProgram:
         return "constant", self._constants.setdefault(value, len(self._constants))
 
     @property
-    def constants(self) -> list[tuple[int, int]]:
-        """The high and low 64 bits of each."""
-        return [divmod(constant, 2**64) for constant in self._constants]
+    def constants(self) -> list[WideConstant]:
+        return [WideConstant(*divmod(constant, 2**64)) for constant in self._constants]
 
     @property
-    def steps(self) -> list[tuple[str, int, int]]:
-        """The op of each, and the registers of its two operands."""
+    def steps(self) -> list[SizeInstruction]:
         live = (step for step, n in self._steps.items() if ("step", n) in self._live_steps)
-        return [(op, self._number(a), self._number(b)) for op, a, b in live]
+        return [SizeInstruction(op, self._number(a), self._number(b)) for op, a, b in live]
 
     @property
     def outputs(self) -> list[int]:

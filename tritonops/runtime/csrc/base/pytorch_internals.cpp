@@ -157,7 +157,7 @@ void clear_write_hook(c10::StorageImpl* storage) {
 
 namespace {
 
-// Before torch 2.14, only a copy-on-write storage reacts to a request for a pointer that can write:
+// Before torch 2.13, only a copy-on-write storage reacts to a request for a pointer that can write:
 // it asks its allocator for a copy. So the storage poses as one, and this allocator's "copy" is the
 // storage's own memory.
 class WriteHookAllocator final : public c10::Allocator {

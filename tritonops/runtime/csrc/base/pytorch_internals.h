@@ -7,7 +7,7 @@
 #pragma once
 #include "types.h"
 
-// From torch 2.14 on, a storage can report that someone wants to write to it.
+// From torch 2.13 on, a storage can report that someone wants to write to it.
 #if __has_include(<c10/core/StorageMaterializer.h>)
 #define TRITONOPS_HAS_MATERIALIZER 1
 #else
@@ -104,7 +104,7 @@ void before_tensor_release(const c10::TensorImpl* tensor);
 // A storage's *write hook* fires when anyone asks the storage for a pointer that can write. It calls
 // `on_write_hook` before the pointer is given out, and is clear afterwards.
 
-// Before torch 2.14 the hook takes over the storage's data pointer. It then keeps the memory alive,
+// Before torch 2.13 the hook takes over the storage's data pointer. It then keeps the memory alive,
 // and the device's allocator does not know the pointer for its own.
 inline constexpr bool WRITE_HOOK_OWNS_MEMORY = !TRITONOPS_HAS_MATERIALIZER;
 

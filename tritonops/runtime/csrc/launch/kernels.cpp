@@ -7,11 +7,13 @@ namespace tritonops {
 // ---- Size programs
 
 SizeProgram::SizeProgram(py::handle program) : outputs_(field<std::vector<int>>(program, "outputs")) {
-  for (auto [opcode, first, second] : field<std::vector<std::tuple<char, int, int>>>(program, "steps")) {
-    instructions_.push_back({static_cast<Opcode>(opcode), first, second});
+  for (py::handle step : program.attr("steps")) {
+    auto opcode = static_cast<Opcode>(field<char>(step, "opcode"));
+    instructions_.push_back({opcode, field<int>(step, "first"), field<int>(step, "second")});
   }
-  for (auto [high, low] : field<std::vector<std::pair<int64_t, uint64_t>>>(program, "constants")) {
-    constants_.push_back(high * (Wide{1} << 64) + low);
+  for (py::handle constant : program.attr("constants")) {
+    Wide high = field<int64_t>(constant, "high");
+    constants_.push_back(high * (Wide{1} << 64) + field<uint64_t>(constant, "low"));
   }
 }
 
