@@ -24,6 +24,7 @@ def full_precision():
         yield
 
 
+@tritonops.fuse_under
 class Pointwise(TorchDispatchMode):
     """What PyTorch itself takes for pointwise, so that an op we lack counts against us."""
 
