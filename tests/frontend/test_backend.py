@@ -134,10 +134,10 @@ def test_a_checkpoint_keeps_its_mask_and_saves_only_its_input():
     def gradient_and_saved(function):
         saved = []
         torch.manual_seed(0)
-        pack = tritonops.fuse_under(lambda x: saved.append(x.numel()) or x)
+        pack = tritonops.fuse_under(lambda x: saved.append(x) or x)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
             loss = function(x)
-        return torch.autograd.grad(loss, x), sum(saved)
+        return torch.autograd.grad(loss, x), {t.data_ptr() for t in saved if t.numel()}
 
     torch.compiler.reset()
     x, compiled = (
@@ -148,7 +148,7 @@ def test_a_checkpoint_keeps_its_mask_and_saves_only_its_input():
     with launches():
         found, saved = gradient_and_saved(compiled)
     torch.testing.assert_close(found, gradient_and_saved(function)[0])
-    assert saved <= x.numel()
+    assert saved == {x.data_ptr()}
 
 
 def test_a_selective_checkpoint_keeps_its_policy():
