@@ -201,6 +201,14 @@ def test_a_causal_softmax_with_dropout_stores_no_mask():
 dropout = fuse(lambda x, p=0.25: F.dropout(x, p))
 
 
+def test_native_dropout_rescales_what_its_mask_keeps():
+    x = rand(64, 64)
+    with launches(1):
+        found, mask = fuse(lambda x: torch.native_dropout(x, 0.25, True))(x)
+    torch.testing.assert_close(found, x * mask / 0.75)
+    assert 0.7 < mask.float().mean() < 0.8
+
+
 def test_draws_follow_the_seed_and_not_the_layout():
     x = torch.ones(200, 200, device=DEVICE)
     with launches(4):
