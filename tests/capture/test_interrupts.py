@@ -29,7 +29,7 @@ class Model(nn.Module):
     def forward(self, tokens, constants):
         x = self.embed(tokens)
         y = self.norm(x + x.sin()) * x
-        for function in constants:  # a graph that is new takes lessons, a trace and a plan
+        for function in constants:  # a graph that is new must be analysed, traced and planned
             y = function(y)
         return F.cross_entropy(self.head(y), tokens)
 
@@ -122,3 +122,27 @@ def test_an_interrupt_between_a_context_managers_halves():
     assert state() == before
     with launches(1):
         torch.testing.assert_close(op(x), x.sin() * 3)
+
+
+def test_a_signals_handler_waits_for_the_end_of_a_trace():
+    script = """
+import signal, torch, tritonops
+from tests.support import rand
+from tritonops.fusion.regions.traces import Traces
+if not torch.cuda.is_available():
+    tritonops.simulator.install()
+events, find = [], Traces.find
+
+def find_with_signal(*args):
+    if not events:
+        events.append("sent")
+        signal.raise_signal(signal.SIGUSR1)
+        events.append("went on")
+    return find(*args)
+
+signal.signal(signal.SIGUSR1, lambda *_: events.append("handled"))
+Traces.find = find_with_signal
+tritonops.fuse(lambda x: x.sin() * 3)(rand(4))
+print(events)
+"""
+    assert run_python("-c", script).strip() == "['sent', 'went on', 'handled']"
