@@ -69,7 +69,10 @@ def holds_sizes(kind: Any) -> bool:
 
 
 def hide_key_from_higher_order_ops(key: DispatchKey) -> None:
-    """Those, such as `torch.cond`, dispatch in Python, and raise for a key that is new to them."""
+    """Make higher-order ops, such as `torch.cond`, skip `key`.
+
+    They dispatch in Python, and raise an error for a key that they have no kernel for.
+    """
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for later ones
     for op in torch._ops._higher_order_ops.values():
         op.fallthrough(key)

@@ -17,7 +17,8 @@ from ..compiler.passes.decompositions import decompositions
 def through_aot_autograd(
     module: fx.GraphModule, inputs: Sequence[object], compiler: GraphCompiler
 ) -> Callable[..., object]:
-    # Whole, a recomputed batch norm would save the running statistics that forward then writes.
+    # Batch norm is decomposed. Left as one op and recomputed in backward, it would save the
+    # running statistics, which forward then overwrites.
     table = {op: function for op, function in decompositions().items() if "batch_norm" in op.name()}
     ends = _outputs_that_feed_others(module.graph)
     if not ends:

@@ -62,7 +62,11 @@ def _recorded(module: fx.GraphModule) -> Callable[..., object]:
 
 
 def _run(graph: FusedGraph, *args: object) -> object:
-    """The graph has what function modes do built in. It has `with` blocks as pairs of calls."""
+    """Run `graph` without the active function modes, whose effects Dynamo has traced into it.
+
+    Dynamo turns a `with` block into one call that enters it and one that leaves it. An error
+    between the two skips the second, so the state that such blocks set is restored here.
+    """
     state = _BlockState.current()
     try:
         with popping_function_modes() if has_function_mode() else contextlib.nullcontext():
