@@ -35,6 +35,7 @@ class Needs(enum.IntEnum):
     ANYTHING = 0
     LAZY_INPUT = 1
     LAZY_LOGITS = 2  # a lazy tensor whose graph has a head
+    LAZY_WIDE = 3  # a lazy tensor whose graph has a matmul that `widens`
 
 
 class CallInfo(NamedTuple):

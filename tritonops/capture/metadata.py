@@ -72,9 +72,10 @@ class OutputMetadata:
     writes: bool = False  # its first input
     updates: tuple[int, ...] = ()  # the inputs that its last results overwrite
     is_random: bool = False
-    # A model's policy fills these in. The partitioner reads them all, and C++ the first two.
+    # A model's policy fills these in. The partitioner reads them all, and C++ the first three.
     is_head: bool = False  # a matmul that makes logits
     is_matmul: bool = False  # any other matmul or convolution
+    widens: bool = False  # such a matmul that gives more columns, for enough rows to run by chunks
     is_lookup: bool = False  # it indexes its first input
     sums_by_index: bool = False
     reduces: bool = False

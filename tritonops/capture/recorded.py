@@ -49,6 +49,7 @@ class RecordedGraph(AtenGraph[RecordedCall]):
         specs: Sequence[TensorSpec],
         scalars: Sequence[float],
         held: Sequence[int] = (),
+        is_checkpointed: bool = False,
     ) -> None:
         recorded, first = list[RecordedCall](), 0
         for number, (metadata, inputs, results) in enumerate(calls):
@@ -58,6 +59,7 @@ class RecordedGraph(AtenGraph[RecordedCall]):
             first = own.stop
         super().__init__(recorded)
         self.specs, self.scalars, self.held = specs, scalars, held
+        self.is_checkpointed = is_checkpointed  # so backward recomputes it in any case
         self.inputs = {operand for operand in range(len(specs)) if operand not in self.producers}
         self.held_operands = [operand for operand, how in enumerate(held) if how]
         self.traced = Traced((*specs, *scalars))

@@ -32,6 +32,8 @@ def partition(builder: ProgramBuilder, operands: Sequence[int]) -> None:
 def _cuts_at(builder: ProgramBuilder, call: RecordedCall) -> Iterator[Sequence[int]]:
     """The operands that end a region here. Each region is added before the next rule is tried."""
     metadata = call.metadata
+    if metadata.is_matmul and not metadata.results[0].requires_grad:
+        yield call.inputs  # with no backward, it gains nothing from their region
     if metadata.is_matmul and _second_matmul_of_mlp(builder, call) is None:
         yield _results_with_siblings(builder, call)
     if metadata.is_lookup or (metadata.is_view and _splits_reduced_rows(builder, call)):

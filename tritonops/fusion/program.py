@@ -15,7 +15,7 @@ from .output_nodes import RegionBackward
 class StepKind(enum.IntEnum):
     EAGER = 0  # PyTorch makes the calls
     FILL_VIEW = 1  # the same, with no history: the region before it gives the view's gradient
-    REGION = 2  # our kernels compute them
+    REGION = 2  # our kernels compute them. If the step has none, its function launches them
     PYTHON = 3  # a function gives their results
 
 

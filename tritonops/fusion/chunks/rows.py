@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from ...capture.recorded import Liveness, RecordedCall, RecordedGraph
 
-_RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous"}
-_RESHAPES |= {"squeeze", "unsqueeze", "expand", "alias"}
+RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous"}
+RESHAPES |= {"squeeze", "unsqueeze", "expand", "alias"}
 _SELECTIONS = {"slice", "select", "narrow"}
 _TRANSPOSES = {"transpose", "permute", "movedim", "swapaxes", "mT"}
 _POINTWISE_LOSSES = {"kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
@@ -104,10 +104,10 @@ class RowAnalysis:
         if source in self.transposed:
             return None
         keeps_rows = after[:leading] == before[:leading] and len(after) <= leading + 1
-        if call.metadata.is_pointwise and name not in _RESHAPES:
+        if call.metadata.is_pointwise and name not in RESHAPES:
             return Role.ROW if keeps_rows and len(after) == len(before) else None
         if source not in self.wide:
-            is_of_last = name in ("squeeze", "unsqueeze") and _dims_of(call) in ([-1], [leading])
+            is_of_last = name in ("squeeze", "unsqueeze") and dims_of(call) in ([-1], [leading])
             return Role.ROW if is_of_last and keeps_rows else None
         if name == "index":
             index_count = sum(own == "indices" for own, _ in call.operation.leaves())
@@ -119,7 +119,7 @@ class RowAnalysis:
             return Role.ROW if after else Role.POINTWISE_LOSS
         if source != call.inputs[0]:
             return None
-        if call.metadata.is_view or name in _RESHAPES:
+        if call.metadata.is_view or name in RESHAPES:
             return self._role_of_view(call, source) if len(call.results) == 1 else None
         return self._role_by_dims(call, source, keeps_rows)
 
@@ -127,13 +127,13 @@ class RowAnalysis:
         name = call.operation.name
         before, after = self.graph.guarded[source], self.graph.guarded[call.results[0]]
         last = len(before.shape) - 1
-        if name in _SELECTIONS and _dims_of(call) in ([-1], [last]):
+        if name in _SELECTIONS and dims_of(call) in ([-1], [last]):
             return None if name == "select" else Role.ROW  # one class is a view with no columns
         if len(after.shape) < 2 or after.dtype != before.dtype:
             return None
         if name in _SELECTIONS:
             return Role.SELECT
-        if name in _RESHAPES:
+        if name in RESHAPES:
             keeps_rows = after.shape[-1] == before.shape[-1] and after.numel == before.numel
             return Role.RESHAPE if keeps_rows else None
         if name not in _TRANSPOSES or last != 2:
@@ -145,7 +145,7 @@ class RowAnalysis:
     def _role_by_dims(self, call: RecordedCall, source: int, keeps_rows: bool) -> Role | None:
         """For a reduction, or any other op that names the dimensions that it works along."""
         graph, name, leading = self.graph, call.operation.name, self.leading[source]
-        dims = {dim % (leading + 1) for dim in _dims_of(call)}
+        dims = {dim % (leading + 1) for dim in dims_of(call)}
         if dims == {leading}:
             rows = graph.guarded[source].shape[:-1]
             is_aligned = all(graph.guarded[x].shape[:-1] == rows for x in call.inputs)
@@ -156,5 +156,5 @@ class RowAnalysis:
         return Role.REDUCTION if can_split and is_unary and (not dims or leading in dims) else None
 
 
-def _dims_of(call: RecordedCall) -> list[int]:
+def dims_of(call: RecordedCall) -> list[int]:
     return [dim for dim in call.operation.constants("dim") if isinstance(dim, int)]

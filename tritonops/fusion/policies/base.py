@@ -68,8 +68,9 @@ class Policy(abc.ABC):
         held: Sequence[int],
         requested: Sequence[int],
         reader: str,
+        is_checkpointed: bool,
     ) -> Program:
-        graph = RecordedGraph(calls, specs, scalars, held)
+        graph = RecordedGraph(calls, specs, scalars, held, is_checkpointed)
         return self.program_of(graph, requested, reader.rpartition("::")[2])
 
     @abc.abstractmethod

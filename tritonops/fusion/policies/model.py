@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...capture.call import ConcreteCall
 from ...capture.call_info import Action, CallInfo, Needs, TracedCall, at_any_size
-from ...capture.metadata import OutputMetadata, lowered_alone, metadata_of
+from ...capture.metadata import OutputMetadata, lowered_alone
 from ...capture.recorded import RecordedCall, RecordedGraph
 from ...compat.autograd import function_nodes, wrap_backward
 from ...compat.dispatcher import pytree, schema_of
@@ -26,13 +26,13 @@ from ..partition import partition
 from ..program import Program
 from ..regions.cache import RegionCache, unless_a_size
 from ..sites import can_record, new_policy, new_site, why_plain
-from .base import Policy, can_be_read
+from .base import Policy
+from .matmuls import CONVOLUTIONS, MATMULS, decide_matmul
 
 ALONE = "it is alone, and one pass in PyTorch too"
 ALIASED = "its target is a view, has another alias, is not dense, or is needed by an earlier call"
 STATE_CHANGED = "a checkpoint, a backward pass, a mode or another stream began inside its module"
 SAME_MASK = "a checkpoint may recompute it plain, and must then get the same mask"
-CHECKPOINTED_HEAD = "its logits were stored, since it is under a checkpoint"
 UNREPORTED = ""
 NARROW_SUMS = "its gradient would cost more in float32 than fusing saves"
 
@@ -41,8 +41,6 @@ MOST_PARTS = 4  # of a join or a split. A count that can grow would compile a ke
 LONGEST_SCAN = 2**16
 LEAST_READS = 4  # of each row of a 16-bit table that needs a gradient
 
-_MATMULS = "linear", "matmul", "mm", "addmm"
-_CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
 _BATCHED_PRODUCTS = "bmm", "baddbmm", "scaled_dot_product_attention"
 _NEVER = "einsum", "convolution", "_grouped_mm", "_scaled_mm", "embedding"
 # These move no bytes forward or backward, so they join a graph but never begin one.
@@ -64,8 +62,8 @@ class ModelPolicy(Policy):
             return at_any_size(Action.RUN)
         if _reads_only_a_layout(call):
             return at_any_size(Action.QUERY)
-        if call.name in _MATMULS or call.name in _CONVOLUTIONS:
-            info = _decide_matmul(traced)
+        if call.name in MATMULS or call.name in CONVOLUTIONS:
+            info = decide_matmul(traced)
             is_head = info.metadata and info.metadata.is_head  # whose weight is never copied
             return info._replace(is_autocast=_is_autocast(call) and not is_head)
         if call.name in _BATCHED_PRODUCTS:
@@ -132,29 +130,6 @@ def _deferred(traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) 
     )
 
 
-def _decide_matmul(traced: TracedCall) -> CallInfo:
-    """A matmul by a weight is deferred if it makes logits, or if backward can gain by it."""
-    call, state = traced.call, traced.call.operation.state
-    x, weight = traced.specs[-2:] if call.name == "addmm" else traced.specs[:2]
-    is_by_weight = call.name in _CONVOLUTIONS or len(weight.shape) == 2 <= len(x.shape)
-    if not (is_by_weight and x.dtype.is_floating_point and all(map(can_be_read, call.specs))):
-        return at_any_size(Action.RUN)
-    is_head = call.name == "linear" and _is_head(traced)
-    is_tracked = state.is_grad_enabled and any(spec.requires_grad for spec in call.specs)
-    if not (is_head or is_tracked) or any(0 in spec.shape for spec in call.specs):
-        return traced.guarded(Action.RUN)
-    try:
-        metadata, layouts = metadata_of(call)
-    except Exception:
-        return traced.exactly(Action.RUN)
-    if is_head:
-        info = traced.deferred(replace(metadata, is_head=True), layouts)
-        return info._replace(label_if_recomputed=label_of(call.name, CHECKPOINTED_HEAD))
-    if len({spec.dtype for spec in call.specs}) > 1 and not state.autocast:
-        return at_any_size(Action.RUN)  # which PyTorch refuses, though not for fakes
-    return traced.deferred(replace(metadata, is_matmul=True), layouts, Needs.LAZY_INPUT)
-
-
 def _is_autocast(call: ConcreteCall) -> bool:
     """Autocast leaves the overloads alone that take `out=`, or a dtype for their result."""
     is_usual = schema_of(call.operation.op).overload_name in ("", "input", "padding")
@@ -165,15 +140,6 @@ def _reads_only_a_layout(call: ConcreteCall) -> bool:
     if call.name == "ones_like" and call.specs[0].requires_grad:
         return False  # `backward` begins with it, which is the last chance to fuse the loss
     return len(call.specs) == 1 and (call.name.startswith("new_") or call.name.endswith("_like"))
-
-
-def _is_head(traced: TracedCall) -> bool:
-    """Logits are worth not storing if they are wider than their input, and more than one row."""
-    x, weight, *bias = traced.specs
-    classes, width = weight.shape
-    has_usual_bias = all(each.shape == (classes,) for each in bias)
-    is_vocabulary = classes in traced.vocabularies
-    return is_vocabulary and has_usual_bias and 1 < width < classes and x.numel > width
 
 
 def _unbinds_many_parts(traced: TracedCall) -> bool:

@@ -133,6 +133,7 @@ OutputMetadata read_metadata(py::handle given) {
       .saves = field<bool>(given, "saves"),
       .is_head = field<bool>(given, "is_head"),
       .is_matmul = field<bool>(given, "is_matmul"),
+      .widens = field<bool>(given, "widens"),
   };
 }
 

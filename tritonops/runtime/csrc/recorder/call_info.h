@@ -89,6 +89,7 @@ struct OutputMetadata {
   bool saves = false;      // any tensor at all
   bool is_head = false;    // a matmul that makes logits
   bool is_matmul = false;  // any other
+  bool widens = false;     // such a matmul that may begin a stretch which runs by chunks
 };
 
 enum class Action {
@@ -101,7 +102,7 @@ enum class Action {
 };
 
 // What a call must read, to be worth deferring.
-enum class Needs { ANYTHING, LAZY_INPUT, LAZY_LOGITS };
+enum class Needs { ANYTHING, LAZY_INPUT, LAZY_LOGITS, LAZY_WIDE };
 
 // It holds for many sizes. A *label* names a line of the report, and 0 is none.
 struct CallInfo {

@@ -57,6 +57,12 @@ Tensors make_random_call(const Call& call, const Tensors& inputs) {
   });
 }
 
+// For a region whose kernels Python launches, once for each chunk of rows.
+Tensors run_by_chunks(const ProgramStep& step, const Values& values) {
+  return in_python(at::ThreadLocalState(),
+                   [&] { return unwrapped_each(object_of(step.function)(to_python(values))); });
+}
+
 class Executor {
  public:
   explicit Executor(Graph& graph) : graph_(graph), numbered_(graph) {}
@@ -224,7 +230,8 @@ class Executor {
       }
     }
     // The kernels give the stored results, and then what they have kept for backward.
-    std::optional<Tensors> computed = step.kernels->run(values, step.targets);
+    std::optional<Tensors> computed =
+        step.kernels ? step.kernels->run(values, step.targets) : run_by_chunks(step, values);
     if (!computed) {
       return false;
     }

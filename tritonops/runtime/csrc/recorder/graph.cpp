@@ -93,6 +93,7 @@ void Graph::merge(Graph& other) {
   other.calls.clear();
   other.merged_into = shared_from_this();
   has_matmul |= other.has_matmul;
+  has_widening |= other.has_widening;
   calls_since_matmul += other.calls_since_matmul;
   logits.merge(other.logits);
 }

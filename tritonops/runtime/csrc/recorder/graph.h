@@ -128,6 +128,7 @@ struct Graph : std::enable_shared_from_this<Graph>, NonCopyable {
   bool is_inference = c10::InferenceMode::is_enabled();
   bool is_running = false;
   bool has_matmul = false;
+  bool has_widening = false;  // a matmul that `widens`
   size_t calls_since_matmul = 0;
   LazyLogits logits{*this};
   c10::SmallVector<std::unique_ptr<Call>, 16> calls;

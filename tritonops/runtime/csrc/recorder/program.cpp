@@ -100,7 +100,7 @@ NumberedGraph::NumberedGraph(const Graph& graph, c10::ArrayRef<Operand*> argumen
   find_observers();
   keep_calls_for_checkpoint();
 
-  append_words(structure_, arguments.size(), returned.size());
+  append_words(structure_, arguments.size(), returned.size(), is_checkpointed());
   for (const Operand* argument : arguments) {
     const Tensor& tensor = argument->tensor;
     int64_t requires_grad = tensor.requires_grad();
@@ -203,7 +203,7 @@ int64_t NumberedGraph::expected_references(const Call& call, c10::ArrayRef<int> 
 
 // A checkpoint's recomputation must make each call that forward saved for, even if it drops the result.
 void NumberedGraph::keep_calls_for_checkpoint() {
-  if (!graph_.scope->state.checkpoint) {
+  if (!is_checkpointed()) {
     return;
   }
   c10::SmallVector<bool, 64> is_read(operands.size());
@@ -318,7 +318,8 @@ py::object NumberedGraph::ask_policy(const Policy& policy) const {
     liveness.append(static_cast<int>(each));
   }
   std::string reader = reader_ ? reader_->operator_name().name : "";
-  return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader);
+  return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader,
+                                       is_checkpointed());
 }
 
 }  // namespace tritonops

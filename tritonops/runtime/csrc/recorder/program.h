@@ -43,7 +43,7 @@ struct RegionBackward {
 enum class StepKind {
   EAGER,      // PyTorch makes the calls.
   FILL_VIEW,  // PyTorch makes a view for its memory alone: the region before it gives its gradient.
-  REGION,     // Our kernels compute the calls.
+  REGION,     // Our kernels compute the calls. If the step has none, its function launches them.
   PYTHON,     // A function gives their results.
 };
 
@@ -139,6 +139,7 @@ class NumberedGraph : NonCopyable {
   void find_observers();
   int64_t expected_references(const Call& call, c10::ArrayRef<int> reader_counts) const;
   void keep_calls_for_checkpoint();
+  bool is_checkpointed() const { return graph_.scope->state.checkpoint != nullptr; }
   Key exact_key() const;
   void describe(Key& key, Integers& sizes) const;
   py::object ask_policy(const Policy& policy) const;

@@ -119,6 +119,7 @@ std::optional<Tensors> Recording::defer(Slot slot) {
   Tensors results = add_results(*graph_->calls.back());
 
   graph_->has_matmul |= metadata().is_matmul;
+  graph_->has_widening |= metadata().widens;
   graph_->calls_since_matmul = metadata().is_matmul ? 0 : graph_->calls_since_matmul + 1;
   graph_->logits.note_call(metadata(), signature_.tensors);
   if (must_run_at_once_) {
@@ -190,12 +191,19 @@ bool Recording::can_read_lazily(const Tensor& tensor, const LazyTensor& lazy, c1
 bool Recording::is_worth_deferring() const {
   // A scope that has closed takes only calls on its logits.
   Needs needs = scope_.is_open ? info().needs : Needs::LAZY_LOGITS;
+  return has_input_for(needs);
+}
+
+bool Recording::has_input_for(Needs needs) const {
   if (needs == Needs::ANYTHING) {
     return true;
   }
   return std::ranges::any_of(signature_.tensors, [&](const Tensor* tensor) {
     const LazyTensor* lazy = find_lazy(*tensor);
-    return lazy && (needs == Needs::LAZY_INPUT || lazy->graph()->logits.has_head());
+    if (!lazy || needs == Needs::LAZY_INPUT) {
+      return lazy != nullptr;
+    }
+    return needs == Needs::LAZY_WIDE ? lazy->graph()->has_widening : lazy->graph()->logits.has_head();
   });
 }
 

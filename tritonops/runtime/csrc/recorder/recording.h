@@ -20,6 +20,9 @@ class Recording {
   const Tensor& input(size_t index) const { return *signature_.tensors[index]; }
   c10::Device device() const { return sized_->results[0].device; }
 
+  // Whether one of its inputs is of that kind.
+  bool has_input_for(Needs needs) const;
+
   // The call's results, or nothing if PyTorch must make it now.
   std::optional<Tensors> defer(Slot slot);
 
