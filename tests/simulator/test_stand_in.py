@@ -17,6 +17,7 @@ FILES = [
     "runtime/test_cuda.py",
     "simulator/test_stand_in_races.py",
     "capture/test_barriers.py",
+    "capture/test_offloading.py",
     "frontend/test_stacks.py",
 ]
 

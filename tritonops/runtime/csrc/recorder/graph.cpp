@@ -135,6 +135,7 @@ void drop_finished_calls(Graph& graph, const Flags& is_unfinished) {
 
 // The thread is in the graph's state by now. `asking_stream` is the one that was current before.
 void run_in_state(Graph& graph, const Demand& demand, bool is_in_other_backward, c10::Stream asking_stream) {
+  load_offloaded_inputs(graph);
   graph.is_running = true;
   Execution execution = execute(graph, demand, is_in_other_backward);
   drop_finished_calls(graph, execution.is_unfinished);

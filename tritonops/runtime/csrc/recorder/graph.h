@@ -5,6 +5,7 @@
 #include "../safety/thread_state.h"
 #include "fused_node.h"
 #include "lazy_logits.h"
+#include "offload.h"
 
 namespace tritonops {
 
@@ -29,6 +30,7 @@ struct Operand {
   Edge edge;
   Operand* source = nullptr;  // that it is a view of, or overwrites
   std::unique_ptr<ReadDependency> dependency;
+  HostCopy host_copy;
   bool is_saved = false;    // by one of the calls, had PyTorch made them
   int number = UNNUMBERED;  // while there is a `NumberedGraph`
 };

@@ -26,6 +26,7 @@ void read_through_alias(Graph& graph, Call& call, size_t index) {
   input.dependency = std::move(snapshot.dependency);
   if (input.dependency) {
     input.dependency->late_reader = graph.weak_from_this();
+    input.dependency->operand = &input;
   }
 }
 
@@ -70,14 +71,19 @@ void LazyLogits::merge(LazyLogits& other) {
 
 void LazyLogits::outlive_scope() {
   outlives_scope_ = true;
+  has_head_ |= bytes_unstored_ > 0;  // The program may have found one among the widening matmuls.
   c10::OptionalStreamGuard on_stream;
   if (current_stream(graph_.stream.device()) != graph_.stream) {
     on_stream.reset_stream(graph_.stream);
   }
+  free_offloaded_inputs(graph_);
   for (const auto& call : graph_.calls) {
     for (size_t n = 0; n < call->inputs.size(); n++) {
       read_through_alias(graph_, *call, n);
     }
+  }
+  if (!is_smaller_than_weight_) {
+    copy_to_host_ahead(graph_);
   }
 }
 

@@ -1,10 +1,10 @@
-// Results that stay lazy after their scope has closed. Today those are a model's logits.
+// Results that stay lazy after their scope has closed. Those are logits, or a matrix of similarities.
 //
 // A *head* is a matmul that makes logits. When a graph with a head runs, Python's program may leave
 // out the calls that nobody has asked for. They stay in the graph, which then *outlives its scope*:
 // it reads its inputs through copy-on-write aliases, takes in each later call that reads its results,
 // and runs only if their memory is asked for. The calls that a failed run did not reach are kept in
-// the same way.
+// the same way. A matmul that `widens` becomes a head when a program leaves it out.
 //
 // All the state that this needs is private to this unit, and is under the `RecorderLock`.
 #pragma once
@@ -46,7 +46,8 @@ class LazyLogits : NonCopyable {
   void merge(LazyLogits& other);
 
   // From now on the graph runs only if its own memory is asked for, and a write to an input costs a
-  // copy instead. Call it again whenever the graph has gained inputs.
+  // copy instead, which offload.h keeps off the GPU. Call it again whenever the graph has gained
+  // inputs.
   void outlive_scope();
 
   // ---- Running

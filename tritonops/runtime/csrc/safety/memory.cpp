@@ -47,9 +47,7 @@ void forget_late_read(c10::StorageImpl* storage) {
 
 // `is_shared` says that someone else holds the storage, and so may write it.
 void note_late_read(const c10::intrusive_ptr<c10::StorageImpl>& storage, c10::Stream stream, bool is_shared) {
-  // The allocator must not hand the memory to another stream before the read, either.
-  clear_write_hook(storage.get());
-  c10::impl::getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(storage->data_ptr(), stream);
+  keep_memory_for(storage.get(), stream);
   if (!is_shared) {
     return;
   }
@@ -85,6 +83,7 @@ void before_storage_write(c10::StorageImpl* storage) {
       graph->logits.before_input_is_copied(storage);
     }
   }
+  offload_readers_of(storage);
   ReadDependency::LastCopy last;
   for (ReadDependency* dependency : dependencies_on(storage)) {
     if (dependency->kind == DependencyKind::COPY_ON_WRITE) {
@@ -96,11 +95,6 @@ void before_storage_write(c10::StorageImpl* storage) {
 
 int64_t live_alias_count(const Dependencies& dependencies) {
   return std::ranges::count_if(dependencies, &ReadDependency::is_for_live_alias);
-}
-
-bool have_same_elements(const Tensor& a, const Tensor& b) {
-  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides() &&
-         a.storage_offset() == b.storage_offset();
 }
 
 std::unique_ptr<ReadDependency> depend_for_alias(DependencyKind kind, const Tensor& alias) {
@@ -391,7 +385,20 @@ bool is_shared_parameter(const Tensor& tensor) {
   return owner_count(storage) - live_alias_count(dependencies_on(storage)) > expected_owners;
 }
 
-Tensor copy_of(const Tensor& tensor) {
+// ---- Copies
+
+bool have_same_elements(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.storage_offset() == b.storage_offset();
+}
+
+void keep_memory_for(c10::StorageImpl* storage, c10::Stream stream) {
+  clear_write_hook(storage);  // The allocator may not know a hooked pointer for its own.
+  c10::impl::getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(storage->data_ptr(), stream);
+  update_write_hook(storage);
+}
+
+Tensor copy_of(const Tensor& tensor, std::optional<c10::Device> device) {
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
   c10::InferenceMode outside_inference(false);
   HiddenModes hidden_modes;
@@ -399,7 +406,7 @@ Tensor copy_of(const Tensor& tensor) {
   auto span = static_cast<int64_t>(at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1));
   Tensor flat = alias_of(tensor, VersionCounter::SEPARATE);
   impl_of(flat)->set_sizes_contiguous(span);
-  Tensor copy = flat.clone();
+  Tensor copy = device ? flat.to(*device, flat.scalar_type(), /*non_blocking=*/true) : flat.clone();
   impl_of(copy)->set_sizes_and_strides(tensor.sizes(), tensor.strides());
   return copy;
 }

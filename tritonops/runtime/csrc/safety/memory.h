@@ -77,9 +77,10 @@ class ReadDependency : public Pooled<ReadDependency>, NonCopyable {
   const DependencyKind kind;
   const WeakTensor tensor;
 
+  Operand* operand = nullptr;  // that has the tensor, if there is a `reader` or a `late_reader`
+
   // For GRAPH_INPUT.
   std::weak_ptr<Graph> reader;
-  Operand* operand = nullptr;
 
   // For COPY_ON_WRITE.
   std::weak_ptr<Graph> late_reader;   // the graph that has outlived its scope, if the alias is for one
@@ -154,7 +155,16 @@ bool is_foreign(const Tensor& tensor);
 // Whether it is a parameter whose storage another tensor may free, as under FSDP.
 bool is_shared_parameter(const Tensor& tensor);
 
-// A copy with the same strides, even those that broadcast. No mode sees it being made.
-Tensor copy_of(const Tensor& tensor);
+// ---- Copies
+
+// For two tensors of one storage.
+bool have_same_elements(const Tensor& a, const Tensor& b);
+
+// Under the lock. If the memory is freed, the allocator does not reuse it before this stream has read it.
+void keep_memory_for(c10::StorageImpl* storage, c10::Stream stream);
+
+// A copy with the same strides, even those that broadcast. No mode sees it being made. The host does not
+// wait for a copy to another `device`, and one on the host is pinned.
+Tensor copy_of(const Tensor& tensor, std::optional<c10::Device> device = std::nullopt);
 
 }  // namespace tritonops
