@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tritonops
+from tests.support import Calls
 from tritonops import simulator
 
 from . import steps
@@ -93,6 +94,27 @@ def test_ignored_targets(save):
     tritonops.fuse_model(model)
     ratio = products(TOKENS.where(torch.arange(TOKENS.shape[1]) % 4 == 0, -100)) / products(TOKENS)
     save("ignored", "matmul work", ratio=ratio)
+
+
+def clip_loss(texts, images, scale):
+    logits = scale.exp() * texts @ images.T
+    target = torch.arange(len(logits))
+    return (F.cross_entropy(logits, target) + F.cross_entropy(logits.T, target)) / 2
+
+
+def test_a_contrastive_loss(save):
+    def peak_by(way):
+        model = steps.wrapped(Calls(clip_loss), way)
+        inputs = [torch.zeros(x, requires_grad=True) for x in ((8192, 512), (8192, 512), ())]
+        hollow = Hollow()
+        with hollow.as_on_a_gpu(), hollow.sampling():
+            model(*inputs).backward()  # torch.compile tunes its kernels in the first
+        return peak_of(lambda: model(*inputs).backward(), hollow)
+
+    peaks = {way: peak_by(way) for way in ("eager", "torch.compile", "fuse_model")}
+    assert peaks["fuse_model"] <= 0.15 * peaks["eager"], peaks
+    figures = {way: {"peak": peak} for way, peak in peaks.items()}
+    save("long context", "CLIP's loss, batch of 8,192", **figures)
 
 
 def sampled(sequences, length):

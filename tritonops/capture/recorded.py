@@ -50,6 +50,7 @@ class RecordedGraph(AtenGraph[RecordedCall]):
         scalars: Sequence[float],
         held: Sequence[int] = (),
         is_checkpointed: bool = False,
+        outlives_scope: bool = False,
     ) -> None:
         recorded, first = list[RecordedCall](), 0
         for number, (metadata, inputs, results) in enumerate(calls):
@@ -60,6 +61,7 @@ class RecordedGraph(AtenGraph[RecordedCall]):
         super().__init__(recorded)
         self.specs, self.scalars, self.held = specs, scalars, held
         self.is_checkpointed = is_checkpointed  # so backward recomputes it in any case
+        self.outlives_scope = outlives_scope  # an earlier run has left these calls lazy
         self.inputs = {operand for operand in range(len(specs)) if operand not in self.producers}
         self.held_operands = [operand for operand, how in enumerate(held) if how]
         self.traced = Traced((*specs, *scalars))

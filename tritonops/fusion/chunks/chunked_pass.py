@@ -1,7 +1,8 @@
 """One pass over some heads' chunks, for all the row reductions that read the same rows of them.
 
 Views that pick or reshape rows move before the heads: they are applied to each head's input, and to
-every other input that comes by rows. What is left is an ordinary graph over matrices, of one chunk.
+every other input that comes by rows. A transpose moves there too, and swaps the head's
+input with its weight. What is left is an ordinary graph over matrices, of one chunk.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -23,9 +24,9 @@ from .observed import through_logits
 from .reductions import Combination, per_row
 from .rows import REARRANGING, Role, RowAnalysis
 
-Views = tuple[
-    RecordedCall, ...
-]  # between some rows and their reduction, up to the last that selects
+# Those between some rows and their reduction, up to the last that selects or transposes. Only the
+# first can be a transpose.
+Views = tuple[RecordedCall, ...]
 _DETACH = torch.ops.aten.detach.default
 # All passes share this, so that equal ones share their kernels.
 _fused_chunk = FusedFunction(call_last, unless_a_size)
@@ -44,6 +45,7 @@ class _OtherInput(NamedTuple):
     beside: int  # the operand whose rows it goes with
     views: Views | None  # None if every chunk reads it whole
     has_columns: bool
+    is_transposed: bool
 
 
 class ChunkedPass:
@@ -77,6 +79,9 @@ class ChunkedPass:
         wide = (x for x in self.made if x in rows.wide)
         self.held = [x for x in wide if graph.held[x] and graph.specs[x].requires_grad]
 
+    def is_transposed_by(self, views: Views) -> bool:
+        return bool(views) and self.rows.roles[views[0]] is Role.TRANSPOSE
+
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
@@ -106,7 +111,9 @@ class ChunkedPass:
         elif role not in REARRANGING:
             self._add_call(call, call.operation.with_constant("dim", -1), views)
         else:
-            if views or role is Role.SELECT:
+            if role is Role.TRANSPOSE and self.is_transposed_by(views):
+                views = views[1:]
+            elif views or role in (Role.SELECT, Role.TRANSPOSE):
                 views = (call, *views)
             source = self._by_rows(call.inputs[0], views)
             if graph.specs[operand].requires_grad == graph.specs[call.inputs[0]].requires_grad:
@@ -118,13 +125,18 @@ class ChunkedPass:
     def _other(self, call: RecordedCall, position: int, views: Views) -> int:
         graph, beside = self.rows.graph, self.rows.sources[call][0]
         shape, rank = graph.guarded[call.inputs[position]].shape, len(graph.specs[beside].shape)
+        is_transposed = bool(shape) and self.is_transposed_by(views)
+        if is_transposed:
+            beside = views[0].results[0]
+            shape = shape[::-1] if len(shape) == 2 else (*shape, 1)
         if self.rows.roles[call] is Role.CLASS_LOSS:
             has_columns, is_whole = len(shape) == rank, position > 1  # the classes' weights
         else:
             has_columns = rank > self.rows.leading[beside]
             row_sizes = shape[:-1] if has_columns else shape
             is_whole = call.metadata.is_pointwise and all(size == 1 for size in row_sizes)
-        other = _OtherInput(call.inputs[position], beside, None if is_whole else views, has_columns)
+        own_views = None if is_whole else views
+        other = _OtherInput(call.inputs[position], beside, own_views, has_columns, is_transposed)
         return self.others.setdefault(other, self._number(other))
 
     def __call__(self, *given: Any) -> Sequence[Tensor]:
@@ -168,7 +180,9 @@ class _Run(NamedTuple):
 
         projections = list(map(self._projection, chunked.heads))
         args = (*(others[n] for n in split), of_chunk)
-        ignored = None if rest else first.ignored_rows
+        # To find ignored rows, the host waits. That pays for padded tokens, and not for a batch.
+        has_tokens = any(head.call.operation.name == "linear" for head in chunked.heads)
+        ignored = first.ignored_rows if has_tokens and not rest else None
         by_row = iter(run_by_chunks(_fused_chunk, projections, args, divisor, ignored))
         results = dict[int, Tensor]()
         for combination in combinations:
@@ -189,10 +203,16 @@ class _Run(NamedTuple):
     def _projection(self, head: Head) -> Projection:
         logits, tensors = head.call.metadata.results[0], (self.inputs[x] for x in head.call.inputs)
         x, weight, *bias = tensors if logits.requires_grad else map(Tensor.detach, tensors)
+        if head.call.operation.name != "linear":
+            weight = weight.T
+        if self.chunked.is_transposed_by(head.views):
+            x, weight = weight, x
         return Projection(self._viewed(x, head.views), weight, next(iter(bias), None), logits.dtype)
 
     def _other_input(self, other: _OtherInput) -> Tensor:
         x, rows = self.inputs[other.operand], self._rows_of(other.beside)
+        if other.is_transposed:
+            x = torch.atleast_2d(x).T  # type: ignore[no-untyped-call]
         if other.views is None:
             return x.flatten() if x.ndim > 1 else x
         if other.has_columns:

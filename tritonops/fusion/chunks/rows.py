@@ -13,7 +13,7 @@ from ...capture.recorded import Liveness, RecordedCall, RecordedGraph
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous"}
 RESHAPES |= {"squeeze", "unsqueeze", "expand", "alias"}
 _SELECTIONS = {"slice", "select", "narrow"}
-_TRANSPOSES = {"transpose", "permute", "movedim", "swapaxes", "mT"}
+_TRANSPOSES = {"transpose", "permute", "movedim", "swapaxes", "mT", "t", "numpy_T"}
 _POINTWISE_LOSSES = {"kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 CLASS_LOSSES = {"cross_entropy_loss", "nll_loss_nd", "nll_loss"}
 # These can reduce each row first, and then the rows. An extreme can only if it has no gradient,
@@ -27,13 +27,14 @@ class Role(enum.Enum):
     RESHAPE = enum.auto()  # it gives the same rows in the same order
     SELECT = enum.auto()  # it gives some of the rows
     CLASSES_FIRST = enum.auto()  # (batch, classes, sequence), as a class loss takes its input
+    TRANSPOSE = enum.auto()  # of a matrix: it gives the rows of a head with its operands swapped
     ROW = enum.auto()  # it gives a row for each row
     REDUCTION = enum.auto()  # along the rows and across them
     POINTWISE_LOSS = enum.auto()
     CLASS_LOSS = enum.auto()
 
 
-REARRANGING = Role.RESHAPE, Role.SELECT, Role.CLASSES_FIRST
+REARRANGING = Role.RESHAPE, Role.SELECT, Role.CLASSES_FIRST, Role.TRANSPOSE
 
 
 class RowAnalysis:
@@ -43,7 +44,8 @@ class RowAnalysis:
         self.sources: dict[RecordedCall, list[int]] = {}  # the inputs that come by rows
         self.leading: dict[int, int] = {}  # how many of an operand's dimensions count rows
         self.wide: set[int] = set()
-        self.transposed: set[int] = set()
+        self.transposed: set[int] = set()  # with the classes first
+        self.swappable: set[int] = set()  # matrices that are pointwise in heads with no bias
         for call in calls:
             self._add(call)
 
@@ -55,6 +57,8 @@ class RowAnalysis:
         if call.metadata.is_head:
             self.roles[call], self.sources[call] = Role.HEAD, []
             self._add_operand(call.results[0], call.metadata.results[0].rank - 1, is_wide=True)
+            if call.metadata.ranks == (2, 2):
+                self.swappable.update(call.results)
             return
         by_rows = [x for x in call.inputs if x in self.leading]
         by_rows.sort(key=lambda x: x not in self.wide)
@@ -71,6 +75,9 @@ class RowAnalysis:
             self._add_operand(call.results[0], len(after) - 1, is_wide=True)
         if role is Role.CLASSES_FIRST:
             self.transposed.update(call.results)
+        is_pointwise = role is Role.ROW and call.metadata.is_pointwise and not call.metadata.is_view
+        if (is_pointwise or role is Role.TRANSPOSE) and self.swappable.issuperset(sources):
+            self.swappable.update(call.results)
         if role is Role.ROW:
             keeps_classes = len(after) == len(before) and after[-1] == before[-1]
             is_wide = first in self.wide and (call.metadata.is_view or keeps_classes)
@@ -103,6 +110,8 @@ class RowAnalysis:
             return Role.CLASS_LOSS if has_classes_second and is_usual else None
         if source in self.transposed:
             return None
+        if name in _TRANSPOSES:
+            return self._role_of_transpose(call, source) if source in self.wide else None
         keeps_rows = after[:leading] == before[:leading] and len(after) <= leading + 1
         if call.metadata.is_pointwise and name not in RESHAPES:
             return Role.ROW if keeps_rows and len(after) == len(before) else None
@@ -136,11 +145,17 @@ class RowAnalysis:
         if name in RESHAPES:
             keeps_rows = after.shape[-1] == before.shape[-1] and after.numel == before.numel
             return Role.RESHAPE if keeps_rows else None
-        if name not in _TRANSPOSES or last != 2:
+        return None
+
+    def _role_of_transpose(self, call: RecordedCall, source: int) -> Role | None:
+        before, after = self.graph.guarded[source], self.graph.guarded[call.results[0]]
+        if after.shape != _last_two_swapped(before.shape):
             return None
-        has_strides = after.strides == (before.strides[0], before.strides[2], before.strides[1])
-        has_sizes = after.shape[:2] == (before.shape[0], before.shape[2])
-        return Role.CLASSES_FIRST if has_strides and has_sizes else None
+        if after.strides != _last_two_swapped(before.strides):
+            return None
+        if len(before.shape) == 3:
+            return Role.CLASSES_FIRST
+        return Role.TRANSPOSE if source in self.swappable else None
 
     def _role_by_dims(self, call: RecordedCall, source: int, keeps_rows: bool) -> Role | None:
         """For a reduction, or any other op that names the dimensions that it works along."""
@@ -154,6 +169,10 @@ class RowAnalysis:
         can_split = name in SUMS or (name in EXTREMES and not is_tracked)
         is_unary = len(call.inputs) == len(call.results) == 1
         return Role.REDUCTION if can_split and is_unary and (not dims or leading in dims) else None
+
+
+def _last_two_swapped(sizes: Sequence[int]) -> tuple[int, ...]:
+    return *sizes[:-2], sizes[-1], sizes[-2]
 
 
 def dims_of(call: RecordedCall) -> list[int]:

@@ -69,8 +69,9 @@ class Policy(abc.ABC):
         requested: Sequence[int],
         reader: str,
         is_checkpointed: bool,
+        outlives_scope: bool,
     ) -> Program:
-        graph = RecordedGraph(calls, specs, scalars, held, is_checkpointed)
+        graph = RecordedGraph(calls, specs, scalars, held, is_checkpointed, outlives_scope)
         return self.program_of(graph, requested, reader.rpartition("::")[2])
 
     @abc.abstractmethod

@@ -71,7 +71,7 @@ class Executor {
     if (!numbered_.is_any_live()) {
       return;
     }
-    if (graph_.logits.has_head()) {
+    if (graph_.logits.has_head() || graph_.has_widening) {
       // A CUDA graph's replay would not make what was put off until later.
       numbered_.set_demand(graph_.scope->thread_state.in_cuda_graph ? EVERYTHING : demand);
     }

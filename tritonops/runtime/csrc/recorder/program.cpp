@@ -100,7 +100,8 @@ NumberedGraph::NumberedGraph(const Graph& graph, c10::ArrayRef<Operand*> argumen
   find_observers();
   keep_calls_for_checkpoint();
 
-  append_words(structure_, arguments.size(), returned.size(), is_checkpointed());
+  append_words(structure_, arguments.size(), returned.size(), is_checkpointed(),
+               graph_.logits.outlives_scope());
   for (const Operand* argument : arguments) {
     const Tensor& tensor = argument->tensor;
     int64_t requires_grad = tensor.requires_grad();
@@ -319,7 +320,7 @@ py::object NumberedGraph::ask_policy(const Policy& policy) const {
   }
   std::string reader = reader_ ? reader_->operator_name().name : "";
   return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader,
-                                       is_checkpointed());
+                                       is_checkpointed(), graph_.logits.outlives_scope());
 }
 
 }  // namespace tritonops
