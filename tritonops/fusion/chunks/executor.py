@@ -27,6 +27,9 @@ from .loop import Chunk, Chunking, Projection, ProjectionIndices, TensorIndex, e
 # longer than the matmul that is added to it.
 CHUNK_ROWS = 1024
 CHUNK_BYTES = 2**25  # or more rows, if their logits take less than this
+# A large bfloat16 weight's gradient is summed in bfloat16 over this many chunks or fewer. Each adds
+# a rounding: the error is at most 1.8 times eager's with 6 chunks, and may be 2.1 times with 8.
+MOST_ROUNDED_CHUNKS = 6
 
 
 class IgnoredRows(NamedTuple):
@@ -59,8 +62,7 @@ def run_by_chunks(
     }
     is_plain = all(type(x) in PLAIN_TENSORS for each in projections for x in each.tensors)
     if _may_run_by_chunks() and count and is_plain:
-        row_bytes = sum(max(len(each.weight), 1) * each.dtype.itemsize for each in projections)
-        size = _rows_of_chunk(count, row_bytes, chunk_bytes)
+        size = _rows_of_chunk(projections, count, chunk_bytes)
         # A fused model is not to defer the loop's own calls, nor is a pause to cut it short.
         with excluding_key(RECORDER, True), excluding_key(PAUSED, False):
             counted = _counted_rows(ignored) if ignored and size < count else None
@@ -113,13 +115,26 @@ def _counted_rows(ignored: IgnoredRows) -> Tensor | None:
     return counted if 0 < 16 * len(counted) <= 15 * target.numel() else None
 
 
-def _rows_of_chunk(count: int, row_bytes: int, chunk_bytes: int | None) -> int:
+def _rows_of_chunk(projections: Sequence[Projection], count: int, chunk_bytes: int | None) -> int:
     """The chunks are as nearly equal as can be."""
+    row_bytes = sum(max(len(each.weight), 1) * each.dtype.itemsize for each in projections)
     if chunk_bytes:
         most = max(chunk_bytes // row_bytes, 1)
     else:
         most = max(CHUNK_BYTES // row_bytes, CHUNK_ROWS)
+        # Fewer and larger chunks need no float32 sum, which may save far more than they cost.
+        larger = math.ceil(count / MOST_ROUNDED_CHUNKS)
+        saved = sum(each.weight.nbytes for each in projections if _gains_by_rounded_sum(each))
+        if 0 < 2 * (larger - most) * row_bytes <= saved:
+            most = larger
     return math.ceil(count / math.ceil(count / most))
+
+
+def _gains_by_rounded_sum(projection: Projection) -> bool:
+    """A float32 sum of its weight's gradient would be large. In float16, a sum could overflow."""
+    weight = projection.weight
+    is_bfloat16 = weight.dtype == projection.dtype == torch.bfloat16
+    return is_bfloat16 and requires_grad([weight]) and weight.nbytes > CHUNK_BYTES
 
 
 def _record(
@@ -146,9 +161,11 @@ def _record(
         return known[id(x)]
 
     chunking = Chunking([], [])
-    for x, weight, bias, dtype in projections:
+    for projection in projections:
+        x, weight, bias, dtype = projection
         indices = append(x), append(weight), None if bias is None else append(bias)
-        chunking.projections.append(ProjectionIndices(*indices, dtype))
+        has_rounded_sum = count <= MOST_ROUNDED_CHUNKS * size and _gains_by_rounded_sum(projection)
+        chunking.projections.append(ProjectionIndices(*indices, dtype, has_rounded_sum))
     buffers = [empty_logits(x.input, size, len(x.weight), x.dtype) for x in projections]
     pieces = {n: x.split(size) if size < count else [x] for n, x in by_row.items()}
     for number, first in enumerate(range(0, count, size)):

@@ -50,6 +50,7 @@ class ProjectionIndices(NamedTuple):
     weight: int
     bias: int | None
     dtype: torch.dtype
+    has_rounded_sum: bool  # its weight's gradient is summed in `dtype`, and not in float32
 
     def of(self, tensors: Sequence[Tensor]) -> Projection:
         bias = None if self.bias is None else tensors[self.bias]
@@ -115,7 +116,8 @@ class _ProjectionLoop:
         if indices.input in wanted:
             self.sums[indices.input] = self.input.new_empty(self.input.shape, dtype=dtype)
         if indices.weight in wanted:
-            self.sums[indices.weight] = WeightSum(weight, self.sum_dtype, size < len(self.input))
+            sum_dtype = dtype if indices.has_rounded_sum else self.sum_dtype
+            self.sums[indices.weight] = WeightSum(weight, sum_dtype, size < len(self.input))
         self.wants_gradient = bool(self.sums) or self.wants_bias
 
     def logits(self, rows: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""A weight's gradient, summed over chunks in float32 however narrow the weight is."""
+"""A weight's gradient, summed over chunks in a dtype that may be wider than the weight's."""
 
 import re
 

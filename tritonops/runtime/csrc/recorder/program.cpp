@@ -319,8 +319,8 @@ py::object NumberedGraph::ask_policy(const Policy& policy) const {
     liveness.append(static_cast<int>(each));
   }
   std::string reader = reader_ ? reader_->operator_name().name : "";
-  return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader,
-                                       is_checkpointed(), graph_.logits.outlives_scope());
+  return python_policy.attr("program")(calls, specs, numbers, liveness, requested_, reader, is_checkpointed(),
+                                       graph_.logits.outlives_scope());
 }
 
 }  // namespace tritonops
