@@ -29,7 +29,8 @@ class Model(nn.Module):
 
     def update(self):
         with torch.no_grad():
-            self.head.weight.sub_(self.head.weight.grad, alpha=100)
+            for weight in self.parameters():
+                weight.sub_(weight.grad, alpha=100)
         self.zero_grad()
 
 

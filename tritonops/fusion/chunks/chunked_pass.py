@@ -212,7 +212,7 @@ class _Run(NamedTuple):
     def _other_input(self, other: _OtherInput) -> Tensor:
         x, rows = self.inputs[other.operand], self._rows_of(other.beside)
         if other.is_transposed:
-            x = torch.atleast_2d(x).T  # type: ignore[no-untyped-call]
+            x = torch.atleast_2d(x).T
         if other.views is None:
             return x.flatten() if x.ndim > 1 else x
         if other.has_columns:
