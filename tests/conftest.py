@@ -1,3 +1,4 @@
+import functools
 import gc
 import sys
 import unittest
@@ -14,6 +15,8 @@ from tritonops import simulator
 from tritonops.compiler.ir.kernel import Kernel
 from tritonops.compiler.ir.verifier import verify_graph, verify_kernel
 from tritonops.compiler.schedule.launches import Launches
+from tritonops.fusion.chunks import sizes
+from tritonops.fusion.policies import model
 from tritonops.fusion.regions import traces as traces_module
 from tritonops.runtime.native import fast_path
 from tritonops.simulator.machine import freeze_heap
@@ -66,6 +69,16 @@ def traces():
     """A spy on the traces that fused functions make."""
     with mock.patch.object(traces_module, "trace", wraps=traces_module.trace) as spy:
         yield spy
+
+
+@pytest.fixture(scope="module")
+def small_stretches():
+    """Chunks of 8 rows. C++ keeps a policy's answers, so the module has a policy of its own."""
+    with (
+        mock.patch.multiple(sizes, LEAST_ROWS=8, LEAST_BYTES=1),
+        mock.patch.object(model, "_policy", functools.cache(model._policy.__wrapped__)),
+    ):
+        yield
 
 
 def pytest_terminal_summary(terminalreporter):

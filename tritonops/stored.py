@@ -1,7 +1,8 @@
 """What pickles name. No program needs to import this, and no name in it may ever go.
 
-A pickled fused model, version 2, has in each module's `forward` a `fused_forward()` with the fields
-`module`, `name`, `reason`, `vocabularies`, `tally` and `inner`. Its tally is a `new_tally()`.
+A pickled fused model, version 3, has in each module's `forward` a `fused_forward()` with the fields
+`module`, `name`, `reason`, `vocabularies`, `tally`, `inner` and `is_chunked`. Its tally is a
+`new_tally()`. Version 2 lacks `is_chunked`.
 """
 
 import sys

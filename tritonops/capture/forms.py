@@ -44,11 +44,27 @@ def for_tracing(operation: Operation, tensor_count: int, is_random: bool) -> Ope
 def _keyed(function: Function) -> Function:
     """The key is taken from PyTorch's generator at the call, so backward finds the same numbers."""
 
-    def keyed(*args: object, device_key: Tensor, host_key: Tensor, **kwargs: object) -> object:
-        with randomness.keyed_by(device_key + host_key), Decomposing(randomness.DECOMPOSITIONS):
+    def keyed(
+        *args: object,
+        device_key: Tensor,
+        host_key: Tensor,
+        first_row: Tensor | None = None,
+        **kwargs: object,
+    ) -> object:
+        key = device_key + host_key
+        with randomness.keyed_by(key, first_row), Decomposing(randomness.DECOMPOSITIONS):
             return function(*args, **kwargs)
 
     return keyed
+
+
+def continuing(operation: Operation, tensor_count: int) -> Operation:
+    """A random op on some rows of a tensor, which gives them the numbers that they have in it.
+
+    It takes one more tensor: the number of the first of those rows.
+    """
+    arguments = (*operation.arguments, ("first_row", TensorArgument(tensor_count)))
+    return replace(operation, arguments=arguments)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:

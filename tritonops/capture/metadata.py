@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 
 from ..compat.autograd import creation_of, hide_saved_tensor_hooks
-from ..compat.dispatcher import schema_of
+from ..compat.dispatcher import excluding_key, schema_of
 from ..compat.tensors import storage_of
 from ..compiler.ir.graph import Graph
 from ..compiler.ir.tensors import TensorKind, TensorSpec
@@ -22,6 +22,7 @@ from ..dispatch.cache import Bounded
 from ..dispatch.guards import guard_of
 from ..refusals import Unsupported
 from ..runtime.plan import Values
+from ..runtime.torch_state import PAUSED
 from .call import ConcreteCall
 from .forms import for_tracing
 from .graph import AtenCall, AtenGraph, Region
@@ -97,7 +98,8 @@ class OutputMetadata:
     def run_random_op(self, values: Values) -> list[Tensor]:
         """C++ makes a random op through this, so that it uses the key that was recorded."""
         count = len(self.kinds)
-        return tensors_of(self.operation(values[:count], values[count:]))
+        with excluding_key(PAUSED, False):  # only our kernel gives that key's numbers
+            return tensors_of(self.operation(values[:count], values[count:]))
 
     def as_region(self, literals: Sequence[float | None]) -> Region:
         """The call alone."""

@@ -22,3 +22,8 @@ def replica_of(module: nn.Module) -> nn.Module:
 def with_own_children(module: nn.Module) -> nn.Module:
     module._modules = dict(module._modules)
     return module
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written. An inference tensor does not count."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -23,28 +23,35 @@ def fuse_model(
     *,
     include: Iterable[Selector] | Selector | None = None,
     exclude: Iterable[Selector] | Selector = (),
+    chunk: Iterable[Selector] | Selector = (),
 ) -> Report:
     """Run a model's memory-bound code on fused kernels from now on. The model changes in place.
 
     `include` and `exclude` take modules' names, with `*` for anything, and classes or their names.
     Each stands for all that is inside it too.
+
+    `chunk` takes the same, for modules that go row by row, such as MLPs with quantised layers. Each
+    is called once for each chunk of a large input's rows, and again in backward, to save memory.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse_model: model must be an nn.Module, got {type(model).__name__}")
     modules = dict(model.named_modules())
     included = modules.keys() if include is None else _selected("include", include, modules)
     excluded = _selected("exclude", exclude, modules)
+    chunked = _matching("chunk", chunk, modules)
     _undo(modules.values())
     model_policy()  # which waits for the C++ module
     tally, vocabularies = Tally(), _vocabularies(modules.values())
     for name, module in modules.items():
-        if isinstance(module, torch.jit.ScriptModule) or _has_nothing_to_fuse(module, vocabularies):
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if name not in chunked and _has_nothing_to_fuse(module, vocabularies):
             continue
         reason = "excluded" if name in excluded else None if name in included else "not included"
         note = f"called as it is: {all_layers(name) or 'the model'}: {reason}"
         if reason and note not in tally.notes:
             tally.notes.append(note)
-        Forward(module, name, reason, vocabularies, tally).install()
+        Forward(module, name, reason, vocabularies, tally, name in chunked).install()
     return Report(tally.up_to_date, functools.partial(_undo, weakref.WeakSet(modules.values())))
 
 
@@ -73,15 +80,24 @@ def _vocabularies(modules: Iterable[nn.Module]) -> set[int]:
 def _selected(
     label: str, selectors: Iterable[Selector] | Selector, modules: dict[str, nn.Module]
 ) -> set[str]:
-    chosen: set[int] = set()
+    """The names of the modules that match, and of all those inside them."""
+    matches = (modules[name] for name in _matching(label, selectors, modules))
+    chosen = {id(inner) for module in matches for inner in module.modules()}
+    return {name for name, module in modules.items() if id(module) in chosen}
+
+
+def _matching(
+    label: str, selectors: Iterable[Selector] | Selector, modules: dict[str, nn.Module]
+) -> set[str]:
+    names = set[str]()
     for selector in [selectors] if isinstance(selectors, str | type) else selectors:
         if not isinstance(selector, str | type):
             raise TypeError(f"fuse_model: {label} takes names and classes, got {selector!r}")
-        matches = [module for name, module in modules.items() if _matches(selector, name, module)]
+        matches = [name for name, module in modules.items() if _matches(selector, name, module)]
         if not matches and isinstance(selector, str):
             raise ValueError(f"fuse_model: {label} names {selector!r}, and no module is called so")
-        chosen.update(id(inner) for module in matches for inner in module.modules())
-    return {name for name, module in modules.items() if id(module) in chosen}
+        names.update(matches)
+    return names
 
 
 def _matches(selector: Selector, name: str, module: nn.Module) -> bool:

@@ -16,9 +16,10 @@ from ..compat.tensors import REPLICATE, replica_of, with_own_children
 from ..fusion.native import Caller
 from ..fusion.policies.model import model_site
 from ..report import Tally
+from .chunked.module import ChunkedModule
 
 _UNDONE = "undone"  # the `reason` of a `Forward` that has been removed. Pickles may hold it
-_STORED = "name", "reason", "vocabularies", "tally", "inner"
+_STORED = "name", "reason", "vocabularies", "tally", "inner", "is_chunked"
 _UNSTORED = "__getstate__", "__prepare_scriptable__"  # of the module's own attributes
 STEPS = "training_step", "validation_step", "test_step", "predict_step"  # as Lightning has them
 
@@ -39,9 +40,10 @@ class Forward:
         reason: str | None,
         vocabularies: Collection[int],
         tally: Tally,
+        is_chunked: bool,
     ) -> None:
         self._module, self.name, self.reason = weakref.ref(module), name, reason
-        self.vocabularies, self.tally = vocabularies, tally
+        self.vocabularies, self.tally, self.is_chunked = vocabularies, tally, is_chunked
         self.inner = vars(module).get("forward")  # if the module has one that its class has not
 
     @property
@@ -54,6 +56,7 @@ class Forward:
         return fused_forward, (), {"module": self.module} | {x: vars(self)[x] for x in _STORED}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
+        fields = {"is_chunked": False} | fields  # which came with version 3
         vars(self).update({name: fields[name] for name in _STORED})
         self._module = weakref.ref(fields["module"])
         self._install_protocols()
@@ -116,10 +119,17 @@ class Forward:
         replica = replica_of(self.module)
         if vars(replica).get("forward") is self:
             self._take_out_of(vars(replica))
-            own = Forward(replica, self.name, self.reason, self.vocabularies, self.tally)
+            own = Forward(
+                replica, self.name, self.reason, self.vocabularies, self.tally, self.is_chunked
+            )
             own._call = self._call or self._start()
+            own._chunked = self._chunked
             own.install()
         return replica
+
+    @functools.cached_property
+    def _chunked(self) -> ChunkedModule:
+        return ChunkedModule(self.name, self.tally)
 
     @property
     def _bound(self) -> Any:
@@ -146,6 +156,8 @@ class Forward:
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_chunked and not is_dynamo_compiling() and (call := self._call or self._start()):
+            return self._chunked(self.module, functools.partial(call, self._bound), args, kwargs)
         if (function := self.inner) is None:
             module = self.module if (module := self._module()) is None else module
             function, args = type(module).forward, (module, *args)

@@ -55,6 +55,14 @@ class ProgramBuilder:
                 self.add_eager(computed, str(refusal))
         self.add_eager([call for call in views if not self.done.issuperset(call.results)])
 
+    def add_fused(self, step: ProgramStep, calls: Calls) -> None:
+        """Add a region's step, and count its calls for the report."""
+        working = [call for call in calls if not call.metadata.is_view]
+        self.steps.append(step)
+        self.done.update(step.results)
+        self.label(working)
+        self.bytes_saved += _bytes_saved(self.graph, working, step.stored)
+
     def add_eager(self, calls: Calls, reason: str = "") -> None:
         """Have PyTorch make these calls."""
         if calls:
@@ -101,10 +109,9 @@ class ProgramBuilder:
             # In a model, PyTorch's own calls are cheaper than ours with PyTorch's backward.
             backward=backward_of(graph, use, targets, needs_kernels=self.is_model),
         )
-        self.steps += [step, *(ProgramStep(StepKind.FILL_VIEW, [call.number]) for call in views)]
-        self.done.update(x for x in results if x not in for_backward)
-        self.label(working)
-        self.bytes_saved += _bytes_saved(graph, working, stored)
+        self.add_fused(step, computed)
+        self.steps += [ProgramStep(StepKind.FILL_VIEW, [call.number]) for call in views]
+        self.done.difference_update(for_backward)
 
     def _must_differentiate(self, views: Calls, computed: Calls) -> bool:
         """Whether the region gives the gradients of these held views, where PyTorch would."""

@@ -19,6 +19,7 @@ from .regions.planning import NEW_MEMORY
 from .saving import kept_sums, read_by_backward
 
 Positions = Mapping[int, int]  # by operand
+Gradients = Callable[[Values, Sequence[int], Connect], Results]
 
 
 class VersionCheck(NamedTuple):
@@ -43,7 +44,7 @@ class RegionBackward(NamedTuple):
     copy_on_write: Sequence[int]  # those that eager does not save, so the user may change them
     checked_per_node: Sequence[int]  # those that eager saves, and that only some nodes check
     kernels: Kernels | None
-    by_pytorch: Callable[[Values, Sequence[int], Connect], Results]
+    by_pytorch: Gradients
 
     @property
     def key(self) -> Hashable:
@@ -81,6 +82,19 @@ def backward_of(
     return RegionBackward(
         nodes, sorted(saved), copy_on_write, sorted(weights), kernels, use.op.gradients_by_pytorch
     )
+
+
+def backward_from_inputs(
+    graph: RecordedGraph, use: RegionUse, gradients: Gradients
+) -> RegionBackward | None:
+    """For a region with one result, whose gradients Python computes from all its inputs."""
+    nodes = output_nodes_of(graph, use)
+    if not nodes:
+        return None
+    positions = {x: n for n, x in enumerate(use.inputs)}
+    saved = {n for call in use.calls for n in _saved_by_eager(graph, call, positions)}
+    copy_on_write = sorted(set(positions.values()) - saved)
+    return RegionBackward(nodes, sorted(saved), copy_on_write, (), None, gradients)
 
 
 def _weights_of(use: RegionUse) -> list[int]:

@@ -29,6 +29,15 @@ def partition(builder: ProgramBuilder, operands: Sequence[int]) -> None:
     builder.add_region(operands)
 
 
+def compute_first(builder: ProgramBuilder, operands: Sequence[int]) -> None:
+    """Add the steps that store these operands, and put off every matmul that they do not need."""
+    wanted, postponed = builder.wanted, builder.postponed
+    builder.wanted, builder.postponed = list(operands), wanted + postponed
+    partition(builder, operands)
+    builder.add_eager(builder.pending(operands))  # the views among them
+    builder.wanted, builder.postponed = wanted, postponed
+
+
 def _cuts_at(builder: ProgramBuilder, call: RecordedCall) -> Iterator[Sequence[int]]:
     """The operands that end a region here. Each region is added before the next rule is tried."""
     metadata = call.metadata
@@ -67,11 +76,14 @@ def _around_writes(builder: ProgramBuilder) -> list[int]:
     so all those calls come before the matmuls.
     """
     graph, operands = builder.graph, list[int]()
+    wanted = builder.pending(builder.wanted)
     for call in builder.pending(builder.wanted + builder.postponed):
         if call.metadata.is_head or _follows_matmul(builder, call.inputs):
             continue
         if not call.metadata.is_matmul:
             operands += call.results
+            continue
+        if call not in wanted:
             continue
         last = _second_matmul_of_mlp(builder, call) or call
         if not _reads_overwritten_input(graph, call) and not _reads_overwritten_input(graph, last):

@@ -102,6 +102,7 @@ class ForwardLog:
     # For each slot, how many unnamed tensors were saved before it.
     unnamed_before: list[int] = field(default_factory=list)
     choices: list[bool] = field(default_factory=list)
+    own_key_slots: set[int] = field(default_factory=set)  # of the random ops that used our key
     # Each undoes, for a recomputation, a change to what is fused that came after forward.
     contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
 
@@ -132,6 +133,11 @@ class ForwardLog:
     def choose(self, choice: bool) -> bool:
         self.choices.append(choice)
         return choice
+
+    def choose_own_key(self, slot: int, is_wanted: bool) -> bool:
+        if is_wanted:
+            self.own_key_slots.add(slot)
+        return is_wanted
 
     def is_past_the_end(self) -> bool:
         return False
@@ -228,6 +234,9 @@ class Recomputation:
 
     def choose(self, choice: bool) -> bool:
         return next(self.choices, choice)
+
+    def choose_own_key(self, slot: int, is_wanted: bool) -> bool:
+        return slot in self.log.own_key_slots
 
     def is_past_the_end(self) -> bool:
         """Whether eager's would have stopped by now. Ours goes on until its graphs have run."""

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from ...compat import entry_points
 from ...compat.dispatcher import no_torch_function
-from ...compat.tensors import has_storage
+from ...compat.tensors import has_storage, materialise
 from ...runtime.native.module import extension
 
 _exported_early = weakref.WeakSet[UntypedStorage]()  # before the C++ module was loaded
@@ -91,4 +91,4 @@ def _release_storage(storage: UntypedStorage) -> None:
 
 def _let_go_of(tensor: Tensor) -> None:
     if extension.module:
-        has_storage(tensor)  # which runs the deferred calls that refer to it
+        materialise(tensor)  # which runs the deferred calls that refer to it

@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeVar, overload
 
 import torch
 
-from ...compat.checkpoint import SELECTIVE_MODES, Pack, saving_hooks
+from ...compat.autograd import backward_pass
+from ...compat.checkpoint import SELECTIVE_MODES, Pack, saving_hooks, stack_of_saving_hooks
 from ...compat.dispatcher import TorchDispatchMode, dispatch_modes
 from ...report import label_of
 from ...runtime.native.module import extension, warn_of_running_plain
@@ -82,6 +83,7 @@ class ScopeState(NamedTuple):
     refusal: int  # the report's label for why the scope defers nothing, or 0
     checkpoint: checkpoints.Run | None = None  # the run that receives the saved tensors
     is_selective: bool = False  # it hides the calls that we could defer from a selective checkpoint
+    is_only_checkpoint: bool = False  # no other will recompute these calls
 
 
 def check_state(has_unknown_keys: bool, sees_barriers: bool) -> ScopeState:
@@ -93,7 +95,14 @@ def check_state(has_unknown_keys: bool, sees_barriers: bool) -> ScopeState:
     if context.is_plain:
         return ScopeState(label_of("forward", PLAIN_FORWARD))
     is_selective = any(type(mode) in SELECTIVE_MODES for mode in dispatch_modes())
-    return ScopeState(refusal, context.run, is_selective)
+    return ScopeState(refusal, context.run, is_selective, _is_only_checkpoint(context.run))
+
+
+def _is_only_checkpoint(run: checkpoints.Run | None) -> bool:
+    """A backward pass may be recomputing for a reentrant one, and any unlisted hook may be one."""
+    if run is None or backward_pass() >= 0:
+        return False
+    return all(_is_listed(pack) for pack, _ in stack_of_saving_hooks()[:-1])
 
 
 def refusal_label(has_unknown_keys: bool, sees_barriers: bool) -> int:

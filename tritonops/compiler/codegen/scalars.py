@@ -248,9 +248,9 @@ def rounded(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def random_word(key, serial, position):
+def random_word(key, serial, first_block, position):
     """One of the four words that Philox gives. The compiler shares the work among neighbours."""
-    block, lane = position >> 2, position & 3
+    block, lane = first_block + (position >> 2), position & 3
     low, high = block.to(tl.uint32), (block >> 32).to(tl.uint32)
     a, b, c, d = tl.philox(key, low, high, low * 0 + serial.to(tl.uint32), low * 0)
     word = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))

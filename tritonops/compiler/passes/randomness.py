@@ -8,6 +8,7 @@ import contextvars
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +28,26 @@ from .checks import required
 aten = torch.ops.aten
 KEYS = 2**52, 2**53  # the range in which C++ makes them too
 RANDOM_WORD = ScalarFunction(random_word)
-_source = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("source", default=None)
+PHILOX_WORDS = 4  # in a block
+
+
+class _Source(NamedTuple):
+    key: Tensor
+    serials: Iterator[int]
+    first_row: Tensor | None = None
+
+
+_source = contextvars.ContextVar[_Source | None]("source", default=None)
 
 
 def _plan(builder: PlanBuilder, *shape: int) -> Plan:
     out = builder.allocate(torch.int32, shape, contiguous_strides(shape))
-    inputs = builder.operand(0, "key"), builder.operand(1, "serial"), LinearIndex(0, out.strides)
+    inputs = (
+        builder.operand(0, "key"),
+        builder.operand(1, "serial"),
+        builder.operand(2, "first_block"),
+        LinearIndex(0, out.strides),
+    )
     calls = pointwise_calls(
         builder, RANDOM_WORD, inputs, [Output(out, out.dtype)], Arithmetic(torch.int64)
     )
@@ -50,20 +65,27 @@ _RANDOM_BITS = Op("random_bits", _plan, _off_device)
 
 
 @torch.library.custom_op("tritonops::random_bits", mutates_args=())
-def random_bits(key: Tensor, serial: int, size: Sequence[int]) -> Tensor:
-    """32 bits an element."""
-    return _RANDOM_BITS.untracked((key, serial), tuple(size))
+def random_bits(
+    key: Tensor, serial: int, size: Sequence[int], first_block: Tensor | None = None
+) -> Tensor:
+    """32 bits an element, from the start of the key's sequence or from a later block of it."""
+    values = key, serial, 0 if first_block is None else first_block
+    return _RANDOM_BITS.untracked(values, tuple(size))
 
 
 @random_bits.register_fake
-def _(key: Tensor, serial: int, size: Sequence[int]) -> Tensor:
+def _(key: Tensor, serial: int, size: Sequence[int], first_block: Tensor | None = None) -> Tensor:
     return key.new_empty(size, dtype=torch.int32)
 
 
 @contextlib.contextmanager
-def keyed_by(key: Tensor) -> Iterator[None]:
-    """In a block, the ops below share one key. Elsewhere each takes a new one."""
-    token = _source.set((key, itertools.count()))
+def keyed_by(key: Tensor, first_row: Tensor | None = None) -> Iterator[None]:
+    """In a block, the ops below share one key. Elsewhere each takes a new one.
+
+    With `first_row`, their tensors are the rows of larger ones from that row on. The length of a
+    row must then be a multiple of `PHILOX_WORDS`.
+    """
+    token = _source.set(_Source(key, itertools.count(), first_row))
     try:
         yield
     finally:
@@ -74,8 +96,11 @@ def _bits(like: Tensor, count: int) -> Tensor:
     """Integers below 2 ** count."""
     if count > 31:
         return _bits(like, count - 31).long() << 31 | _bits(like, 31)
-    key, serials = _source.get() or (torch.randint(*KEYS, (), device=like.device), iter([0]))
-    return random_bits(key, next(serials), like.shape) & (2**count - 1)
+    source = _source.get() or _Source(torch.randint(*KEYS, (), device=like.device), iter([0]))
+    first_block = None
+    if source.first_row is not None:
+        first_block = source.first_row * (like.shape[-1] // PHILOX_WORDS)
+    return random_bits(source.key, next(source.serials), like.shape, first_block) & (2**count - 1)
 
 
 def _uniform(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -21,6 +21,7 @@ from ...runtime.device import device_type
 from ..builder import ProgramBuilder
 from ..chunks.heads import plan_heads
 from ..chunks.rows import CLASS_LOSSES
+from ..chunks.stretch_steps import plan_stretches
 from ..native import NativePolicy, Site
 from ..partition import partition
 from ..program import Program
@@ -103,6 +104,7 @@ class ModelPolicy(Policy):
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         builder = ProgramBuilder(graph, self.regions, _reason_not_to_fuse)
         plan_heads(builder, requested, reader)
+        plan_stretches(builder)
         partition(builder, builder.wanted)
         return builder.finish()
 

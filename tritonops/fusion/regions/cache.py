@@ -76,7 +76,7 @@ class RegionCache:
         inputs = [x for x in dict.fromkeys(read) if x not in made]
         scalars = [n for call in calls for n in call.scalars]
         numbers = {x: n for n, x in enumerate(inputs + made)}
-        own_calls = tuple(_renumbered(call, numbers, scalars) for call in calls)
+        own_calls = tuple(renumbered(call, numbers, scalars) for call in calls)
         kinds = tuple(TensorKind.of(graph.specs[x]) for x in inputs)
         own_results = tuple(numbers[x] for x in results)
         tracked = tuple(graph.specs[x].requires_grad and x not in internal for x in results)
@@ -112,7 +112,7 @@ class RegionCache:
                     yield value if self.is_literal(use, graph) else None
 
 
-def _renumbered(call: AtenCall, numbers: dict[int, int], scalars: list[int]) -> AtenCall:
+def renumbered(call: AtenCall, numbers: dict[int, int], scalars: list[int]) -> AtenCall:
     inputs = tuple(numbers[x] for x in call.inputs)
     results = tuple(numbers[x] for x in call.results)
     return AtenCall(call.operation, inputs, results, tuple(map(scalars.index, call.scalars)))

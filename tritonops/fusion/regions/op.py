@@ -50,6 +50,15 @@ class RegionOp(Op):
         results = self.region.run(values)
         return tuple(results) if len(results) > 1 else results[0]
 
+    def gradients(self, given: Values, wanted: Sequence[int]) -> Results:
+        """By `backward_kernels`, or else by PyTorch. They have no history."""
+        found = self.backward_kernels(given, wanted)
+        if found is not None:
+            return found
+        return self.gradients_by_pytorch(
+            given, wanted, lambda n, x: x.detach().requires_grad_(n in wanted)
+        )
+
     def gradients_by_pytorch(
         self,
         given: Values,

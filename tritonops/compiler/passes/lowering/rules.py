@@ -165,9 +165,14 @@ def _applied(
 
 @_lowers(torch.ops.tritonops.random_bits.default)
 def _random_bits(
-    site: LoweringContext, key: fx.Node, serial: int, shape: Sequence[SizeArgument]
+    site: LoweringContext,
+    key: fx.Node,
+    serial: int,
+    shape: Sequence[SizeArgument],
+    first_block: fx.Node | None = None,
 ) -> View:
-    inputs = site.read(key), site.read(serial), site.graph.position(site.sizes(shape))
+    first = site.read(0 if first_block is None else first_block)
+    inputs = site.read(key), site.read(serial), first, site.graph.position(site.sizes(shape))
     return site.add(g.Apply(RANDOM_WORD, inputs, Arithmetic(torch.int64), torch.int32))
 
 

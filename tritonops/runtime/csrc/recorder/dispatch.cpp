@@ -123,19 +123,22 @@ bool is_for_selective_checkpoint(const Scope& scope, const CallInfo& info) {
          (info.metadata.is_matmul || info.metadata.is_head);
 }
 
-// For a call whose info says to defer it. Gives its results, or else fills in `eager`.
-std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situation situation,
-                                        EagerCall& eager) {
-  const CallInfo& info = recording.info();
-  eager.is_hidden_from_selective_checkpoint =
-      scope.state.is_selective && !is_for_selective_checkpoint(scope, info);
-  if (situation.is_checkpointed && info.metadata.saves) {
-    eager.checkpoint = scope.state.checkpoint;
-    eager.slot = take_slot(scope.state.checkpoint);
-    if (!eager.slot.exists()) {
-      return std::nullopt;
-    }
+// Under a checkpoint PyTorch makes random ops, so that a plain recomputation gets the same numbers. But
+// that would store a wide stretch whole. There we use our own key, and the recomputation must follow.
+bool takes_own_key(const Recording& recording, const Scope& scope, Situation situation, Slot slot) {
+  if (!recording.metadata().is_random || !slot.exists()) {
+    return false;
   }
+  bool is_deferrable = !situation.is_off && !situation.has_state_changed && !situation.is_in_function;
+  bool has_one_recomputation = scope.state.is_only_checkpoint && !scope.began_in_function;
+  bool is_wanted = is_deferrable && has_one_recomputation && !recording.metadata().writes &&
+                   recording.has_input_for(Needs::LAZY_WIDE);
+  return choose_own_key(scope.state.checkpoint, slot, is_wanted);
+}
+
+std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situation situation,
+                                        bool has_own_key, EagerCall& eager) {
+  const CallInfo& info = recording.info();
   if (situation.is_off || is_for_selective_checkpoint(scope, info)) {
     return std::nullopt;
   }
@@ -144,7 +147,7 @@ std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situ
     return std::nullopt;
   }
   bool needs_pytorchs_randomness =
-      info.metadata.is_random && (scope.may_be_recomputed || situation.is_in_function);
+      info.metadata.is_random && !has_own_key && (scope.may_be_recomputed || situation.is_in_function);
   bool could_outlive_checkpoint = info.metadata.is_head && situation.is_checkpointed;
   if (needs_pytorchs_randomness || could_outlive_checkpoint) {
     eager.label = info.label_if_recomputed;
@@ -160,6 +163,26 @@ std::optional<Tensors> defer_if_allowed(Recording& recording, Scope& scope, Situ
   std::optional<Tensors> results = recording.defer(eager.slot);
   if (results && situation.is_in_function) {
     scope.site->has_autograd_function = true;
+  }
+  return results;
+}
+
+// For a call whose info says to defer it. Gives its results, or else fills in `eager`.
+std::optional<Tensors> take_call(Recording& recording, Scope& scope, Situation situation, EagerCall& eager) {
+  const CallInfo& info = recording.info();
+  eager.is_hidden_from_selective_checkpoint =
+      scope.state.is_selective && !is_for_selective_checkpoint(scope, info);
+  if (situation.is_checkpointed && info.metadata.saves) {
+    eager.checkpoint = scope.state.checkpoint;
+    eager.slot = take_slot(scope.state.checkpoint);
+    if (!eager.slot.exists()) {
+      return std::nullopt;
+    }
+  }
+  bool has_own_key = takes_own_key(recording, scope, situation, eager.slot);
+  std::optional<Tensors> results = defer_if_allowed(recording, scope, situation, has_own_key, eager);
+  if (!results && has_own_key) {
+    return recording.make_with_own_key(eager.slot);
   }
   return results;
 }
@@ -233,7 +256,7 @@ Action try_to_defer(const c10::OperatorHandle& op, OperatorInfo& op_info, c10::S
   if (info.action == Action::RETURN_INPUT) {
     results = Tensors{recording.input(info.metadata.returned_input.value())};
   } else if (info.action == Action::DEFER) {
-    results = defer_if_allowed(recording, *scope, *situation, eager);
+    results = take_call(recording, *scope, *situation, eager);
   }
   if (results) {
     torch::jit::drop(stack, argument_count);

@@ -43,20 +43,6 @@ Tensor with_strides_of(const Tensor& user_tensor, const Tensor& computed) {
   return computed;
 }
 
-// Python makes a random op, since it must use the key that the call took when it was recorded.
-Tensors make_random_call(const Call& call, const Tensors& inputs) {
-  return in_python(at::ThreadLocalState(), [&] {
-    Values values;
-    for (const Tensor& input : inputs) {
-      values.push_back(value_of(input));
-    }
-    for (const Number& scalar : call.scalars) {
-      values.push_back(value_of(scalar));
-    }
-    return unwrapped_each(object_of(call.metadata().python).attr("run_random_op")(to_python(values)));
-  });
-}
-
 // For a region whose kernels Python launches, once for each chunk of rows.
 Tensors run_by_chunks(const ProgramStep& step, const Values& values) {
   return in_python(at::ThreadLocalState(),
@@ -285,10 +271,6 @@ class Executor {
   // ---- Calls that PyTorch or Python makes
 
   Tensors make_call(Call& call, const Tensors& inputs) {
-    if (call.metadata().is_random) {
-      return make_random_call(call, inputs);
-    }
-    c10::Stack stack = call.arguments_with(inputs);
     for (int updated : call.metadata().updates) {
       before_write(inputs[updated]);
     }
@@ -296,6 +278,10 @@ class Executor {
     if (call.slot.exists() && graph_.scope->state.checkpoint) {
       named_saves.begin_call(graph_.scope->state.checkpoint, call.slot, inputs);
     }
+    if (call.metadata().is_random) {
+      return make_random_call(call.metadata(), inputs, call.scalars);
+    }
+    c10::Stack stack = call.arguments_with(inputs);
     call.bytes = bytes_in(stack);
     call.op.callBoxed(stack);
     call.bytes += bytes_in(stack);
@@ -425,6 +411,20 @@ class Executor {
 };
 
 }  // namespace
+
+Tensors make_random_call(const OutputMetadata& metadata, const Tensors& inputs,
+                         c10::ArrayRef<Number> scalars) {
+  return in_python(at::ThreadLocalState(), [&] {
+    Values values;
+    for (const Tensor& input : inputs) {
+      values.push_back(value_of(input));
+    }
+    for (const Number& scalar : scalars) {
+      values.push_back(value_of(scalar));
+    }
+    return unwrapped_each(object_of(metadata.python).attr("run_random_op")(to_python(values)));
+  });
+}
 
 Execution execute(Graph& graph, const Demand& demand, bool is_in_other_backward) {
   Execution execution;

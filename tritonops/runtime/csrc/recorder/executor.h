@@ -18,4 +18,8 @@ struct Execution {
 // backward pass is running that was not when the graph's scope opened.
 Execution execute(Graph& graph, const Demand& demand, bool is_in_other_backward);
 
+// Python makes a random op, since it must use our key, which is the last two inputs.
+Tensors make_random_call(const OutputMetadata& metadata, const Tensors& inputs,
+                         c10::ArrayRef<Number> scalars);
+
 }  // namespace tritonops

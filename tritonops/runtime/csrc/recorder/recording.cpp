@@ -1,5 +1,6 @@
 #include "recording.h"
 
+#include "executor.h"
 #include "program.h"
 
 namespace tritonops {
@@ -128,6 +129,20 @@ std::optional<Tensors> Recording::defer(Slot slot) {
     graph_->logits.outlive_scope();
   }
   return results;
+}
+
+Tensors Recording::make_with_own_key(Slot slot) {
+  Tensors inputs;
+  for (const Tensor* tensor : signature_.tensors) {
+    materialise(impl_of(*tensor), &op_);
+    inputs.push_back(*tensor);
+  }
+  RandomKey key = new_random_key(device());
+  inputs.append({key.on_device, key.on_host});
+  c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);
+  NamedSaves named_saves;
+  named_saves.begin_call(scope_.state.checkpoint, slot, inputs);
+  return make_random_call(metadata(), inputs, signature_.scalars);
 }
 
 // ---- Whether the call can be deferred

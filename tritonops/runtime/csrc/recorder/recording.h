@@ -26,6 +26,9 @@ class Recording {
   // The call's results, or nothing if PyTorch must make it now.
   std::optional<Tensors> defer(Slot slot);
 
+  // Makes a random op now, with the numbers that it would have had if it had been deferred.
+  Tensors make_with_own_key(Slot slot);
+
  private:
   size_t input_count() const { return signature_.tensors.size(); }
 

@@ -21,6 +21,11 @@ Slot take_slot(const PythonRef& checkpoint) {
   return {number, static_cast<Slot::Need>(need)};
 }
 
+bool choose_own_key(const PythonRef& checkpoint, Slot slot, bool is_wanted) {
+  py::gil_scoped_acquire gil;
+  return ask_checkpoint(checkpoint, "choose_own_key", slot.number, is_wanted).cast<bool>();
+}
+
 bool is_past_the_end(const PythonRef& checkpoint) {
   py::gil_scoped_acquire gil;
   return ask_checkpoint(checkpoint, "is_past_the_end").cast<bool>();

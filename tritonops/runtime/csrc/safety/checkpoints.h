@@ -23,6 +23,9 @@ struct Slot {
 // The slot of the next call that eager would save for.
 Slot take_slot(const PythonRef& checkpoint);
 
+// Whether the slot's random op uses our key. Forward chooses, and a recomputation gets forward's answer.
+bool choose_own_key(const PythonRef& checkpoint, Slot slot, bool is_wanted);
+
 // Whether this is a recomputation that has come past the point where eager's would have stopped.
 bool is_past_the_end(const PythonRef& checkpoint);
 

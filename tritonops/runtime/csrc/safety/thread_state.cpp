@@ -148,6 +148,7 @@ ScopeState check_state() {
       .refusal = field<int>(answer, "refusal"),
       .checkpoint = retain(answer.attr("checkpoint")),
       .is_selective = field<bool>(answer, "is_selective"),
+      .is_only_checkpoint = field<bool>(answer, "is_only_checkpoint"),
   };
 }
 

@@ -61,9 +61,10 @@ struct ThreadState {
 
 // What a thread's state allows a scope that opens in it. As `ScopeState` in thread_state.py.
 struct ScopeState {
-  int refusal = 0;            // the report's label for why the scope defers nothing, or 0
-  PythonRef checkpoint{};     // the run of a checkpointed function that the scope is part of
-  bool is_selective = false;  // that checkpoint caches the results of some ops
+  int refusal = 0;                  // the report's label for why the scope defers nothing, or 0
+  PythonRef checkpoint{};           // the run of a checkpointed function that the scope is part of
+  bool is_selective = false;        // that checkpoint caches the results of some ops
+  bool is_only_checkpoint = false;  // no other will recompute these calls
 };
 
 // Hands over the functions of thread_state.py that have these names.

@@ -1,0 +1,20 @@
+"""Where an `nn.Module` keeps its tensors and its hooks."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as base
+
+_HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+
+
+def attribute_dicts(module: nn.Module) -> list[dict[str, Any]]:
+    """Those of its parameters, its buffers and its other attributes, in that order."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Forward or backward ones, its own or those for all modules."""
+    own = (getattr(module, f"_{name}") for name in _HOOKS)
+    shared = (getattr(base, f"_global_{name}") for name in _HOOKS)
+    return any(own) or any(shared)

@@ -1,0 +1,74 @@
+"""Adds a step to a graph's program for each wide stretch that can run by chunks at no cost."""
+
+from collections.abc import Sequence
+
+from ...compiler.ir.tensors import TensorKind
+from ...dispatch.cache import Bounded
+from ...report import label_of
+from ..builder import ProgramBuilder
+from ..output_nodes import backward_from_inputs
+from ..partition import compute_first
+from ..program import CallLabel, ProgramStep, StepKind
+from ..regions.cache import RegionUse
+from ..regions.planning import NEW_MEMORY
+from .stage_loop import ChunkedRegion
+from .stages import CallFacts, Made, stages_of
+from .stretches import Kind, Stretch, stretch_through
+
+BY_CHUNKS = "linear, by chunks of rows"
+# A checkpoint knows a region by its backward function, so both its runs must find the same one.
+_chunked_regions: Bounded[ChunkedRegion] = Bounded()
+
+
+def plan_stretches(builder: ProgramBuilder) -> None:
+    """Backward computes the wide tensors again, which is free only where a checkpoint would too."""
+    graph = builder.graph
+    if not any(call.metadata.widens for call in graph.calls):
+        return
+    for call in (call for call in graph.calls if call.metadata.is_matmul):
+        pending = builder.pending(builder.wanted)
+        stretch = stretch_through(graph, pending, call) if call in pending else None
+        if stretch and (graph.is_checkpointed or not graph.specs[stretch.result].requires_grad):
+            _add_step(builder, stretch)
+
+
+def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
+    graph, calls = builder.graph, list(stretch.kinds)
+    use = builder.regions.find(graph, calls, [stretch.result])
+    compute_first(builder, use.inputs)
+    chunked = _chunked_region(builder, stretch, use)
+    step = ProgramStep(
+        StepKind.REGION,
+        calls=[call.number for call in calls],
+        inputs=use.inputs,
+        scalars=use.scalars,
+        results=use.results,
+        stored=use.results,
+        targets=[NEW_MEMORY],
+        backward=backward_from_inputs(graph, use, chunked.gradients),
+        function=chunked.forward,
+    )
+    builder.add_fused(step, calls)
+    for call in calls:
+        if stretch.kinds[call] is Kind.MATMUL:
+            builder.labels[call.number] = CallLabel(call.number, label_of(BY_CHUNKS), 0)
+
+
+def _chunked_region(builder: ProgramBuilder, stretch: Stretch, use: RegionUse) -> ChunkedRegion:
+    graph, region = builder.graph, use.op.region
+    facts = tuple(
+        CallFacts(kind, call.metadata.saves, call.metadata.is_random)
+        for call, kind in stretch.kinds.items()
+    )
+    results: Sequence[int] = [x for call in stretch.kinds for x in call.results]
+    # `int` ties the program to these widths. It still serves any number of rows.
+    made = {
+        number: Made(TensorKind.of(graph.specs[x]), int(graph.guarded[x].shape[-1]))
+        for number, x in enumerate(results, len(use.inputs))
+    }
+    by_row = tuple(number for number, x in enumerate(use.inputs) if x in stretch.by_row)
+    key = use.op, facts, tuple(made.values()), by_row
+    if known := _chunked_regions.get(key):
+        return known
+    stages = stages_of(region, facts, made)
+    return _chunked_regions.keep(key, ChunkedRegion(use.op, stages, made, by_row))
