@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.support import DEVICE, Ops, launches, rand
+from tests.support import DEVICE, Ops, assert_as_exact_as, launches, rand
 from tritonops.fusion.chunks.stretch_steps import BY_CHUNKS
 
 pytestmark = pytest.mark.usefixtures("small_stretches")
@@ -159,7 +160,7 @@ def test_a_weights_gradient_is_summed_in_float32():
         for each, own in [(fused, x), (model, x), (exact, x.double())]
     ]
     assert_as_exact_as(*found)
-    assert report.kernel_calls[BY_CHUNKS] == 4
+    assert report.kernel_calls[BY_CHUNKS] == 2
 
 
 @pytest.mark.parametrize("rows", [(1, 37), (5, 7), (16, 1), (2, 3, 5), (19,)])
