@@ -26,14 +26,15 @@ class Hollow(TorchDispatchMode):
 
     For ATen, that is the size of each op's tensors. For a Triton kernel, it is the simulator's
     count for its first programs, scaled to the grid. Matmuls that have `classes` among their sizes
-    or strides are the head's, and all that they move is in `head_bytes`.
+    or strides are the head's, and all that they move is in `head_bytes`. `products` counts the
+    multiplications of the other matmuls.
     """
 
     def __init__(self, classes=None):
         super().__init__()
         self.classes = range(classes, classes + 64) if classes else ()  # rows may be padded
         self.launches = {}
-        self.bytes = self.head_bytes = self.head_products = 0
+        self.bytes = self.head_bytes = self.head_products = self.products = 0
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -48,6 +49,8 @@ class Hollow(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         is_large = any(x.numel() >= LARGE and x.is_floating_point() for x in tensors)
+        if func.namespace == "bitsandbytes":
+            return self.quantised(func, args, kwargs)
         if not is_large or not moves_bytes(func) or func is torch.ops.aten.index.Tensor:
             result = func(*args, **kwargs)
         elif func._schema.is_mutable:
@@ -71,6 +74,15 @@ class Hollow(TorchDispatchMode):
             self.bytes += distinct_bytes([read, tree_leaves(result)])
         return result
 
+    def quantised(self, func, args, kwargs):
+        """For many rows, bitsandbytes' CUDA matmul dequantises the whole weight first."""
+        metas = tree_map_only(torch.Tensor, lambda x: like(x, "meta"), (args, kwargs))
+        result = tree_map_only(torch.Tensor, like, func(*metas[0], **metas[1]))
+        if func.overloadpacket.__name__ == "gemm_4bit":
+            x, _, shape = args[:3]
+            self.count_matmul(x, x.new_empty(shape).T, result, [])
+        return result
+
     def count_matmul(self, a, b, result, addend):
         added = sum(x.nbytes for x in addend if x.ndim > 1)
         if any(n in self.classes for n in (*a.shape, *b.shape, *a.stride())):
@@ -78,6 +90,7 @@ class Hollow(TorchDispatchMode):
             self.head_products += a.numel() * b.shape[1]
         else:
             self.bytes += added
+            self.products += a.numel() * b.shape[1]
 
     def add_matmul(self, total, a, b, beta=1):
         self.count_matmul(a, b, total, [total] * beta)

@@ -46,5 +46,19 @@ def patch(family):
     return family in patches and patches[family]() is None
 
 
+def tile_mlps(model):
+    """Its MLPs that run a slice of the sequence at a time, in their default number of slices."""
+    from liger_kernel.transformers import tiled_mlp
+
+    is_gelu = "gelu" in model.config.hidden_act
+    kind = tiled_mlp.LigerTiledGEGLUMLP if is_gelu else tiled_mlp.LigerTiledSwiGLUMLP
+    for layer in model.model.layers:
+        with torch.device("meta"):
+            tiled = kind(model.config)
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            setattr(tiled, name, getattr(layer.mlp, name))
+        layer.mlp = tiled
+
+
 def function_for(case):
     return next((each for name, each in FUNCTIONS.items() if case.startswith(name)), None)

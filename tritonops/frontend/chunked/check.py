@@ -60,7 +60,7 @@ def _reason_to_refuse(module: nn.Module, call: ModuleCall, inputs: Sequence[Tens
 
     given = sample(start=0)
     whole = call(given)
-    if not torch.equal(given[0].nan_to_num(), sample(start=0)[0].nan_to_num()):
+    if any(version_of(given[n]) for n in call.by_row):
         return "it overwrites its input"
     before = _state_of(module)
     part = call(sample(start=length // 2))
