@@ -1,6 +1,7 @@
 """The inside of `torch.utils.checkpoint`, without `use_reentrant`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 import torch
@@ -9,12 +10,25 @@ from torch.utils import checkpoint
 
 Pack = Callable[[Tensor], object]
 Unpack = Callable[[object], Tensor]
+# A checkpoint's own work. It stops once, and its caller makes the forward pass meanwhile.
+Steps = Generator[None, None, None]
 _Pack = TypeVar("_Pack", bound=Pack)
 
 Frame = checkpoint._CheckpointFrame  # one call of `checkpoint`
 StopRecomputation = checkpoint._StopRecomputationError
 CheckpointError = checkpoint.CheckpointError
 SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+
+
+def wrap_steps(wrapper: Callable[..., Steps]) -> None:
+    """From now on `wrapper(original, function, ...)` gives each checkpoint's steps.
+
+    `function` is called there only to recompute.
+    """
+    name = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{name}_impl"):  # in torch 2.14
+        name += "_impl"
+    setattr(checkpoint, name, functools.partial(wrapper, getattr(checkpoint, name)))
 
 
 def saving_hooks() -> tuple[Pack, Unpack] | None:

@@ -53,8 +53,10 @@ class SizedOp:
         except Unsupported:
             return SizedPlan(sizes, is_refused=True)
         native_plan = native_plan_of(plan, sizes.give) if fast_path.has_native_launch() else None
-        if native_plan is not None:
-            native_plan = native_plan._replace(is_repeatable=not builder.overwrites)
+        # A plan that overwrites allocates all first, so that it never runs out of memory halfway.
+        if native_plan is not None and not builder.overwrites:
+            lifetimes = plan.lifetimes if len(plan.launches) > 1 else ()
+            native_plan = native_plan._replace(is_repeatable=True, lifetimes=lifetimes)
         return SizedPlan(sizes, native_plan=native_plan)
 
     def run(self, values: Values, options: Options) -> Results:

@@ -12,7 +12,7 @@ from ..runtime.device import device_type
 from ..runtime.native import fast_path
 from ..runtime.native.module import extension, recorder, warn_of_running_plain
 from ..runtime.torch_state import RECORDER, is_paused
-from . import probes
+from . import checkpoint_scopes, probes
 from .native import NativePolicy, Site, native
 from .policies.base import Policy
 
@@ -30,6 +30,7 @@ def _is_sound(module: ModuleType) -> bool:
         thread_state.check_state, thread_state.refusal_label, thread_state.kind_of_mode
     )
     intercepts.hand_over_exports(module)
+    checkpoint_scopes.install()
     hide_key_from_higher_order_ops(RECORDER)
     if broken := probes.broken_reliance(module):
         warn_of_running_plain(f"this does not hold in torch {torch.__version__}: {broken}")

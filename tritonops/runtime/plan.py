@@ -61,6 +61,14 @@ class ListLaunch(NamedTuple):
     tiles: int  # for each program
 
 
+class Lifetime(NamedTuple):
+    """The launches between which a value's memory is needed, by their numbers."""
+
+    value: int
+    first_launch: int
+    last_launch: int
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str
@@ -76,14 +84,19 @@ class Plan:
     @property
     def operands(self) -> set[int]:
         """The values that its launches touch."""
-        touched = set[int]()
-        for launch in self.launches:
-            if isinstance(launch, Matmul):
-                touched.update(view.value_index for view in (*launch.operands, launch.out))
-            else:
-                members = [launch.member] if isinstance(launch, SingleLaunch) else launch.members
-                touched.update(n for member in members for n in member.operands)
-        return touched
+        return {n for launch in self.launches for n in _operands_of(launch)}
+
+    @property
+    def lifetimes(self) -> list[Lifetime]:
+        """For a plan that returns a flat tuple. What it returns lives on past the last launch."""
+        first, last = dict[int, int](), dict[int, int]()
+        for number, launch in enumerate(self.launches):
+            for value in _operands_of(launch):
+                first.setdefault(value, number)
+                last[value] = number
+        assert isinstance(self.result, tuple)
+        end = len(self.launches)
+        return [Lifetime(n, first[n], end if n in self.result else last[n]) for n in first]
 
     def __str__(self) -> str:
         lines = [f"v{n} = {extra}" for n, extra in enumerate(self.extras, self.count)]
@@ -100,6 +113,13 @@ class Plan:
         return "\n  ".join(
             [f"{self.name} of {self.count} values:", *lines, f"return {self.result}"]
         )
+
+
+def _operands_of(launch: SingleLaunch | ListLaunch | Matmul) -> list[int]:
+    if isinstance(launch, Matmul):
+        return [view.value_index for view in (*launch.operands, launch.out)]
+    members = [launch.member] if isinstance(launch, SingleLaunch) else launch.members
+    return [n for member in members for n in member.operands]
 
 
 def renumbered(item: Any, indices: Values | list[int]) -> Any:

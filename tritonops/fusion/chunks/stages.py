@@ -15,7 +15,7 @@ from ...capture.graph import AtenCall, AtenGraph, Region
 from ...compiler.ir.tensors import TensorKind
 from ..regions.cache import renumbered
 from ..regions.op import RegionOp
-from .stretches import Kind, MatmulOperands
+from .row_calls import Kind, MatmulOperands
 
 _COUNT = TensorKind(torch.int64, torch.device("cpu"), is_scalar=True, requires_grad=False)
 FIRST_ROW = -1  # as an operand: the number of the chunk's first row, for random ops
@@ -73,7 +73,7 @@ def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, Made
     for group in _groups(calls):
         first = group[0]
         if calls[first].kind is Kind.MATMUL:
-            operands = MatmulOperands.of(first.operation.name, first.inputs)
+            operands = MatmulOperands.of(first)
             is_linear = first.operation.name == "linear"
             stages.append(MatmulStage(operands, first.results[0], is_linear))
             continue
@@ -152,7 +152,7 @@ def _read_by_backward(
         if not needed.isdisjoint(call.results):
             needed.update(call.inputs)
         elif facts.kind is Kind.MATMUL:
-            x, weight, _ = MatmulOperands.of(call.operation.name, call.inputs)
+            x, weight, _ = MatmulOperands.of(call)
             needed.update([x] if kinds[weight].requires_grad else [])
         elif facts.saves and not facts.is_random:
             needed.update(call.inputs)

@@ -105,6 +105,7 @@ void define_scopes(py::module_& module) {
       .def("__exit__",
            wrap_pybind_function([](Block& block, py::handle error_type, py::handle /*error*/,
                                    py::handle /*traceback*/) { block.exit(!error_type.is_none()); }));
+  module.def("current_site", current_site);
   module.def("is_in_fused_function", is_in_fused_function);
   module.def("is_lazy", [](const Tensor& tensor) {
     RecorderLock lock;

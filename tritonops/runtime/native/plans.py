@@ -20,7 +20,7 @@ from ...compiler.ir.tensors import TensorSpec, View
 from ...sizes import Size
 from ..device import drivers
 from ..overlap import walk_of
-from ..plan import Extra, Fixed, Hazard, ListLaunch, Member, Plan, Result, SingleLaunch
+from ..plan import Extra, Fixed, Hazard, Lifetime, ListLaunch, Member, Plan, Result, SingleLaunch
 from ..tables import fixed_part
 
 # Gives what a native plan holds in place of a size: the size itself or, in a plan for many sizes,
@@ -139,6 +139,8 @@ class NativePlan(NamedTuple):
     result: Result
     # It writes only what it allocates, so Python may start again if a later launch fails.
     is_repeatable: bool = False
+    # If there are any, each tensor is allocated for its first launch, and freed after its last.
+    lifetimes: Sequence[Lifetime] = ()
     # For a direct call of an op: whether its results get an autograd node, and whether that node
     # is given zeros in place of missing gradients.
     has_gradient: bool = False

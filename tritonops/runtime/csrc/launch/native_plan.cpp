@@ -42,6 +42,14 @@ NativeHazard read_hazard(py::handle given) {
   };
 }
 
+Lifetime read_lifetime(py::handle given) {
+  return {
+      .value = field<int>(given, "value"),
+      .first_launch = field<int>(given, "first_launch"),
+      .last_launch = field<int>(given, "last_launch"),
+  };
+}
+
 NativeAccess read_access(py::handle given) {
   return {
       .value = field<int>(given, "value"),
@@ -148,6 +156,7 @@ std::shared_ptr<NativePlan> read_native_plan(py::handle given) {
   plan->launches = list_field(given, "launches", read_launch);
   plan->result = read_result(given.attr("result"));
   plan->is_repeatable = field<bool>(given, "is_repeatable");
+  plan->lifetimes = list_field(given, "lifetimes", read_lifetime);
   plan->has_gradient = field<bool>(given, "has_gradient");
   plan->fills_grads = field<bool>(given, "fills_grads");
   plan->sources = field<std::vector<int>>(given, "sources");

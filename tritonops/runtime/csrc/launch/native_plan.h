@@ -39,6 +39,12 @@ struct NativeHazard {
   bool may_coincide;
 };
 
+struct Lifetime {
+  int value;
+  int first_launch;
+  int last_launch;
+};
+
 struct NativeAccess {
   int value;
   int64_t begin;
@@ -130,6 +136,7 @@ struct NativePlan {
   std::vector<Launch> launches;
   PlanResult result;
   bool is_repeatable = false;
+  std::vector<Lifetime> lifetimes;
 
   // The addresses of the accesses when they were last found not to overlap. Under `cache_lock`.
   std::vector<int64_t> checked_addresses;

@@ -98,13 +98,20 @@ bool operands_may_overlap(NativePlan& plan, const Values& values) {
 
 // ---- Extras
 
+Tensor allocate(const NativePlan& plan, const NativeExtra& extra) {
+  return at::_ops::empty_strided::redispatch(plan.backend, c10::fromIntArrayRefUnchecked(extra.shape),
+                                             c10::fromIntArrayRefUnchecked(extra.strides), extra.dtype, {},
+                                             plan.device, {});
+}
+
+// A tensor that has a lifetime is left undefined until its first launch.
 Value make_extra(const NativePlan& plan, const NativeExtra& extra, const Values& values,
                  NewTensors& new_tensors) {
   if (extra.kind == ExtraKind::TENSOR) {
-    new_tensors.push_back(at::_ops::empty_strided::redispatch(
-        plan.backend, c10::fromIntArrayRefUnchecked(extra.shape),
-        c10::fromIntArrayRefUnchecked(extra.strides), extra.dtype, {}, plan.device, {}));
-    return {.tensor = &new_tensors.back()};
+    auto is_this = [&](const Lifetime& lifetime) { return lifetime.value == std::ssize(values); };
+    bool has_lifetime = std::ranges::any_of(plan.lifetimes, is_this);
+    Tensor& tensor = new_tensors.emplace_back(has_lifetime ? Tensor() : allocate(plan, extra));
+    return {.tensor = &tensor, .owner = &tensor};
   }
   if (extra.kind == ExtraKind::SIZE) {
     return value_of(number_of(extra.size));
@@ -274,23 +281,48 @@ void launch_matmul(const MatmulLaunch& launch, const Values& values, bool has_gi
   }
 }
 
+// ---- The launches
+
+void allocate_for(int launch, const NativePlan& plan, const Values& values) {
+  auto first_extra = std::ssize(values) - std::ssize(plan.extras);
+  for (const Lifetime& lifetime : plan.lifetimes) {
+    Tensor* owner = values[lifetime.value].owner;
+    if (lifetime.first_launch == launch && lifetime.value >= first_extra && owner) {
+      *owner = allocate(plan, plan.extras[lifetime.value - first_extra]);
+    }
+  }
+}
+
+void free_after(int launch, const NativePlan& plan, const Values& values) {
+  for (const Lifetime& lifetime : plan.lifetimes) {
+    Tensor* owner = values[lifetime.value].owner;
+    if (lifetime.last_launch <= launch && owner) {
+      owner->reset();
+    }
+  }
+}
+
 // False if a launch failed while Python can still start again.
 bool launch_all(NativePlan& plan, const Values& values, void* stream, bool has_gil) {
-  for (Launch& launch : plan.launches) {
-    auto* kernel = std::get_if<KernelLaunch>(&launch);
-    if (!kernel) {
-      launch_matmul(std::get<MatmulLaunch>(launch), values, has_gil);
-      continue;
+  bool has_launched_kernel = false;
+  for (int number = 0; number < std::ssize(plan.launches); number++) {
+    allocate_for(number, plan, values);
+    if (auto* kernel = std::get_if<KernelLaunch>(&plan.launches[number])) {
+      int error = launch_kernel(plan, *kernel, values, stream, has_gil);
+      // The first fails on a thread that has no context yet, for one. Triton's launcher mends that, or
+      // names the cause.
+      if (error != 0 && !has_launched_kernel && (plan.is_repeatable || number == 0)) {
+        return false;
+      }
+      TORCH_CHECK(error == 0, "tritonops: a kernel launch failed with error ", error);
+      has_launched_kernel = true;
+      kernels_launched++;
+    } else {
+      launch_matmul(std::get<MatmulLaunch>(plan.launches[number]), values, has_gil);
     }
-    int error = launch_kernel(plan, *kernel, values, stream, has_gil);
-    // A launch fails on a thread that has no context yet, for one. Triton's launcher mends that, or
-    // names the cause.
-    bool is_first = &launch == &plan.launches.front();
-    if (error != 0 && (plan.is_repeatable || is_first)) {
-      return false;
+    if (has_launched_kernel) {  // Until then, Python may need the inputs again.
+      free_after(number, plan, values);
     }
-    TORCH_CHECK(error == 0, "tritonops: a kernel launch failed with error ", error);
-    kernels_launched++;
   }
   return true;
 }

@@ -28,6 +28,7 @@ struct Number {
 // nothing, so what it points at must outlive it.
 struct Value {
   const Tensor* tensor = nullptr;
+  Tensor* owner = nullptr;  // the same tensor, if a plan may free it after its last use
   Number number{};
   PyObject* object = nullptr;  // that it was given as, if any
   const Layout* layout = nullptr;

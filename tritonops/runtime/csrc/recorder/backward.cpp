@@ -166,12 +166,15 @@ variable_list RegionGradients::run_output_node(FusedNode& node, const OutputNode
                                                variable_list grads) {
   require_unchanged(node, output);
   auto take_grad = [&](int position) { return std::move(grads[edges_[position].input_nr]); };
+  if (!has_one_node()) {
+    present_pass().nodes_run++;
+  }
   if (has_one_node() || (!output.is_root && is_observed(node, output))) {
     Tensors result_grads(result_count());
     for (int position : output.outputs) {
       result_grads[position - input_count()] = take_grad(position);
     }
-    return run_separately(node, output, result_grads);
+    return run_separately(node, output, std::move(result_grads));
   }
   Pass& pass = present_pass();
   for (int position : output.outputs) {
@@ -182,7 +185,7 @@ variable_list RegionGradients::run_output_node(FusedNode& node, const OutputNode
 
 // Takes one node's gradients as far as the inputs, and the earlier results, that it reads directly.
 variable_list RegionGradients::run_separately(FusedNode& node, const OutputNode& output,
-                                              const Tensors& result_grads) {
+                                              Tensors result_grads) {
   variable_list outputs(node.num_outputs());
   if (std::ranges::none_of(result_grads, &Tensor::defined)) {
     return outputs;
@@ -194,7 +197,7 @@ variable_list RegionGradients::run_separately(FusedNode& node, const OutputNode&
     }
   }
   wanted.append(output.earlier.begin(), output.earlier.end());
-  Tensors gradients = compute_gradients(node, output, result_grads, wanted);
+  Tensors gradients = compute_gradients(node, output, std::move(result_grads), wanted, has_one_node());
   const std::vector<int>& next_values = has_one_node() ? output.inputs : output.earlier;
   for (size_t n = 0; n < next_values.size(); n++) {
     outputs[n] = std::move(gradients[next_values[n]]);
@@ -212,7 +215,8 @@ variable_list RegionGradients::run_accumulator(FusedNode& node, const OutputNode
   Pass& pass = present_pass();
   Tensors result_grads = std::exchange(pass.of_results, Tensors(result_count()));
   Integers wanted = inputs_reached_by(result_grads);
-  Tensors gradients = compute_gradients(node, output, result_grads, wanted);
+  bool is_last_use = pass.nodes_run == backward_->nodes.size();
+  Tensors gradients = compute_gradients(node, output, std::move(result_grads), wanted, is_last_use);
   for (int64_t position : wanted) {
     accumulate_into(pass.of_inputs[position], std::move(gradients[position]));
   }
@@ -320,27 +324,45 @@ Tensors RegionGradients::unpack(const std::shared_ptr<Saved>& saved) const {
   return tensors;
 }
 
-// As the backward's kernels take them. An input that was not saved is there as its layout.
-Values RegionGradients::backward_values(const Tensors& unpacked, const Tensors& result_grads) const {
+// Autograd would do this only when the last of the nodes has returned.
+void RegionGradients::release(Saved& saved) {
+  RecorderLock lock;
+  saved.dependencies.clear();  // First, since they tell the allocator of a read on another stream.
+  for (autograd::SavedVariable& variable : saved.tensors) {
+    variable.reset_data();
+  }
+  saved.own_aliases.clear();
+  saved.unpacked.clear();
+}
+
+// As the backward's kernels take them, which free each after its last use. An input that was not saved
+// is there as its layout.
+Values RegionGradients::backward_values(Tensors& unpacked, Tensors& result_grads) const {
+  auto given_up = [](Tensor& tensor) {
+    Value value = value_of(tensor);
+    value.owner = &tensor;
+    return value;
+  };
   Values values;
   for (int n = 0; n < input_count(); n++) {
-    values.push_back(unpacked[n].defined() ? value_of(unpacked[n]) : value_of(input_layouts_[n]));
+    values.push_back(unpacked[n].defined() ? given_up(unpacked[n]) : value_of(input_layouts_[n]));
   }
   for (const Number& scalar : scalars_) {
     values.push_back(value_of(scalar));
   }
-  for (const Tensor& grad : result_grads) {
-    values.push_back(value_of(grad));
+  for (Tensor& grad : result_grads) {
+    values.push_back(given_up(grad));
   }
   for (size_t n = input_count(); n < unpacked.size(); n++) {
-    values.push_back(value_of(unpacked[n]));
+    values.push_back(given_up(unpacked[n]));
   }
   return values;
 }
 
 // For each position, its gradient if it is `wanted`. A result that is wanted passes no gradient on.
-Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& output,
-                                           const Tensors& result_grads, const Integers& wanted) {
+// `is_last_use` says that no node will read the saved tensors again, unless the graph is retained.
+Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& output, Tensors result_grads,
+                                           const Integers& wanted, bool is_last_use) {
   Tensors gradients(edges_.size());
   if (wanted.empty()) {
     return gradients;
@@ -350,6 +372,9 @@ Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& ou
   PythonRef call_inputs = saved ? recomputed_call_inputs(saved->fused_calls) : nullptr;
   if (call_inputs) {
     unpacked = Tensors(unpacked.size());
+  }
+  if (saved && is_last_use && !autograd::get_current_graph_task_keep_graph()) {
+    release(*saved);
   }
   Values values = backward_values(unpacked, result_grads);
   c10::impl::ExcludeDispatchKeyGuard unrecorded(RECORDER);

@@ -51,8 +51,9 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
 
   // The gradients that are under way in one backward pass.
   struct Pass {
-    Tensors of_results;  // that have been put aside
-    Tensors of_inputs;   // that have been computed, and that no accumulator has handed on yet
+    Tensors of_results;    // that have been put aside
+    Tensors of_inputs;     // that have been computed, and that no accumulator has handed on yet
+    size_t nodes_run = 0;  // of the output nodes
   };
 
   int input_count() const { return static_cast<int>(input_layouts_.size()); }
@@ -71,16 +72,17 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
 
   // In backward.
   variable_list run_output_node(FusedNode& node, const OutputNode& output, variable_list grads);
-  variable_list run_separately(FusedNode& node, const OutputNode& output, const Tensors& result_grads);
+  variable_list run_separately(FusedNode& node, const OutputNode& output, Tensors result_grads);
   variable_list run_accumulator(FusedNode& node, const OutputNode& output);
   void require_unchanged(const FusedNode& node, const OutputNode& output) const;
   bool is_observed(const FusedNode& node, const OutputNode& output) const;
   Pass& present_pass();
   Integers inputs_reached_by(const Tensors& result_grads) const;
   Tensors unpack(const std::shared_ptr<Saved>& saved) const;
-  Values backward_values(const Tensors& unpacked, const Tensors& result_grads) const;
-  Tensors compute_gradients(FusedNode& node, const OutputNode& output, const Tensors& result_grads,
-                            const Integers& wanted);
+  static void release(Saved& saved);
+  Values backward_values(Tensors& unpacked, Tensors& result_grads) const;
+  Tensors compute_gradients(FusedNode& node, const OutputNode& output, Tensors result_grads,
+                            const Integers& wanted, bool is_last_use);
   Tensors compute_by_pytorch(FusedNode& node, const OutputNode& output, const Values& values,
                              const Integers& wanted, const PythonRef& call_inputs);
 

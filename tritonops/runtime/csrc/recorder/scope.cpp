@@ -61,6 +61,11 @@ bool is_in_fused_function() {
   return is_recording() && current_scope->policy->is_function;
 }
 
+SitePointer current_site() {
+  bool is_in_model = is_recording() && !current_scope->policy->is_function && !current_scope->is_backward;
+  return is_in_model ? current_scope->site : nullptr;
+}
+
 OpenScope::OpenScope(const SitePointer& site, bool in_any_state) : scope_(new_scope(site)) {
   if (!in_any_state) {
     check_state_for(*scope_);

@@ -9,6 +9,9 @@ namespace tritonops {
 // Whether this thread's calls are now recorded for a fused function.
 bool is_in_fused_function();
 
+// That of the innermost module or block whose forward pass this thread is recording, or else null.
+SitePointer current_site();
+
 // Each gives `function(*args, **kwargs)`, and records its calls for the site where that is possible.
 py::object call_module(const SitePointer& site, PyObject* function, PyObject* args, PyObject* kwargs);
 py::object call_backward(const SitePointer& site, PyObject* function, PyObject* args, PyObject* kwargs);
