@@ -3,11 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch.optim import Optimizer
 
 # By label the calls and the bytes that PyTorch moved for them, and then the bytes saved.
 Counts = Callable[[], tuple[list[tuple[int, int]], int]]
 _labels = {("", ""): 0}
+_MODULES_SHOWN = 4  # for each kind of memory
 
 
 def label_of(op: str, reason: str = "") -> int:
@@ -50,11 +56,64 @@ def new_tally() -> Tally:
     return Tally()
 
 
+@dataclass(frozen=True)
+class Peak:
+    """The moment at which most memory was allocated, or at which an allocation failed."""
+
+    device: torch.device
+    bytes_before: int  # when the block began
+    phase: str
+    module: str  # that was running
+    alive: Counter[tuple[str, str]]  # bytes, by module and kind, with like layers as one
+    is_out_of_memory: bool
+    advice: tuple[str, ...]
+
+    @property
+    def bytes(self) -> int:
+        return self.alive.total()
+
+    @property
+    def by_kind(self) -> Counter[str]:
+        sizes = Counter[str]()
+        for (_, kind), size in self.alive.items():
+            sizes[kind] += size
+        return sizes
+
+    def __str__(self) -> str:
+        title = "out of memory at" if self.is_out_of_memory else "peak:"
+        when = ", in ".join(filter(None, [self.phase, self.module]))
+        lines = [f"{title} {self.bytes:,} bytes on {self.device}, during {when}"]
+        for kind, total in self.by_kind.most_common():
+            lines.append(f"  {kind}: {total:,} bytes ({total / self.bytes:.0%})")
+            sizes = [
+                (name, size) for (name, x), size in self.alive.most_common() if x == kind and name
+            ]
+            lines += [f"    {name}: {size:,}" for name, size in sizes[:_MODULES_SHOWN]]
+            if rest := sizes[_MODULES_SHOWN:]:
+                lines.append(f"    {len(rest)} more: {sum(size for _, size in rest):,}")
+        if self.advice:
+            lines += ["to lower it:", *(f"  {line}" for line in self.advice)]
+        return "\n".join(lines)
+
+
+class Meter(Protocol):
+    peak: Peak | None
+
+    def measuring(
+        self, report: "Report", optimizer: Optimizer | None, device: torch.device | str | None
+    ) -> AbstractContextManager[None]: ...
+
+
 class Report:
     """What ran on our kernels, what was left to PyTorch, and why. Print it, or read its counts."""
 
-    def __init__(self, tally: Callable[[], Tally], undo: Callable[[], None] | None = None) -> None:
-        self._tally, self._undo = tally, undo
+    def __init__(
+        self,
+        tally: Callable[[], Tally],
+        undo: Callable[[], None] | None = None,
+        meter: Meter | None = None,
+    ) -> None:
+        self._tally, self._undo, self._meter = tally, undo, meter
 
     @property
     def fused(self) -> Counter[tuple[str, str]]:
@@ -92,6 +151,23 @@ class Report:
         """The size of the tensors of each of `left`, in a model's or a block's forward passes."""
         return self._tally().bytes_left.copy()
 
+    @property
+    def peak(self) -> Peak | None:
+        """What the last `measuring_peak` block found."""
+        return self._meter.peak if self._meter else None
+
+    def measuring_peak(
+        self, *, optimizer: Optimizer | None = None, device: torch.device | str | None = None
+    ) -> AbstractContextManager[None]:
+        """Find what holds the peak of memory in a block, such as one training step.
+
+        An `optimizer` need be given only if the block may end before its step. The `device` is by
+        default the one that has most of the model's weights.
+        """
+        if self._meter is None:
+            raise TypeError("measuring_peak: only the report of fuse_model has a model to measure")
+        return self._meter.measuring(self, optimizer, device)
+
     def undo(self) -> None:
         """Make a fused model plain again."""
         if self._undo is None:
@@ -104,7 +180,9 @@ class Report:
         lines = _section("fused", fused, tally) + _section("left to PyTorch", tally.left, tally)
         lines = lines or ["Nothing has run yet."]
         lines += [f"bytes saved: {tally.bytes_saved:,}"] if tally.bytes_saved else []
-        return "\n".join([*lines, *tally.notes])
+        lines += tally.notes
+        lines += [str(self.peak)] if self.peak else []
+        return "\n".join(lines)
 
 
 def all_layers(module: str) -> str:
@@ -112,13 +190,17 @@ def all_layers(module: str) -> str:
     return re.sub(r"(?<=\.)\d+(?![^.])", "*", module)
 
 
+def line_name(module: str, kind: str | None) -> str:
+    """Like layers share it. A Sequential's children need not be alike, so it has their class."""
+    is_numbered = module.rpartition(".")[2].isdigit()
+    return f"{all_layers(module)} ({kind})" if is_numbered and kind else all_layers(module)
+
+
 def _section(title: str, calls: Mapping[tuple[str, str, str], int], tally: Tally) -> list[str]:
     """A line for each place and reason, with like layers as one. The costliest come first."""
     ops, costs = dict[tuple[str, str], Counter[str]](), Counter[tuple[str, str]]()
     for (place, op, reason), count in calls.items():
-        name = all_layers(place)
-        if place.rpartition(".")[2].isdigit() and place in tally.kinds:
-            name += f" ({tally.kinds[place]})"  # a Sequential's children need not be alike
+        name = line_name(place, tally.kinds.get(place))
         ops.setdefault((name, reason), Counter())[op] += count
         costs[name, reason] += tally.bytes_left[place, op, reason]
     lines = []

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..fusion.policies.model import model_policy
 from ..report import Report, Tally, all_layers
+from .peak.measure import PeakMeter
 from .wrapper import STEPS, Forward, forward_of
 
 Selector = str | type[nn.Module]
@@ -45,7 +46,8 @@ def fuse_model(
         if reason and note not in tally.notes:
             tally.notes.append(note)
         Forward(module, name, reason, vocabularies, tally).install()
-    return Report(tally.up_to_date, functools.partial(_undo, weakref.WeakSet(modules.values())))
+    undo = functools.partial(_undo, weakref.WeakSet(modules.values()))
+    return Report(tally.up_to_date, undo, PeakMeter(model))
 
 
 def _undo(modules: Iterable[nn.Module]) -> None:
