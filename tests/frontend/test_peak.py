@@ -103,8 +103,8 @@ def test_a_recomputation_and_its_backward_pass_belong_to_their_modules(reentrant
     assert (peak.phase, peak.module) == ("backward", ACT)
     assert of_kind(peak, "recomputed activations")[ACT] == WIDE_BYTES
     assert of_kind(peak, "temporaries").items() >= {(DOWN, WIDE_BYTES), (ACT, WIDE_BYTES)}
-    # A reentrant checkpoint holds its result's gradient throughout, so it peaks in the first layer.
-    assert of_kind(peak, "activations") == {DOWN: (1 if reentrant else 3) * NARROW_BYTES}
+    # A reentrant checkpoint holds its result's gradient throughout, so it peaks a layer later.
+    assert of_kind(peak, "activations") == {DOWN: (2 if reentrant else 3) * NARROW_BYTES}
     assert advises(peak, 'chunk="mlp"')
     assert not advises(peak, "checkpoint")
 

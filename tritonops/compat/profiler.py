@@ -1,11 +1,15 @@
-"""The profiler's events, with the addresses of allocations, which its public results leave out."""
+"""The profiler's events, and the state of autograd that ties them to a model."""
 
-from collections.abc import Callable, Iterator
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch._C._autograd import _KinetoEvent, _ProfilerResult
-from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _RecordFunctionFast
+from torch._C._autograd import DeviceType, _KinetoEvent, _ProfilerResult
+from torch._C._profiler import RecordScope, _RecordFunctionFast
 from torch.autograd.profiler import profile
 
 next_sequence_number = torch._C._autograd._get_sequence_nr  # of this thread's next autograd node
@@ -68,25 +72,40 @@ def mark(number: int) -> None:
 
 
 def trace_of(profiler: profile, device: torch.device) -> list[TraceEvent]:
-    """In order of time. It is empty if the profiler could not start."""
-    if (results := profiler.kineto_results) is None:
+    """In order of time. It is empty if another profiler started meanwhile, which ends this one."""
+    results = profiler.kineto_results
+    events = results.events() if results else []
+    if not results or not any(event.name() == f"{_MARK}0" for event in events):
         return []
-    return sorted([*_memory_events(results, device), *_other_events(results)], key=lambda x: x.time)
+    threads = {event.device_resource_id(): event.start_thread_id() for event in events}
+    trace = [*_other_events(events), *_memory_events(results, device, threads)]
+    return sorted(trace, key=lambda event: event.time)
 
 
-def _memory_events(results: _ProfilerResult, device: torch.device) -> Iterator[TraceEvent]:
-    pending = results.experimental_event_tree()[::-1]
-    while pending:
-        event = pending.pop()
-        pending += reversed(event.children)
-        fields = event.extra_fields
-        if isinstance(fields, _ExtraFields_Allocation) and fields.device == device:
-            what = MemoryEvent(fields.ptr, fields.alloc_size)
-            yield TraceEvent(event.start_time_ns, event.start_tid, what)
+def _memory_events(
+    results: _ProfilerResult, device: torch.device, threads: Mapping[int, int]
+) -> Iterator[TraceEvent]:
+    # Only the exported trace will do. `events()` has no addresses, and `experimental_event_tree()`
+    # lacks the frees of a GPU's memory that happen outside any op.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        results.save(str(path))
+        exported = json.loads(path.read_text(), parse_float=Decimal)  # a float loses nanoseconds
+    wanted = (
+        getattr(DeviceType, device.type.upper()).value,
+        -1 if device.index is None else device.index,
+    )
+    for event in (x for x in exported["traceEvents"] if x["name"] == "[memory]"):
+        fields = event["args"]
+        if (fields["Device Type"], fields["Device Id"]) == wanted:
+            time = exported["baseTimeNanoseconds"] + int(1000 * event["ts"])
+            yield TraceEvent(
+                time, threads[event["tid"]], MemoryEvent(fields["Addr"], fields["Bytes"])
+            )
 
 
-def _other_events(results: _ProfilerResult) -> Iterator[TraceEvent]:
-    for event in results.events():
+def _other_events(events: Iterable[_KinetoEvent]) -> Iterator[TraceEvent]:
+    for event in events:
         name, time, thread = event.name(), event.start_ns(), event.start_thread_id()
         if name == "[OutOfMemory]":
             yield TraceEvent(time, thread, OutOfMemory())

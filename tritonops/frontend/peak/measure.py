@@ -70,8 +70,7 @@ class PeakMeter:
                 yield
             has_failed = False
         finally:
-            trace = profiler.trace_of(session, device)
-            if any(isinstance(x.what, profiler.Mark) and x.what.number == 0 for x in trace):
+            if trace := profiler.trace_of(session, device):
                 timeline, left = Timeline(trace, marker.notes), report.left - left_before
                 self.peak = _peak_of(timeline, marker, allocated, has_failed, left)
         if self.peak is None:
