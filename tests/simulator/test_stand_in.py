@@ -18,6 +18,7 @@ FILES = [
     "simulator/test_stand_in_races.py",
     "capture/test_barriers.py",
     "frontend/test_stacks.py",
+    "frontend/test_peak.py",
 ]
 
 

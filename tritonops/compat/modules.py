@@ -1,5 +1,6 @@
 """Where an `nn.Module` keeps its tensors and its hooks."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -13,8 +14,8 @@ def attribute_dicts(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, vars(module)]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Forward or backward ones, its own or those for all modules."""
-    own = (getattr(module, f"_{name}") for name in _HOOKS)
-    shared = (getattr(base, f"_global_{name}") for name in _HOOKS)
-    return any(own) or any(shared)
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    """Forward and backward ones, its own and those for all modules."""
+    own = [getattr(module, f"_{name}") for name in _HOOKS]
+    shared = [getattr(base, f"_global_{name}") for name in _HOOKS]
+    return [hook for hooks in own + shared for hook in hooks.values()]

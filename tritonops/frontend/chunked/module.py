@@ -10,13 +10,14 @@ from ...capture.operation import tensors_of
 from ...capture.safety.checkpoints import as_in_forward
 from ...capture.safety.thread_state import refusal_label
 from ...compat.dispatcher import excluding_key
-from ...compat.modules import has_hooks
+from ...compat.modules import hooks_of
 from ...compat.tensors import materialise
 from ...fusion.chunks import sizes
 from ...fusion.native import native
 from ...report import Tally
 from ...runtime.plan import Values
 from ...runtime.torch_state import RECORDER
+from ..peak.measure import is_for_measuring
 from .autograd import call_by_chunks
 from .call import Forward, ModuleCall
 from .check import require_row_by_row
@@ -58,7 +59,8 @@ class ChunkedModule:
 def _reason_to_stay_whole(module: nn.Module, arguments: Sequence[Tensor]) -> str | None:
     if refusal_label(has_unknown_keys=False, sees_barriers=True):
         return UNREPORTED  # the module's scope reports why it runs plain
-    if any(has_hooks(inner) for inner in module.modules() if inner is not module):
+    hooks = (hook for inner in module.modules() if inner is not module for hook in hooks_of(inner))
+    if not all(map(is_for_measuring, hooks)):
         return "a hook inside it is to see whole tensors"
     if native().is_capturing(arguments[0]):
         return "a CUDA graph is being captured, which could not repeat its random numbers"

@@ -359,9 +359,12 @@ OperandPointer Recording::operand_for(const Tensor& tensor) {
   // An optimiser's rule is captured, and must not copy the parameters that it is given.
   auto shares_storage = [&](const Tensor& argument) { return storage_of(argument) == storage_of(tensor); };
   bool is_function_argument = std::ranges::any_of(scope_.arguments, shares_storage);
-  bool may_change_unseen = is_function_argument ? !can_hook_writes(tensor)
-                                                : is_foreign(tensor) || (!scope_.policy->is_function &&
-                                                                         is_shared_parameter(tensor));
+  // A wide stretch needs all its matmuls in one graph, under FSDP too. We see that free the weight, and
+  // the graph then runs.
+  bool is_wide_matmul = metadata().is_matmul && (metadata().widens || graph_->has_widening);
+  bool is_left_to_its_owner = !scope_.policy->is_function && !is_wide_matmul && is_shared_parameter(tensor);
+  bool may_change_unseen =
+      is_function_argument ? !can_hook_writes(tensor) : is_foreign(tensor) || is_left_to_its_owner;
   bool is_worth_copying = metadata().is_head || tensor.nbytes() <= SMALL_BYTES;
   if (!may_change_unseen) {
     depend_on_input(graph_, *operand);
