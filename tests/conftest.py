@@ -68,6 +68,14 @@ def traces():
         yield spy
 
 
+@pytest.fixture(scope="module")
+def small_stretches():
+    from tests import support  # which must come after `register_assert_rewrite`
+
+    with support.small_stretches():
+        yield
+
+
 def pytest_terminal_summary(terminalreporter):
     if terminalreporter.stats.get("failed"):
         terminalreporter.write_line(f"SWEEP_SEED={SWEEP_SEED} picks the same cases again")

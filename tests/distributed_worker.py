@@ -1,6 +1,7 @@
 """usage: python -m tests.distributed_worker STORE RANK"""
 
 import copy
+import itertools
 import os
 import sys
 
@@ -12,10 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests import models
-from tests.support import DEVICE, is_lazy, launches, leaves, rand
+from tests.frontend.test_chunked_modules import BY_CHUNKS, WIDTH, Layer
+from tests.support import DEVICE, is_lazy, launches, leaves, rand, small_stretches
+from tritonops.fusion.chunks import stretch_steps
 
 
 def bucket(rank):
@@ -38,7 +43,7 @@ def data_parallel(rank):
     reference = copy.deepcopy(model)
     reference(batch).square().mean().backward()
     with tritonops.enabled(include="all") as report, launches():
-        parallel = nn.parallel.DistributedDataParallel(model)
+        parallel = DistributedDataParallel(model)
         parallel(batch.chunk(2)[rank]).square().mean().backward()
     assert report.kernel_calls["gelu_backward"] == 1
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, reference)))
@@ -72,7 +77,7 @@ def fused_model(rank):
             fully_shard(module, mesh=DeviceMesh(DEVICE, [0, 1]), reshard_after_forward=True)
         return model
 
-    for parallel in (nn.parallel.DistributedDataParallel, with_fsdp):
+    for parallel in (DistributedDataParallel, with_fsdp):
         torch.manual_seed(0)
         model, tokens = models.handwritten()[0], torch.randint(96, (2, 2, 16)).to(DEVICE)
         plain, report = copy.deepcopy(model), tritonops.fuse_model(model)
@@ -97,6 +102,42 @@ def fused_model(rank):
         ).sum().backward()  # of logits that are dropped
         assert report.fused["head", "linear, with no logits stored"] == 1
         assert report.fused["blocks.1.mlp.1", "gelu"] == 3
+
+
+def chunked_mlps(rank):
+    """Each process trains on its own sample, with the MLPs found from their calls or named."""
+
+    def with_fsdp(model):
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=DeviceMesh(DEVICE, [0, 1]), reshard_after_forward=True)
+        return model
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Layer(mlp, torch.float32) for _ in range(2))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x.square().mean()
+
+    def mlp():  # whose weights are too large to be copied
+        return nn.Sequential(nn.Linear(WIDTH, 2304), nn.GELU(), nn.Linear(2304, WIDTH))
+
+    ways = [((), ("layers.1.mlp", stretch_steps.BY_CHUNKS)), ("mlp", ("layers.1.mlp", BY_CHUNKS))]
+    for parallel, (chunk, counted) in itertools.product([DistributedDataParallel, with_fsdp], ways):
+        model = Model()
+        plain, x = copy.deepcopy(model), rand(2, 24, WIDTH, requires_grad=True)
+        report = tritonops.fuse_model(model, chunk=chunk)
+        wrapped = parallel(model)
+        for _ in range(2):
+            wrapped(x[rank]).backward()
+            plain(x).backward()
+        grads = [p.grad for p in model.parameters()]
+        grads = [each.full_tensor() if isinstance(each, DTensor) else each for each in grads]
+        torch.testing.assert_close(grads, [p.grad for p in plain.parameters()])
+        assert report.fused[counted]
 
 
 def clipping_of_shards(rank):
@@ -125,5 +166,7 @@ if __name__ == "__main__":
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)
     for check in (bucket, data_parallel, sharded, sharded_loss, fused_model, clipping_of_shards):
         check(rank)
+    with small_stretches():
+        chunked_mlps(rank)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """What the tests share: inputs, awkward layouts with guard bands, and proof that kernels ran."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tritonops import strides
+from tritonops.fusion.chunks import sizes
+from tritonops.fusion.policies import model
 from tritonops.runtime import loading
 from tritonops.runtime.native import fast_path
 from tritonops.runtime.native.module import extension
@@ -79,6 +82,16 @@ def saved_tensors():
     pack = tritonops.fuse_under(lambda x: saved.append(x) or x)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         yield saved
+
+
+@contextlib.contextmanager
+def small_stretches():
+    """Chunks of 8 rows. C++ keeps a policy's answers, so the block has a policy of its own."""
+    with (
+        mock.patch.multiple(sizes, LEAST_ROWS=8, LEAST_BYTES=1),
+        mock.patch.object(model, "_policy", functools.cache(model._policy.__wrapped__)),
+    ):
+        yield
 
 
 class Calls(torch.nn.Module):

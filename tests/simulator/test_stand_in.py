@@ -19,6 +19,7 @@ FILES = [
     "capture/test_barriers.py",
     "capture/test_offloading.py",
     "frontend/test_stacks.py",
+    "frontend/test_peak.py",
 ]
 
 

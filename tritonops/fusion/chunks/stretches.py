@@ -1,0 +1,147 @@
+"""Finds a graph's wide stretches, such as an MLP: calls that widen each row and narrow it again.
+
+A stretch has the matmuls that widen, the calls around them that go row by row, and one narrow
+result. Nothing else reads the tensors inside it, so they need never be whole.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...capture.recorded import RecordedCall, RecordedGraph
+from .row_calls import Kind, MatmulOperands, has_rows, kind_of
+
+Kinds = Mapping[RecordedCall, Kind]
+
+
+class Stretch(NamedTuple):
+    kinds: Kinds  # of its calls, in order
+    result: int
+    by_row: set[int]  # the inputs that are cut into chunks. Every chunk reads the others whole
+
+
+def stretch_through(
+    graph: RecordedGraph, pending: Sequence[RecordedCall], narrowing: RecordedCall
+) -> Stretch | None:
+    """The stretch in which this matmul reads the wide rows, if there is one worth running so."""
+    wide_operand = MatmulOperands.of(narrowing).input
+    widening = _widening_before(pending, wide_operand)
+    wide = graph.guarded[wide_operand]
+    if not widening or graph.guarded[narrowing.results[0]].shape[-1] >= wide.shape[-1]:
+        return None
+    search = _Search(graph, pending, wide.numel // wide.shape[-1], wide.shape[-1])
+    found = list(search.stretches_with({narrowing, *widening}))
+    if not found:
+        return None
+
+    # A checkpoint recomputes a stretch's result if a later call saves anything. So those calls are
+    # taken in, such as a norm after an MLP. Among what then remains, we take the least memory.
+    most_saving = _saving_count(found[-1])
+    candidates = (stretch for stretch in found if _saving_count(stretch) == most_saving)
+    best = min(candidates, key=lambda stretch: _whole_bytes(graph, stretch))
+    best = search.with_earlier_calls(best)
+    wide_bytes = graph.bytes_of(call.results[0] for call in widening)
+    return best if wide_bytes > _extra_gradient_bytes(graph, best) else None
+
+
+def _widening_before(pending: Sequence[RecordedCall], operand: int) -> list[RecordedCall]:
+    """The matmuls that widen, and from which no other matmul leads to the operand."""
+    reached, widening = {operand}, list[RecordedCall]()
+    for call in reversed(pending):
+        if reached.isdisjoint(call.results):
+            continue
+        if not call.metadata.is_matmul:
+            reached.update(call.inputs)
+        elif call.metadata.widens:
+            widening.append(call)
+    return widening
+
+
+def _saving_count(stretch: Stretch) -> int:
+    return sum(call.metadata.saves for call in stretch.kinds)
+
+
+def _whole_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
+    return sum(graph.specs[x].distinct_bytes for x in (stretch.result, *stretch.by_row))
+
+
+def _extra_gradient_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
+    """What it costs to sum the weights' gradients in float32."""
+    matmuls = (call for call, kind in stretch.kinds.items() if kind is Kind.MATMUL)
+    weights = (graph.guarded[MatmulOperands.of(call).weight] for call in matmuls)
+    return sum(x.numel * max(4 - x.dtype.itemsize, 0) for x in weights if x.requires_grad)
+
+
+@dataclass(frozen=True)
+class _Search:
+    graph: RecordedGraph
+    pending: Sequence[RecordedCall]
+    row_count: int
+    width: int  # of the wide rows
+
+    def stretches_with(self, required: set[RecordedCall]) -> Iterator[Stretch]:
+        """Those that begin with these calls and go on to what reads them, the shortest first."""
+        kinds, made = dict[RecordedCall, Kind](), set[int]()
+        for call in self.pending:
+            if call not in required and made.isdisjoint(call.inputs):
+                continue
+            kind = kind_of(self.graph, call, self.row_count)
+            if kind is None:
+                return
+            kinds[call] = kind
+            made.update(call.results)
+            if required.issubset(kinds) and (stretch := self._as_stretch(kinds)):
+                yield stretch
+
+    def with_earlier_calls(self, stretch: Stretch) -> Stretch:
+        """With those that nothing else reads, such as a norm, whose result is then not stored."""
+        for call in reversed(self.pending):
+            if call in stretch.kinds or stretch.by_row.isdisjoint(call.results):
+                continue
+            if kind := kind_of(self.graph, call, self.row_count):
+                stretch = self._as_stretch({**stretch.kinds, call: kind}) or stretch
+        return stretch
+
+    def _as_stretch(self, kinds: Kinds) -> Stretch | None:
+        """None if these calls have more than one result, or a wide tensor is stored in any case."""
+        graph = self.graph
+        made = {x for call in kinds for x in call.results}
+        read_outside = {x for call in self.pending if call not in kinds for x in call.inputs}
+        results = [x for x in made if graph.held[x] or x in read_outside]
+        if len(results) != 1:
+            return None
+        (result,) = results
+        last = graph.producers[result]
+        if last.metadata.is_view or kinds[last] is Kind.RESHAPE:
+            return None
+
+        by_row, whole = set[int](), set[int]()
+        for call, kind in kinds.items():
+            own = self._by_row(call, kind)
+            by_row.update(own)
+            whole.update(set(call.inputs) - own)
+            if not self._is_aligned(call, own, result):
+                return None
+        if not whole.isdisjoint(by_row | made):
+            return None
+        stored = result, *self._full(by_row - made)
+        if any(graph.guarded[x].shape[-1] >= self.width for x in stored):
+            return None
+        ordered = {call: kinds[call] for call in self.pending if call in kinds}
+        return Stretch(ordered, result, by_row - made)
+
+    def _by_row(self, call: RecordedCall, kind: Kind) -> set[int]:
+        if kind is Kind.MATMUL:
+            return {MatmulOperands.of(call).input}
+        return {x for x in call.inputs if len(self.graph.specs[x].shape) >= 2}
+
+    def _full(self, operands: set[int]) -> set[int]:
+        """Those with all the rows. The others broadcast."""
+        return {x for x in operands if has_rows(self.graph.guarded[x], self.row_count)}
+
+    def _is_aligned(self, call: RecordedCall, by_row: set[int], result: int) -> bool:
+        """An input with a row for each sample, say, is cut by the dimensions of the result."""
+        guarded = self.graph.guarded
+        if all(has_rows(guarded[x], 1) for x in by_row - self._full(by_row)):
+            return True
+        return guarded[call.results[0]].shape[:-1] == guarded[result].shape[:-1]
