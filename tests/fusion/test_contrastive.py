@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,16 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests.fusion.test_logits import SPARED
 from tests.fusion.test_whole_gradients import asked_with_the_inputs, hooked, retained, twice
-from tests.support import DEVICE, Ops, assert_as_exact_as, is_lazy, launches, leaves
-from tritonops.fusion.chunks import executor, sizes
-from tritonops.fusion.policies import model as model_policies
+from tests.support import (
+    DEVICE,
+    Ops,
+    assert_as_exact_as,
+    is_lazy,
+    launches,
+    leaves,
+    small_stretches,
+)
+from tritonops.fusion.chunks import executor
 
 BATCH, WIDTH = 24, 6
 MATMUL = BATCH * BATCH * WIDTH
@@ -22,15 +30,8 @@ MATMUL = BATCH * BATCH * WIDTH
 
 @pytest.fixture(autouse=True, scope="module")
 def small_chunks():
-    """A policy remembers which matmuls widen, so these tests have one of their own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "CHUNK_ROWS", BATCH // 2)
-        patch.setattr(executor, "CHUNK_BYTES", 1)
-        patch.setattr(sizes, "LEAST_ROWS", BATCH // 2)
-        patch.setattr(sizes, "LEAST_BYTES", 1)
-        model_policies._policy.cache_clear()
+    with small_stretches(), mock.patch.multiple(executor, CHUNK_ROWS=BATCH // 2, CHUNK_BYTES=1):
         yield
-    model_policies._policy.cache_clear()
 
 
 def embeddings(batch=BATCH, dtype=torch.float64):
@@ -184,7 +185,7 @@ NO_HEADS = {
     "attention": lambda a, b, scale: by_rows((a @ b.T * scale).softmax(-1) @ b),
     "an MLP": mlp_that_is_classified_too,
     "a mean": lambda a, b, scale: F.silu(a @ b.T).mean(),
-    "a small batch": lambda a, b, scale: clip(a[1:], b[1:], scale),
+    "a small batch": lambda a, b, scale: clip(a[:15], b[:15], scale),
     "a checkpoint": lambda *inputs: checkpoint(in_a_block, *inputs, use_reentrant=False),
 }
 

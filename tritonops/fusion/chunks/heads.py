@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...capture.recorded import Liveness, RecordedCall
 from ...report import label_of
 from ..builder import ProgramBuilder
-from ..partition import partition
+from ..partition import compute_first
 from ..program import CallLabel, ProgramStep, StepKind
 from .chunked_pass import ChunkedPass
 from .found_heads import find_heads
@@ -26,7 +26,7 @@ def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -
     Each turn of the loop stores some logits or computes some reductions, so fewer calls are left.
     """
     if found := find_heads(builder.graph, builder.pending(builder.wanted)):
-        _store(builder, [x for head in found for x in head.inputs])
+        compute_first(builder, [x for head in found for x in head.inputs])
     live = builder.wanted
     while _pending_heads(builder, live):
         rows = RowAnalysis(builder.graph, builder.pending(live))
@@ -49,14 +49,6 @@ def plan_heads(builder: ProgramBuilder, requested: Sequence[int], reader: str) -
 
 def _pending_heads(builder: ProgramBuilder, operands: Sequence[int]) -> list[RecordedCall]:
     return [call for call in builder.pending(operands) if call.metadata.is_head]
-
-
-def _store(builder: ProgramBuilder, operands: list[int]) -> None:
-    """They count as postponed meanwhile, so that the regions store them."""
-    postponed, builder.postponed = builder.postponed, builder.postponed + operands
-    partition(builder, operands)
-    builder.add_eager(builder.pending(operands))  # the views among them
-    builder.postponed = postponed
 
 
 def _label_as_not_stored(builder: ProgramBuilder, heads: Sequence[RecordedCall]) -> None:
@@ -96,7 +88,7 @@ def _add_chunked_pass(
     sharing = [call for call in ready if alone[call].heads.keys() & alone[first].heads.keys()]
     chunked = ChunkedPass(rows, [first, *sharing])
 
-    _store(builder, chunked.inputs)
+    compute_first(builder, chunked.inputs)
     step = ProgramStep(
         StepKind.PYTHON,
         calls=[call.number for call in (first, *sharing)],
