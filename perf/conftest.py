@@ -23,7 +23,7 @@ PARTS = {
     "counts": "counts what our code does",
     "peers": "counts what a peer does, which no change to our kernels affects",
 }
-PEERS = ["eager", "plain", "torch.compile", "Liger", "PyTorch's chunks"]
+PEERS = ["eager", "plain", "torch.compile", "Liger", "Liger, tiled", "PyTorch's chunks"]
 
 
 def merge(results, new):

@@ -1,7 +1,7 @@
-"""usage: python -m perf.long_context MODEL TRAINING WAY TOKENS... [--layers N] [--offload]
+"""usage: python -m perf.long_context MODEL TRAINING WAY [TOKENS...] [OPTIONS]
 
-Prints the peak memory and the matmul work of a checkpointed step on one sequence, as JSON, for
-each number of tokens. Liger Kernel patches transformers for good, so each way needs a process.
+Prints the peak memory and the matmul work of a checkpointed step, as JSON, for each number of
+tokens. Liger Kernel patches transformers for good, so each way needs a process.
 """
 
 import argparse
@@ -18,14 +18,16 @@ from . import steps
 from .hollow import Hollow
 from .memory import peak_bytes
 
-LLAMA_8B = "Llama 3.1 8B"
+LLAMA_8B, MAMBA = "Llama 3.1 8B", "Mamba 130M"
 MODELS = steps.MODELS | {
     LLAMA_8B: steps.decoder("llama", 32, 4096, 14336, 32, 8, 128, 128256)
-    | {"tie_word_embeddings": False}
+    | {"tie_word_embeddings": False},
+    MAMBA: {"model_type": "mamba", "hidden_size": 768, "vocab_size": 50280},
 }
 TRAININGS = ["full", "LoRA", "QLoRA"]
 TILED = "Liger, tiled"
-WAYS = ["eager", "torch.compile", "Liger", TILED, "fuse_model"]
+NO_OPTION = "fuse_model, no `chunk`"
+WAYS = ["eager", "torch.compile", "Liger", TILED, NO_OPTION, "fuse_model"]
 RANK = 32
 
 
@@ -39,7 +41,7 @@ def build(settings, training, way, offloads=False):
         from .quantised import quantise
 
         quantise(model)
-    model.gradient_checkpointing_enable({"use_reentrant": False}, offload=offloads)
+    model.activation_checkpointing_enable({"use_reentrant": False}, offload=offloads)
     if training != "full":
         import peft
 
@@ -51,7 +53,7 @@ def build(settings, training, way, offloads=False):
         if way == "fuse_model":
             tritonops.fuse_model(model, chunk="mlp")
             return model.train()
-    return steps.wrapped(model, way)
+    return steps.wrapped(model, "fuse_model" if way == NO_OPTION else way)
 
 
 def forgetting(**_):
@@ -76,18 +78,22 @@ def resident_bytes(model, training):
     return total
 
 
-def figures(model, count, has_gradients):
+def figures(model, shape, way, is_first):
     """The peak leaves out the gradients that an earlier step made, as with accumulation."""
-    tokens, hollow = torch.randint(50000, (1, count)), Hollow(model.config.vocab_size)
+    tokens, hollow = torch.randint(50000, shape), Hollow(model.config.vocab_size)
 
     def step():
         model(input_ids=tokens, labels=tokens).loss.backward()
 
-    with hollow.as_on_a_gpu(), simulator.dry():
-        if not has_gradients:
-            step()
-        hollow.products = 0
-        return {"peak": peak_bytes(step), "products": hollow.products}
+    with hollow.as_on_a_gpu():
+        if way == "torch.compile":
+            with hollow.sampling():
+                step()  # it tunes its kernels for each shape
+        with simulator.dry():
+            if is_first:
+                step()
+            hollow.products = 0
+            return {"peak": peak_bytes(step), "products": hollow.products}
 
 
 def main():
@@ -95,8 +101,9 @@ def main():
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("training", choices=TRAININGS)
     parser.add_argument("way", choices=WAYS)
-    parser.add_argument("tokens", type=int, nargs="+")
+    parser.add_argument("tokens", type=int, nargs="*")
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--offload", action="store_true")
     given = parser.parse_args()
 
@@ -111,8 +118,8 @@ def main():
         model = build(settings, given.training, given.way, given.offload)
         found = {"resident": resident_bytes(model, given.training)}
         for number, count in enumerate(given.tokens):
-            is_warm = number > 0 and given.way != "torch.compile"
-            found[count] = figures(model, count, has_gradients=is_warm)
+            shape = given.sequences, count // given.sequences
+            found[count] = figures(model, shape, given.way, is_first=number == 0)
     print(json.dumps(found))
 
 

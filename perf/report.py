@@ -257,6 +257,51 @@ def peaks(results):
     )
 
 
+TILED = "Liger, tiled"
+
+
+def long_context(results):
+    ways = ["eager", "torch.compile", "Liger", TILED, "fuse_model"]
+
+    def line(name, row):
+        def cell(figures):
+            peak = f"{figures['peak'] / 1e9:.2f}"
+            plain = row.get("eager", {}).get("products")
+            return f"{peak} / {figures['products'] / plain:.2f}" if plain else peak
+
+        return [name, *cells(row, ways, cell)]
+
+    return Table(
+        "Long context",
+        "Counts for a checkpointed bfloat16 step on one sequence, and for CLIP's loss alone in "
+        "float32. Each cell is the peak GB beyond weights and gradients / the layers' matmul work "
+        "over eager's. `Liger, tiled` has Liger Kernel's tiled MLP on too.",
+        ["work", *ways],
+        [line(name, row) for name, row in results["long context"].items()],
+    )
+
+
+def each_token(results):
+    ways = ["eager", "torch.compile", "Liger", TILED, "fuse_model, no `chunk`", "fuse_model"]
+    rows = results["each token"]
+    lines = [
+        [f"KB a token, {name}", *cells(row, ways, lambda x: f"{x['bytes'] / 1e3:,.0f}")]
+        for name, row in rows.items()
+    ]
+    if "QLoRA" in rows:
+        fitting = cells(rows["QLoRA"], ways, lambda x: f"{x['tokens']:,}")
+        lines.append(["tokens in 22 GB, QLoRA", *fitting])
+    return Table(
+        "Each further token",
+        "Llama 3.1 8B with checkpoints whose inputs are offloaded, and adapters of rank 32 on all "
+        'linear layers. Under QLoRA `fuse_model` has `chunk="mlp"`. The slope is between the peaks '
+        "of two layers at two lengths. The 22 GB also hold all 32 layers' weights, and the "
+        "adapters' gradients and AdamW state.",
+        ["figure", *ways],
+        lines,
+    )
+
+
 def linear_loss(results):
     def line(who, row):
         sizes = cells(row, ["peak", "tenfold"], "{:.3f}".format)
@@ -349,6 +394,8 @@ MAIN_TABLES = [
     ("steps", steps),
     ("families", families),
     ("peaks", peaks),
+    ("long context", long_context),
+    ("each token", each_token),
     ("linear loss", linear_loss),
     ("counts", row_kernels),
     ("limits", limits),
@@ -406,7 +453,9 @@ SUMMARY = {
         "head and loss: DPO",
         "head and loss: distillation",
         "TRL's SFT",
-        "TRL's SFT, checkpointed",
+        "TRL's SFT, checkpointed, 4 x 8192 tokens",
+        "TRL's DPO, checkpointed, 4 x 8192 tokens",
+        "TRL's GRPO, checkpointed, 4 x 8192 tokens",
     ],
     "linear loss": ["eager", "torch.compile", "Liger", "tritonops"],
     "counts": ROW_KERNELS,

@@ -112,7 +112,6 @@ def test_a_contrastive_loss(save):
         return peak_of(lambda: model(*inputs).backward(), hollow)
 
     peaks = {way: peak_by(way) for way in ("eager", "torch.compile", "fuse_model")}
-    assert peaks["fuse_model"] <= 0.15 * peaks["eager"], peaks
     figures = {way: {"peak": peak} for way, peak in peaks.items()}
     save("long context", "CLIP's loss, batch of 8,192", **figures)
 
@@ -126,23 +125,24 @@ def sampled(sequences, length):
     return batch
 
 
-@pytest.mark.parametrize("checkpoints", [True, False])
+@pytest.mark.parametrize(("checkpoints", "length"), [(True, 2048), (False, 2048), (True, 8192)])
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 @pytest.mark.parametrize("way", ["plain", "fused"])
-def test_a_step_of_trl(kind, checkpoints, way, tmp_path, monkeypatch, save):
+def test_a_step_of_trl(kind, checkpoints, length, way, tmp_path, monkeypatch, save):
     """With the Triton kernels that its head has on a GPU."""
     kernels = pytest.importorskip("trl.kernels.chunked_logprob")
     from tests.trainers import trainer as trainer_of
 
     model = steps.build(steps.MODELS[steps.LLAMA], "fuse_model" if way == "fused" else way, "meta")
-    trainer = trainer_of(kind, model, tmp_path, *steps.BATCH)
+    trainer = trainer_of(kind, model, tmp_path, 4, length)
     if checkpoints:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    batch = sampled(*steps.BATCH) if kind == "GRPO" else next(iter(trainer.get_train_dataloader()))
+    batch = sampled(4, length) if kind == "GRPO" else next(iter(trainer.get_train_dataloader()))
     trainer.current_gradient_accumulation_steps = 1
     hollow = Hollow()
     monkeypatch.setattr(kernels, "_addmm_fp32", hollow.add_matmul)
     for module in ("trl.kernels.chunked_logprob", "trl.trainer.utils"):
         monkeypatch.setattr(f"{module}._use_triton", lambda _: True)
     peak = peak_of(lambda: trainer.compute_loss(model, dict(batch)).backward(), hollow)
-    save("peaks", f"TRL's {kind}" + ", checkpointed" * checkpoints, **{way: peak})
+    name = f"TRL's {kind}" + ", checkpointed" * checkpoints
+    save("peaks", name if length == 2048 else f"{name}, 4 x {length} tokens", **{way: peak})

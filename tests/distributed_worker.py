@@ -20,7 +20,7 @@ import tritonops
 from tests import models
 from tests.frontend.test_chunked_modules import BY_CHUNKS, WIDTH, Layer
 from tests.support import DEVICE, is_lazy, launches, leaves, rand, small_stretches
-from tritonops.fusion.chunks import stretch_steps
+from tritonops.fusion.stretches import steps as stretch_steps
 
 
 def bucket(rank):

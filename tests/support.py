@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tritonops import strides
-from tritonops.fusion.chunks import sizes
 from tritonops.fusion.policies import model
+from tritonops.fusion.stretches import sizes
 from tritonops.runtime import loading
 from tritonops.runtime.native import fast_path
 from tritonops.runtime.native.module import extension

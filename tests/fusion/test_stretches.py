@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.support import DEVICE, Ops, assert_as_exact_as, launches, rand
-from tritonops.fusion.chunks.stretch_steps import BY_CHUNKS
+from tritonops.fusion.stretches.steps import BY_CHUNKS
 
 pytestmark = pytest.mark.usefixtures("small_stretches")
 WIDTH, WIDE, RANK = 8, 24, 2

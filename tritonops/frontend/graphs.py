@@ -31,7 +31,7 @@ class FusedGraph:
             self._caller = site.module_caller()
         results = self._caller(module.forward, args, {})
         # Dynamo's guards tell a lazy tensor from a plain one, and would compile what follows again.
-        for x in pytree.tree_leaves(results) if self._vocabularies else ():
+        for x in pytree.tree_leaves(results):
             if isinstance(x, Tensor):
                 materialise(x)
         return results

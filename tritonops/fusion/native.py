@@ -35,6 +35,7 @@ class RecomputedValues(Protocol):
 
 
 class Recorder(Protocol):
+    current_site: Callable[[], Site | None]  # the innermost module or block that is being recorded
     Policy: Callable[[object, bool, str | None], NativePolicy]  # `is_function`, and the device
     Site: Callable[[NativePolicy, bool, list[int]], Site]  # whether excluded, and vocabulary sizes
     Kernels: Callable[[SizedOp], Kernels]
@@ -43,7 +44,6 @@ class Recorder(Protocol):
     attach_backward: Callable[[object, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
     is_observed: Callable[[Tensor, bool], bool]  # its gradient, other than by Python hooks
     is_capturing: Callable[[Tensor], bool]  # a CUDA graph, on the tensor's current stream
-    current_site: Callable[[], Site | None]  # the innermost module or block that is being recorded
 
     def Block(
         self, site: object, yielded: _Yielded, in_any_state: bool, /

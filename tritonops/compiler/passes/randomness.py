@@ -31,13 +31,13 @@ RANDOM_WORD = ScalarFunction(random_word)
 PHILOX_WORDS = 4  # in a block
 
 
-class _Source(NamedTuple):
+class _Sequence(NamedTuple):
     key: Tensor
     serials: Iterator[int]
     first_row: Tensor | None = None
 
 
-_source = contextvars.ContextVar[_Source | None]("source", default=None)
+_source = contextvars.ContextVar[_Sequence | None]("source", default=None)
 
 
 def _plan(builder: PlanBuilder, *shape: int) -> Plan:
@@ -85,7 +85,7 @@ def keyed_by(key: Tensor, first_row: Tensor | None = None) -> Iterator[None]:
     With `first_row`, their tensors are the rows of larger ones from that row on. The length of a
     row must then be a multiple of `PHILOX_WORDS`.
     """
-    token = _source.set(_Source(key, itertools.count(), first_row))
+    token = _source.set(_Sequence(key, itertools.count(), first_row))
     try:
         yield
     finally:
@@ -96,7 +96,7 @@ def _bits(like: Tensor, count: int) -> Tensor:
     """Integers below 2 ** count."""
     if count > 31:
         return _bits(like, count - 31).long() << 31 | _bits(like, 31)
-    source = _source.get() or _Source(torch.randint(*KEYS, (), device=like.device), iter([0]))
+    source = _source.get() or _Sequence(torch.randint(*KEYS, (), device=like.device), iter([0]))
     first_block = None
     if source.first_row is not None:
         first_block = source.first_row * (like.shape[-1] // PHILOX_WORDS)

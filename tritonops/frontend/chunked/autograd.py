@@ -12,8 +12,8 @@ from ...capture.operation import CallState
 from ...compat.autograd import hide_saved_tensor_hooks
 from ...compat.checkpoint import saving_hooks
 from ...compat.tensors import version_of
-from ...fusion.chunks import sizes
-from ...fusion.chunks.pieces import GradientSum, piece_of
+from ...fusion.stretches import sizes
+from ...fusion.stretches.pieces import GradientSum, piece_of
 from ...runtime.torch_state import requires_grad
 from .call import ModuleCall, NotRowByRow
 
@@ -21,7 +21,7 @@ from .call import ModuleCall, NotRowByRow
 def call_by_chunks(call: ModuleCall, inputs: Sequence[Tensor]) -> Tensor:
     if not requires_grad(inputs):
         return _joined_results(call, inputs)
-    result: Tensor = _ByChunks.apply(call, _SaveInputs.apply(*inputs), *inputs)  # type: ignore[no-untyped-call]
+    result: Tensor = _ByChunks.apply(call, _SaveInputs.apply(*inputs), *inputs)
     return result
 
 

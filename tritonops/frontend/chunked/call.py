@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...compat.dispatcher import pytree
 from ...compat.modules import attribute_dicts
-from ...fusion.chunks.pieces import piece_of
-from ...fusion.chunks.sizes import RowRange
+from ...fusion.stretches.pieces import piece_of
+from ...fusion.stretches.sizes import RowRange
 from ...runtime.plan import Values
 
 Forward = Callable[[Values, dict[str, Any]], object]  # it takes args and kwargs
@@ -19,7 +19,7 @@ Forward = Callable[[Values, dict[str, Any]], object]  # it takes args and kwargs
 class Attribute(NamedTuple):
     owner: dict[str, Any]
     name: str
-    value: object
+    value: Tensor
 
 
 def tensor_attributes(module: nn.Module) -> list[Attribute]:
@@ -55,17 +55,17 @@ class ModuleCall:
 
         # The module may have other tensors, or be in evaluation, by the time of backward.
         attributes = tensor_attributes(module)
-        self._tracked = [item for item in attributes if _requires_grad(item)]
-        self._fixed = [item for item in attributes if not _requires_grad(item)]
-        self._modes = [Attribute(vars(x), "training", x.training) for x in module.modules()]
+        self._tracked = [item for item in attributes if item.value.requires_grad]
+        self._fixed = [item for item in attributes if not item.value.requires_grad]
+        self._modes = [(vars(x), "training", x.training) for x in module.modules()]
 
     def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [*arguments, *(_tensor_of(item) for item in self._tracked)]
+        return [*arguments, *(item.value for item in self._tracked)]
 
     @property
     def fixed_tensors(self) -> list[Tensor]:
         """Those of the module that need no gradient."""
-        return list(map(_tensor_of, self._fixed))
+        return [item.value for item in self._fixed]
 
     def pieces(self, inputs: Sequence[Tensor], rows: RowRange) -> list[Tensor]:
         return [piece_of(x, rows) if n in self.by_row else x for n, x in enumerate(inputs)]
@@ -82,7 +82,7 @@ class ModuleCall:
         attributes = [item._replace(value=x) for item, x in pairs]
         attributes += [x._replace(value=substitutes.get(id(x.value), x.value)) for x in self._fixed]
         with contextlib.ExitStack() as stack:
-            for owner, name, value in attributes + self._modes:
+            for owner, name, value in (*attributes, *self._modes):
                 stack.callback(owner.__setitem__, name, owner.get(name))
                 owner[name] = value
             yield
@@ -99,15 +99,6 @@ class ModuleCall:
             shapes = f"{list(result.shape)} for {list(pieces[0].shape)}"
             raise NotRowByRow(self.name, f"it does not give a row for each row: it gave {shapes}")
         return result
-
-
-def _tensor_of(item: Attribute) -> Tensor:
-    assert isinstance(item.value, Tensor)
-    return item.value
-
-
-def _requires_grad(item: Attribute) -> bool:
-    return _tensor_of(item).requires_grad
 
 
 def _has_rows(x: Tensor, leading: torch.Size) -> bool:

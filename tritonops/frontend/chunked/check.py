@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...compat.tensors import version_of
-from ...fusion.chunks.sizes import RowRange
+from ...fusion.stretches.sizes import RowRange
 from .call import ModuleCall, NotRowByRow, tensor_attributes
 
 SAMPLE_ROWS = 256  # along the last of the leading dimensions. The others have 2
@@ -82,7 +82,7 @@ def _reason_to_refuse(module: nn.Module, call: ModuleCall, inputs: Sequence[Tens
     return None
 
 
-def _state_of(module: nn.Module) -> list[tuple[object, int]]:
+def _state_of(module: nn.Module) -> list[tuple[Tensor, int]]:
     """Each of its tensors, with that tensor's version."""
     tensors = (item.value for item in tensor_attributes(module))
     return [(x, version_of(x)) for x in tensors]

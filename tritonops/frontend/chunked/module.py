@@ -12,8 +12,8 @@ from ...capture.safety.thread_state import refusal_label
 from ...compat.dispatcher import excluding_key
 from ...compat.modules import hooks_of
 from ...compat.tensors import materialise
-from ...fusion.chunks import sizes
 from ...fusion.native import native
+from ...fusion.stretches import sizes
 from ...report import Tally
 from ...runtime.plan import Values
 from ...runtime.torch_state import RECORDER

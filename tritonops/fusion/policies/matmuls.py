@@ -6,7 +6,7 @@ from ...capture.call_info import Action, CallInfo, Needs, TracedCall, at_any_siz
 from ...capture.metadata import metadata_of
 from ...compiler.ir.tensors import TensorSpec
 from ...report import label_of
-from ..chunks import sizes
+from ..stretches import sizes
 from .base import can_be_read
 
 CHECKPOINTED_HEAD = "its logits were stored, since it is under a checkpoint"

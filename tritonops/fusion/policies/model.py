@@ -21,12 +21,12 @@ from ...runtime.device import device_type
 from ..builder import ProgramBuilder
 from ..chunks.heads import plan_heads
 from ..chunks.rows import CLASS_LOSSES
-from ..chunks.stretch_steps import plan_stretches
 from ..native import NativePolicy, Site
 from ..partition import partition
 from ..program import Program
 from ..regions.cache import RegionCache, unless_a_size
 from ..sites import can_record, new_policy, new_site, why_plain
+from ..stretches.steps import plan_stretches
 from .base import Policy
 from .matmuls import CONVOLUTIONS, MATMULS, decide_matmul
 

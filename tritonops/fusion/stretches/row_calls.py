@@ -12,7 +12,7 @@ from ...capture.recorded import RecordedCall, RecordedGraph
 from ...compat.dispatcher import schema_of
 from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.randomness import PHILOX_WORDS
-from .rows import RESHAPES, dims_of
+from ..chunks.rows import RESHAPES, dims_of
 
 _ROW_NORMS = {"layer_norm", "native_layer_norm", "rms_norm"}
 _DROPOUTS = {"dropout", "native_dropout"}

@@ -10,11 +10,11 @@ from torch import Tensor
 from ...compiler.ir.tensors import TensorSpec
 from ...runtime.plan import Values
 from ...strides import contiguous_strides
+from ..chunks.weight_sum import WeightSum
 from ..regions.op import Connect, RegionOp
 from .pieces import GradientSum, piece_of
 from .sizes import RowRange, least_rows, row_ranges
 from .stages import FIRST_ROW, Made, MatmulStage, RegionStage, Stage, Stages
-from .weight_sum import WeightSum
 
 Tensors = dict[int, Tensor]  # of one chunk, by operand
 
@@ -33,7 +33,7 @@ class ChunkedRegion:
 
     def forward(self, given: Values) -> list[Tensor]:
         """`given` ends in the result's spec."""
-        *values, spec = given
+        values, spec = given[:-1], given[-1]
         result = torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
         loop = _Loop(self, values, result)
         by_row = result.view(*loop.leading, -1)
@@ -52,10 +52,11 @@ class ChunkedRegion:
         """As `RegionOp.gradients_by_pytorch`, which still gives a second derivative, whole."""
         if torch.is_grad_enabled() or call_inputs:
             return self.whole.gradients_by_pytorch(given, wanted, connect, call_inputs)
-        *values, grad = given[: self.whole.region.value_count + 1]
+        count = self.whole.region.value_count
+        values, grad = given[:count], given[count]
         with torch.autocast(grad.device.type, enabled=False):
             loop = _Loop(self, values, grad)
-            backward = _Backward(loop, wanted)
+            backward = _GradientLoop(loop, wanted)
             by_row = grad.reshape(*loop.leading, -1)
             for rows in loop.ranges:
                 backward.add_chunk(rows, piece_of(by_row, rows))
@@ -148,7 +149,7 @@ class _Loop:
         return computed[: len(specs)]
 
 
-class _Backward:
+class _GradientLoop:
     """Takes each chunk's gradient back through the stages, and sums those of the inputs."""
 
     def __init__(self, loop: _Loop, wanted: Collection[int]) -> None:

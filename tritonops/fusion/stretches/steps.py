@@ -11,10 +11,10 @@ from ..partition import compute_first
 from ..program import CallLabel, ProgramStep, StepKind
 from ..regions.cache import RegionUse
 from ..regions.planning import NEW_MEMORY
+from .loop import ChunkedRegion
 from .row_calls import Kind
-from .stage_loop import ChunkedRegion
+from .search import Stretch, stretch_through
 from .stages import CallFacts, Made, stages_of
-from .stretches import Stretch, stretch_through
 
 BY_CHUNKS = "linear, by chunks of rows"
 # A checkpoint knows a region by its backward function, so both its runs must find the same one.
