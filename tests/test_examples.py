@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 import tritonops
-from tests.support import DEVICE, ROOT, launches
+from tests.support import DEVICE, ROOT, launches, small_stretches
 from tritonops import registry
 
 
@@ -22,6 +22,15 @@ def test_example(name):
 def test_example_with_a_language_model(name):
     with launches():
         importlib.import_module(f"examples.{name}").main(DEVICE)
+
+
+@pytest.mark.slow
+def test_the_long_context_example():
+    pytest.importorskip("bitsandbytes")
+    with small_stretches(), launches():
+        example = importlib.import_module("examples.long_context")
+        reports = example.main(DEVICE, length=1024 if DEVICE == "cuda" else 32, steps=1)
+    assert reports[0].kernel_calls["forward, by chunks of rows"]
 
 
 def test_demo(capsys):

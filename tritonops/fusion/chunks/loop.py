@@ -12,10 +12,10 @@ from ...compiler.passes.tracing import RESULT
 from ...runtime.plan import Values
 from ..function import FusedFunction
 from ..regions.op import RegionOp
-from ..regions.planning import OVERWRITE
 from .weight_sum import WeightSum
 
 Sums = dict[int, Tensor | WeightSum]  # of gradients, by the index of their tensor
+_LOGITS = (0,)  # the first head's, among a chunk's values. Their gradient takes their memory
 _column_sums = FusedFunction(lambda x, dtype: x.sum(0, dtype=dtype))
 
 
@@ -165,7 +165,7 @@ class ChunkLoop:
             grads = scale.to(first.dtype).expand(first.shape), *[None] * (count - 1)
             given, wanted = (*values, *grads, *[None] * count), self._wanted_values(chunk)
             # One kernel may give the gradients and the results, and so read the logits once.
-            if both := _by_kernels(op, given, (*wanted, *[RESULT] * count)):
+            if both := op.gradients_by_kernels(given, (*wanted, *[RESULT] * count), _LOGITS):
                 self._add_gradients(chunk, values, both[:-count])
                 return both[-count:], ()
         made = op.forward_kernels((*values, *chunk.results), ()) or tuple(op.region.run(values))
@@ -181,11 +181,7 @@ class ChunkLoop:
         op, inputs = chunk.op, self._wanted_values(chunk)
         wanted = inputs + tuple(len(op.region.kinds) + n for n in stops)
         given = *values, *grads, *[None] * len(grads), *kept
-        found = _by_kernels(op, given, wanted)
-        if found is None:
-            found = op.gradients_by_pytorch(
-                given, wanted, lambda n, x: x.detach().requires_grad_(n in wanted)
-            )
+        found = op.gradients(given, wanted, _LOGITS)
         self._add_gradients(chunk, values, found[: len(inputs)])
         return found[len(inputs) :]
 
@@ -202,11 +198,3 @@ class ChunkLoop:
                 self.projections[n].add_gradients(chunk.rows, grad)
             elif grad is not None:
                 _accumulate(self._other_sums, chunk.arguments[n - count].value, grad)
-
-
-def _by_kernels(op: RegionOp, values: Values, wanted: Sequence[int]) -> Values | None:
-    """The logits' gradient takes their memory, where that is safe."""
-    found = op.backward_kernels(values, (*wanted, OVERWRITE)) if 0 in wanted else None
-    if found is None and RESULT not in wanted:
-        found = op.backward_kernels(values, wanted)
-    return found

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...capture.graph import AtenGraph, Region
 from ...compat.dispatcher import excluding_key, pytree
 from ...compiler.ir.tensors import TensorSpec
-from ...compiler.passes.tracing import gradients
+from ...compiler.passes.tracing import RESULT, gradients
 from ...dispatch.foreach import Foreach
 from ...dispatch.op import Op
 from ...dispatch.sized import Kernels, Results, SizedOp
@@ -18,7 +18,7 @@ from ...runtime.plan import Values
 from ...runtime.torch_state import PAUSED, is_paused
 from ...strides import span
 from ..native import native
-from .planning import RegionPlanner
+from .planning import RegionPlanner, overwriting
 
 # Gives a tensor the autograd history of one of the region's inputs or results, by position.
 Connect = Callable[[int, Tensor], Tensor]
@@ -50,9 +50,19 @@ class RegionOp(Op):
         results = self.region.run(values)
         return tuple(results) if len(results) > 1 else results[0]
 
-    def gradients(self, given: Values, wanted: Sequence[int]) -> Results:
-        """By `backward_kernels`, or else by PyTorch. They have no history."""
-        found = self.backward_kernels(given, wanted)
+    def gradients_by_kernels(
+        self, given: Values, wanted: Sequence[int], dead: Sequence[int]
+    ) -> Results | None:
+        """The gradients of the `dead` inputs take their memory, where that is safe."""
+        flags = [overwriting(n) for n in dead if n in wanted]
+        found = self.backward_kernels(given, (*wanted, *flags)) if flags else None
+        if found is None and RESULT not in wanted:
+            found = self.backward_kernels(given, wanted)
+        return found
+
+    def gradients(self, given: Values, wanted: Sequence[int], dead: Sequence[int]) -> Results:
+        """By kernels, or else by PyTorch. They have no history."""
+        found = self.gradients_by_kernels(given, wanted, dead)
         if found is not None:
             return found
         return self.gradients_by_pytorch(

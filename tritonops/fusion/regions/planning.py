@@ -19,7 +19,11 @@ from ...strides import dimension_order
 from .traces import Traces
 
 NEW_MEMORY = -1  # as a result's target: it overwrites no input
-OVERWRITE = -2  # among the wanted gradients: the first input's gradient may take its memory
+
+
+def overwriting(position: int) -> int:
+    """Among the wanted gradients: that input's gradient may take its memory."""
+    return RESULT - 1 - position
 
 
 class Scheduled(NamedTuple):
@@ -81,13 +85,14 @@ class RegionPlanner:
         self, builder: PlanBuilder, given: Sequence[GraphArgument], options: Sequence[int]
     ) -> Scheduled:
         """`given` is as `backward_kernels` takes it, and `options` has the wanted gradients."""
-        wanted = tuple(n for n in options if n != OVERWRITE)
+        wanted = tuple(n for n in options if n >= RESULT)
         first_grad = self.region.value_count
         end = first_grad + len(self.region.results)
         graph, sizes = self._lowered(builder, tuple(given[first_grad:end]), wanted)
         planner = Planner(builder, graph, [*given[:end], *sizes], given[end:])
         stored, views = dict[Result, View](), list[View | None]()
         for n, result in zip(wanted, graph.results, strict=True):
+            is_alone = graph.results.count(result) == 1
             if result is None:
                 views.append(None)
                 continue
@@ -98,8 +103,8 @@ class RegionPlanner:
             input = given[n] if 0 <= n < len(self.region.kinds) else None
             if result.order is not None and isinstance(input, View):  # which spares autograd a copy
                 result = result._replace(order=dimension_order(input.shape, input.strides))
-            if OVERWRITE in options and n == 0 and graph.results.count(graph.results[0]) == 1:
-                stored[result] = builder.destination(0, "input")
+            if n >= 0 and overwriting(n) in options and is_alone:
+                stored[result] = builder.destination(n, "input")
             if result not in stored:
                 layout = planner.layout(result)
                 stored[result] = builder.allocate(layout.dtype, layout.shape, layout.strides)

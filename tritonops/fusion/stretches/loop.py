@@ -1,6 +1,7 @@
 """Runs a wide stretch's stages on one chunk after another, forward and backward."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -163,6 +164,10 @@ class _GradientLoop:
             x: GradientSum(loop.inputs[x], loop.leading if x in loop.chunked.by_row else None)
             for x in wanted
         }
+        # The matmuls' results that one stage reads, and whose memory its gradients may take.
+        readers = Counter(x for stage in self.stages.forward for x in stage.inputs)
+        products = (x.result for x in self.stages.forward if isinstance(x, MatmulStage))
+        self.read_once = {x for x in products if readers[x] == 1}
         self.weight_sums: dict[int, WeightSum] = {}
         self.grads: Tensors = {}
         # The gradients that share their memory with no other, so that a matmul may add to them.
@@ -227,6 +232,7 @@ class _GradientLoop:
         grads = [self.grads.pop(x, None) for x in stage.results]
         values = loop.region_values(stage, tensors)
         given = *values, *grads, *[None] * len(grads), *loop.kept.pop(op, ())
-        for n, grad in zip(wanted, op.gradients(given, wanted), strict=True):
+        dead = [n for n, x in enumerate(stage.inputs) if x in tensors and x in self.read_once]
+        for n, grad in zip(wanted, op.gradients(given, wanted, dead), strict=True):
             if grad is not None:
                 self._add(stage.inputs[n], grad, is_unshared=False)

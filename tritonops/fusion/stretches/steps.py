@@ -36,7 +36,7 @@ def plan_stretches(builder: ProgramBuilder) -> None:
 def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
     graph, calls = builder.graph, list(stretch.kinds)
     use = builder.regions.find(graph, calls, [stretch.result])
-    compute_first(builder, use.inputs)
+    compute_first(builder, use.inputs + _side_branches(builder, stretch))
     chunked = _chunked_region(builder, stretch, use)
     step = ProgramStep(
         StepKind.REGION,
@@ -53,6 +53,21 @@ def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
     for call in calls:
         if stretch.kinds[call] is Kind.MATMUL:
             builder.labels[call.number] = CallLabel(call.number, label_of(BY_CHUNKS), 0)
+
+
+def _side_branches(builder: ProgramBuilder, stretch: Stretch) -> list[int]:
+    """The results of matmuls beside the stretch, such as attention's in a parallel layer.
+
+    A recomputation stops at the last save. If that is the stretch's, the stretch is not computed.
+    """
+    waiting = {x for call in stretch.kinds for x in call.results}
+    results = list[int]()
+    for call in builder.pending(builder.wanted):
+        if call.metadata.widens or not waiting.isdisjoint(call.operands):
+            waiting.update(call.results)
+        elif call.metadata.is_matmul and call.metadata.saves:
+            results += call.results
+    return results
 
 
 def _chunked_region(builder: ProgramBuilder, stretch: Stretch, use: RegionUse) -> ChunkedRegion:
