@@ -25,11 +25,10 @@ TEXT = "A kernel that is bound by memory gets faster only by moving fewer bytes.
 def qlora(name, loading, samples, settings):
     four_bit = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=loading["dtype"])
     model = AutoModelForCausalLM.from_pretrained(name, quantization_config=four_bit, **loading)
+    settings = settings | {"gradient_checkpointing": False, "max_length": None}
     trainer = SFTTrainer(
         model,
-        args=SFTConfig(
-            gradient_checkpointing=False, max_length=None, optim="adamw_8bit", **settings
-        ),
+        args=SFTConfig(optim="adamw_8bit", **settings),
         train_dataset=samples,
         peft_config=LoraConfig(r=32, target_modules="all-linear"),
     )

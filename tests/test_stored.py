@@ -9,7 +9,7 @@ import torch
 
 import tritonops
 from tests import pickled_functions
-from tests.support import DEVICE, ROOT, launches, rand, run_python
+from tests.support import DEVICE, ROOT, Ops, launches, rand, run_python, small_stretches
 
 STORED = ROOT / "tests/stored"
 
@@ -22,12 +22,22 @@ def assert_opens_fused(model):
     torch.testing.assert_close(found, model(x))
 
 
-@pytest.mark.parametrize("name", ["fused_model", "fused_model_v2"])
+@pytest.mark.parametrize("name", ["fused_model", "fused_model_v2", "fused_model_v3"])
 def test_a_fused_model_opens_fused_and_can_be_stored_again(name):
     model = torch.load(STORED / f"{name}.pt", DEVICE, weights_only=False)
     torch.save(model, again := io.BytesIO())
     assert_opens_fused(model)
     assert_opens_fused(torch.load(io.BytesIO(again.getvalue()), weights_only=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_chunked"), [("fused_model_v2", False), ("fused_model_v3", True)]
+)
+def test_a_fused_model_opens_with_its_choice_of_chunks(name, is_chunked):
+    with small_stretches(), Ops() as ops, torch.no_grad():
+        model = torch.load(STORED / f"{name}.pt", DEVICE, weights_only=False)
+        model(rand(32, 8))
+    assert ("isnan" in ops.names) == is_chunked  # by which a module is checked before its chunks
 
 
 @pytest.mark.parametrize("name", ["ops_835d799", "ops_a01a742", "ops_v2"])

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tritonops
 from tests import models
 from tests.capture.test_thread_states import Logs
-from tests.support import DEVICE, Calls, Ops, assert_as_exact_as, launches, leaves, rand
+from tests.support import DEVICE, Calls, Ops, assert_as_exact_as, is_lazy, launches, leaves, rand
 
 aten = torch.ops.aten
 
@@ -390,3 +390,39 @@ def test_nothing_outlives_backward(observer):
             assert step()() is None
     finally:
         gc.enable()
+
+
+class CheckpointsItself(torch.nn.Module):
+    """As transformers' layers do."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.norm = function, torch.nn.LayerNorm(8, device=DEVICE)
+
+    def forward(self, x):
+        return checkpoint(self.function, self.norm, x, use_reentrant=False)
+
+
+def test_a_checkpoint_inside_a_forward_fuses_across_its_modules_in_both_runs():
+    def layer(norm, x):
+        return norm(x.sin() + x).cos()
+
+    model, x = CheckpointsItself(layer), rand(4, 8, requires_grad=True)
+    expected = torch.autograd.grad(model(x).sum(), x)
+    report = tritonops.fuse_model(model)
+    with launches(1):
+        y = model(x)
+    with launches():
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+    assert not report.left
+
+
+def test_an_error_in_a_checkpointed_function_closes_its_scope():
+    def fails(norm, x):
+        raise KeyError(norm(x.sin()).shape)
+
+    model, x = CheckpointsItself(fails), rand(4, 8, requires_grad=True)
+    tritonops.fuse_model(model)
+    with pytest.raises(KeyError):
+        model(x)
+    assert not is_lazy(x.sin() * 2)

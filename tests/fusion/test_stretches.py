@@ -81,6 +81,7 @@ MLPS = {
     "a gate for each sample": lambda m, h, x: x + m.per_sample * m.down(F.gelu(m.up(h))),
     "a bias for each position": lambda m, h, x: m.down(F.gelu(m.up(h) + m.per_position)),
     "a shared weight": lambda m, h, x: F.gelu(m.up(h)) @ m.up.weight,
+    "a parallel branch": lambda m, h, x: F.linear(x.sin(), m.up.weight[:WIDTH]) + swiglu(m, h, x),
     "two in a row": lambda m, h, x: swiglu(m, m.norm(y := swiglu(m, h, x)), y),
 }
 DROPOUTS = {"dropout": with_dropout, "lora": lambda m, h, x: lora(m, h, x, 0.3)}

@@ -1,0 +1,77 @@
+"""A plan holds each tensor only from its first launch to its last."""
+
+import itertools
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
+
+import tritonops
+from perf.memory import peak_bytes
+from tests.support import Ops, launches, leaves, rand
+
+
+@tritonops.fuse_under
+class Watching(Ops):
+    """Whether a storage has been freed by the time of each matmul."""
+
+    def __init__(self, storage):
+        super().__init__()
+        self.storage, self.was_freed = storage, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is torch.ops.aten.mm:
+            self.was_freed.append(self.storage.expired())
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def gated(gate, up, weight):
+    return F.linear(F.silu(gate) * up, weight)
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_a_saved_tensor_is_freed_before_the_matmuls_that_do_not_read_it(retains):
+    inputs = x, up, weight = leaves((16, 24), (16, 24), (8, 24))
+    gate = x.clone()
+    storage = StorageWeakRef(gate.untyped_storage())
+    with tritonops.fusing():
+        loss = gated(gate, up, weight)
+    del gate
+    grad = torch.ones_like(loss)
+    with Watching(storage) as watching, launches(1):
+        found = torch.autograd.grad(loss, inputs, grad, retain_graph=retains)
+    assert watching.was_freed == [False, not retains]
+    torch.testing.assert_close(found, torch.autograd.grad(gated(*inputs), inputs, grad))
+    if retains:
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs, grad), found)
+
+
+def test_a_result_that_goes_backward_later_still_finds_what_was_saved():
+    def two_results(x, weight):
+        h = x.sin()
+        return F.linear(h, weight), F.linear(h.detach() * x, weight.detach())
+
+    def gradients(function):
+        first, second = function(x, weight)
+        return torch.autograd.grad(first.sum(), [x, weight]), torch.autograd.grad(second.sum(), x)
+
+    x, weight = leaves((16, 24), (8, 24))
+    with launches():
+        found = gradients(tritonops.fuse(two_results))
+    torch.testing.assert_close(found, gradients(two_results))
+
+
+def test_buffers_of_different_sizes_are_not_all_alive_at_once():
+    @tritonops.fuse
+    def chain(x):
+        for weight in weights:
+            x = (x @ weight).sin()
+        return x
+
+    widths = [8, 64, 72, 80, 88, 8]
+    weights = [rand(a, b) for a, b in itertools.pairwise(widths)]
+    x = rand(128, 8)
+    with launches(5):
+        chain(x)
+    assert peak_bytes(lambda: chain(x)) == 128 * (80 + 88) * 4
