@@ -5,6 +5,7 @@ tokens. Liger Kernel patches transformers for good, so each way needs a process.
 """
 
 import argparse
+import contextlib
 import json
 from unittest import mock
 
@@ -68,6 +69,15 @@ def forgetting(**_):
     return saved_tensors_hooks(tritonops.fuse_under(pack), unpack)
 
 
+@contextlib.contextmanager
+def as_on_a_card():
+    with (
+        mock.patch("transformers.modeling_utils.save_on_cpu", forgetting),
+        mock.patch("tritonops.frontend.chunked.module.require_row_by_row"),  # it needs values
+    ):
+        yield
+
+
 def resident_bytes(model, training):
     """The weights, and for those that train, a gradient and AdamW's two moments."""
     total = sum(x.nbytes * (4 if x.requires_grad else 1) for x in model.parameters())
@@ -111,10 +121,7 @@ def main():
     settings = dict(MODELS[given.model])
     if given.layers:
         settings["num_hidden_layers"] = given.layers
-    with (
-        mock.patch("transformers.modeling_utils.save_on_cpu", forgetting),
-        mock.patch("tritonops.frontend.chunked.module.require_row_by_row"),  # it needs values
-    ):
+    with as_on_a_card():
         model = build(settings, given.training, given.way, given.offload)
         found = {"resident": resident_bytes(model, given.training)}
         for number, count in enumerate(given.tokens):

@@ -453,6 +453,8 @@ SUMMARY = {
         "head and loss: DPO",
         "head and loss: distillation",
         "TRL's SFT",
+        "TRL's SFT, QLoRA",
+        'TRL\'s SFT, QLoRA, `chunk="mlp"`',
         "TRL's SFT, checkpointed, 4 x 8192 tokens",
         "TRL's DPO, checkpointed, 4 x 8192 tokens",
         "TRL's GRPO, checkpointed, 4 x 8192 tokens",

@@ -11,7 +11,7 @@ import tritonops
 from tests.support import Calls
 from tritonops import simulator
 
-from . import steps
+from . import long_context, steps
 from .hollow import Hollow
 from .memory import peak_bytes
 
@@ -129,20 +129,34 @@ def sampled(sequences, length):
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 @pytest.mark.parametrize("way", ["plain", "fused"])
 def test_a_step_of_trl(kind, checkpoints, length, way, tmp_path, monkeypatch, save):
+    model = steps.build(steps.MODELS[steps.LLAMA], "fuse_model" if way == "fused" else way, "meta")
+    if checkpoints:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    peak = peak_under_trl(kind, model, length, tmp_path, monkeypatch)
+    name = f"TRL's {kind}" + ", checkpointed" * checkpoints
+    save("peaks", name if length == 2048 else f"{name}, 4 x {length} tokens", **{way: peak})
+
+
+@pytest.mark.parametrize("chunks", [False, True])
+@pytest.mark.parametrize("way", ["plain", "fused"])
+def test_qlora_under_trl(chunks, way, tmp_path, monkeypatch, save):
+    fused = "fuse_model" if chunks else long_context.NO_OPTION
+    model = long_context.build(steps.MODELS[steps.LLAMA], "QLoRA", fused if way == "fused" else way)
+    with long_context.as_on_a_card():
+        peak = peak_under_trl("SFT", model, 2048, tmp_path, monkeypatch)
+    save("peaks", "TRL's SFT, QLoRA" + ', `chunk="mlp"`' * chunks, **{way: peak})
+
+
+def peak_under_trl(kind, model, length, folder, monkeypatch):
     """With the Triton kernels that its head has on a GPU."""
     kernels = pytest.importorskip("trl.kernels.chunked_logprob")
     from tests.trainers import trainer as trainer_of
 
-    model = steps.build(steps.MODELS[steps.LLAMA], "fuse_model" if way == "fused" else way, "meta")
-    trainer = trainer_of(kind, model, tmp_path, 4, length)
-    if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer = trainer_of(kind, model, folder, 4, length)
     batch = sampled(4, length) if kind == "GRPO" else next(iter(trainer.get_train_dataloader()))
     trainer.current_gradient_accumulation_steps = 1
     hollow = Hollow()
     monkeypatch.setattr(kernels, "_addmm_fp32", hollow.add_matmul)
     for module in ("trl.kernels.chunked_logprob", "trl.trainer.utils"):
         monkeypatch.setattr(f"{module}._use_triton", lambda _: True)
-    peak = peak_of(lambda: trainer.compute_loss(model, dict(batch)).backward(), hollow)
-    name = f"TRL's {kind}" + ", checkpointed" * checkpoints
-    save("peaks", name if length == 2048 else f"{name}, 4 x {length} tokens", **{way: peak})
+    return peak_of(lambda: trainer.compute_loss(model, dict(batch)).backward(), hollow)

@@ -75,3 +75,51 @@ def test_buffers_of_different_sizes_are_not_all_alive_at_once():
     with launches(5):
         chain(x)
     assert peak_bytes(lambda: chain(x)) == 128 * (80 + 88) * 4
+
+
+LARGE = 128, 72  # in float64, over the 64 KiB from which memory is used again
+
+
+def adapted_gate(x, rank, weight):
+    """As a quantised layer's result and an adapter's, whose sum backward reads."""
+    return F.silu(x.clone() + F.linear(rank.sin(), weight) * 2)
+
+
+def test_a_sum_for_backward_and_a_gradient_take_dead_memory():
+    def forward():
+        base = x.clone()
+        with tritonops.fusing():
+            return F.silu(base + F.linear(rank.sin(), weight) * 2)
+
+    def step():
+        y = forward()
+        return torch.autograd.grad(y.mul(other).sum(), inputs)
+
+    inputs = x, rank, weight = leaves(LARGE, (128, 2), (72, 2))
+    other = rand(*LARGE, dtype=torch.float64)
+    expected = torch.autograd.grad(adapted_gate(*inputs).mul(other).sum(), inputs)
+    with launches():
+        torch.testing.assert_close(step(), expected)
+    assert peak_bytes(forward) // x.nbytes == 3  # the base, the product and the result
+    assert peak_bytes(step) // x.nbytes == 3
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_a_gradient_overwrites_nothing_that_is_held_or_needed_again(retains):
+    def gradients(function):
+        gate, seen = x.clone(), []
+        doubled = up * 2
+        y, storage = function(gate, doubled), doubled.untyped_storage()
+        del doubled
+        y.register_hook(lambda grad: seen.append(grad.detach()))
+        loss = (y * other).sum()
+        first = torch.autograd.grad(loss, [x, up], retain_graph=retains)
+        again = torch.autograd.grad(loss, [x, up]) if retains else ()
+        return gate, x.new_empty(0).set_(storage), y, *seen, *first, *again
+
+    def swiglu(gate, up):
+        return F.silu(gate) * up
+
+    x, up, other = leaves(LARGE, LARGE, LARGE)
+    with launches():
+        torch.testing.assert_close(gradients(tritonops.fuse(swiglu)), gradients(swiglu))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ..capture.recorded import RecordedCall, RecordedGraph
 from ..refusals import Unsupported
 from ..report import label_of
+from .donation import dead_donors
 from .output_nodes import backward_of
 from .program import CallLabel, Program, ProgramStep, StepKind, sizes_with_totals
 from .regions.cache import RegionCache
@@ -97,6 +98,11 @@ class ProgramBuilder:
         use.trace(graph)
         overwritten = map(graph.overwritten_input, stored)
         targets = [NEW_MEMORY if x is None else use.inputs.index(x) for x in overwritten]
+        # In a model, PyTorch's own calls are cheaper than ours with PyTorch's backward.
+        backward = backward_of(graph, use, targets, needs_kernels=self.is_model)
+        if backward and for_backward:
+            for result, donor in dead_donors(graph, use, backward).items():
+                targets[stored.index(result)] = use.inputs.index(donor)
         step = ProgramStep(
             StepKind.REGION,
             calls=[call.number for call in calls],
@@ -106,8 +112,7 @@ class ProgramBuilder:
             stored=stored,
             targets=targets,
             kernels=use.op.forward_kernels,
-            # In a model, PyTorch's own calls are cheaper than ours with PyTorch's backward.
-            backward=backward_of(graph, use, targets, needs_kernels=self.is_model),
+            backward=backward,
         )
         self.add_fused(step, computed)
         self.steps += [ProgramStep(StepKind.FILL_VIEW, [call.number]) for call in views]

@@ -45,6 +45,7 @@ class RegionBackward(NamedTuple):
     checked_per_node: Sequence[int]  # those that eager saves, and that only some nodes check
     kernels: Kernels | None
     by_pytorch: Gradients
+    is_pointwise: bool = False  # so a gradient can overwrite any dead tensor that it is made from
 
     @property
     def key(self) -> Hashable:
@@ -65,13 +66,14 @@ def backward_of(
     except Unsupported:
         if needs_kernels:
             raise
-        read, kernels = set(range(len(use.inputs))), None
+        read, kernels, is_pointwise = set(range(len(use.inputs))), None, False
     else:
         in_memory = operands[: len(use.inputs) + len(targets)]
         costs = {n: graph.bytes_of([x]) for n, x in enumerate(in_memory)}
         costs |= {n: 3 * costs[n] for n in targets if n != NEW_MEMORY}  # it must be copied first
         costs |= {operands.index(x): 0 for x in kept_sums(graph, use.calls)}
         read, kernels = read_by_backward(lowered, len(use.inputs), costs), use.op.backward_kernels
+        is_pointwise = lowered.is_pointwise
     positions = {x: n for n, x in enumerate(operands)}
     by_both = read & {n for call in use.calls for n in _saved_by_eager(graph, call, positions)}
     if len(nodes) == 1:
@@ -80,7 +82,13 @@ def backward_of(
         saved, weights = set(), by_both & {positions[x] for x in _weights_of(use)}
     copy_on_write = sorted(read - saved - weights)
     return RegionBackward(
-        nodes, sorted(saved), copy_on_write, sorted(weights), kernels, use.op.gradients_by_pytorch
+        nodes,
+        sorted(saved),
+        copy_on_write,
+        sorted(weights),
+        kernels,
+        use.op.gradients_by_pytorch,
+        is_pointwise,
     )
 
 

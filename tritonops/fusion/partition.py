@@ -132,11 +132,20 @@ def _results_with_siblings(builder: ProgramBuilder, matmul: RecordedCall) -> lis
         if other is not matmul and other.metadata.is_matmul:
             own = set(builder.pending(other.inputs))
             is_cheap = (_is_pointwise_or_view(x) or x.metadata.is_random for x in own - before)
-            if own & before and all(is_cheap):
+            if own & before and all(is_cheap) and not _would_raise_peak(graph, matmul, other):
                 results += other.results
     splits = (call for call in graph.calls if call.metadata.is_view and len(call.results) > 1)
     parts = [x for call in splits for x in call.results if graph.held[x] and x not in builder.done]
     return results + [x for x in parts if graph.base_of(x) in results]
+
+
+def _would_raise_peak(graph: RecordedGraph, matmul: RecordedCall, sibling: RecordedCall) -> bool:
+    """Backward holds all siblings' input gradients at once, which can set a checkpoint's peak.
+
+    So there a float32 adapter on a 16-bit layer gets a region of its own.
+    """
+    own, other = (call.metadata.results[0].dtype.itemsize for call in (matmul, sibling))
+    return graph.is_checkpointed and other > own
 
 
 def _splits_reduced_rows(builder: ProgramBuilder, view: RecordedCall) -> bool:

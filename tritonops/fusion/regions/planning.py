@@ -22,7 +22,10 @@ NEW_MEMORY = -1  # as a result's target: it overwrites no input
 
 
 def overwriting(position: int) -> int:
-    """Among the wanted gradients: that input's gradient may take its memory."""
+    """Among the wanted gradients: that value is dead, and a gradient may take its memory.
+
+    An input's memory goes to its own gradient. C++ has this formula too.
+    """
     return RESULT - 1 - position
 
 
@@ -91,6 +94,7 @@ class RegionPlanner:
         graph, sizes = self._lowered(builder, tuple(given[first_grad:end]), wanted)
         planner = Planner(builder, graph, [*given[:end], *sizes], given[end:])
         stored, views = dict[Result, View](), list[View | None]()
+        spare = _spare_memory(graph, given, options, first_grad)
         for n, result in zip(wanted, graph.results, strict=True):
             is_alone = graph.results.count(result) == 1
             if result is None:
@@ -107,7 +111,7 @@ class RegionPlanner:
                 stored[result] = builder.destination(n, "input")
             if result not in stored:
                 layout = planner.layout(result)
-                stored[result] = builder.allocate(layout.dtype, layout.shape, layout.strides)
+                stored[result] = _memory_for(builder, layout, spare)
             views.append(stored[result])
         return Scheduled(planner, planner.calls(list(stored), list(stored.values())), views)
 
@@ -154,6 +158,24 @@ class RegionPlanner:
         recomputed = backward.costly[: len(forward.costly)]
         needed = backward.needed(backward.result_nodes, recomputed)
         return [n for n, again in zip(forward.costly, recomputed, strict=False) if again in needed]
+
+
+def _spare_memory(
+    graph: Graph, given: Sequence[GraphArgument], options: Sequence[int], first_grad: int
+) -> list[View]:
+    """The dead ones among the incoming gradients and the saved results."""
+    nodes = (graph.nodes[n] for n in graph.result_nodes)
+    passed_on = {node.argument for node in nodes if isinstance(node, Load)}
+    dead = (n for n in range(first_grad, len(given)) if overwriting(n) in options)
+    return [view for n in dead if n not in passed_on and isinstance(view := given[n], View)]
+
+
+def _memory_for(builder: PlanBuilder, layout: View, spare: list[View]) -> View:
+    """It takes one out of `spare` if that is laid out alike."""
+    for n, view in enumerate(spare):
+        if (view.dtype, view.shape, view.strides) == (layout.dtype, layout.shape, layout.strides):
+            return builder.destination(spare.pop(n).value_index, "input")
+    return builder.allocate(layout.dtype, layout.shape, layout.strides)
 
 
 def _returning(plan: Plan, views: Sequence[View | None]) -> Plan:

@@ -11,6 +11,13 @@ int64_t owner_count(c10::StorageImpl* storage) {
   return storage->pyobj_slot()->load_pyobj() ? references - 1 : references;
 }
 
+bool is_sole_owner(const Tensor& tensor) {
+  c10::StorageImpl* storage = storage_of(tensor);
+  const auto* slot = storage->pyobj_slot();
+  bool is_held_by_python = slot->load_pyobj() && !slot->has_unique_reference();
+  return autograd::impl::is_tensor_stealable(tensor) && owner_count(storage) == 1 && !is_held_by_python;
+}
+
 bool has_python_subclass(const Tensor& tensor) {
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
   PyObject* object = impl_of(base)->pyobj_slot()->load_pyobj();

@@ -67,6 +67,9 @@ inline bool has_tangent(const Tensor& tensor) {
 // as long as the storage does.
 int64_t owner_count(c10::StorageImpl* storage);
 
+// Whether this reference is the only way to the tensor's memory, from C++ or from Python.
+bool is_sole_owner(const Tensor& tensor);
+
 // Whether Python's object for the tensor, or for its base if it is a view, is of a subclass such as
 // `nn.Parameter`.
 bool has_python_subclass(const Tensor& tensor);

@@ -20,6 +20,29 @@ PythonRef recomputed_call_inputs(const PythonRef& fused_calls) {
   return retain(object_of(fused_calls).attr("call_inputs"));
 }
 
+// Whether nothing else can ever read the tensor's memory, and that is worth a plan of its own.
+bool is_dead(const Tensor& tensor) {
+  if (!is_plain(tensor) || tensor.nbytes() <= SMALL_BYTES) {
+    return false;
+  }
+  RecorderLock lock;
+  c10::StorageImpl* storage = storage_of(tensor);
+  bool is_whole = tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage->nbytes();
+  return is_whole && is_sole_owner(tensor) && !is_foreign(tensor) && !has_our_write_hook(storage);
+}
+
+// A pointwise kernel writes its gradients over the values that are dead.
+std::optional<Tensors> run_kernels(const RegionBackward& backward, Values& values, const Integers& wanted) {
+  Integers options = wanted;
+  for (int n = 0; backward.is_pointwise && n < std::ssize(values); n++) {
+    if (values[n].tensor && is_dead(*values[n].tensor)) {
+      options.push_back(-2 - n);  // This is `overwriting(n)`, of fusion/regions/planning.py.
+    }
+  }
+  std::optional<Tensors> found = backward.kernels->run(values, options);
+  return found || options.size() == wanted.size() ? found : backward.kernels->run(values, wanted);
+}
+
 autograd::edge_list edges_of(const std::vector<int>& positions, RegionGradients::Operands operands) {
   autograd::edge_list edges;
   for (int position : positions) {
@@ -381,7 +404,7 @@ Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& ou
   KnownWrites only_reading;
   std::optional<Tensors> found;
   if (backward_->kernels && !c10::GradMode::is_enabled() && !call_inputs && !is_paused()) {
-    found = backward_->kernels->run(values, wanted);
+    found = run_kernels(*backward_, values, wanted);
   }
   if (!found) {
     found = compute_by_pytorch(node, output, values, wanted, call_inputs);

@@ -60,6 +60,7 @@ RegionBackward::RegionBackward(py::handle given)
       copy_on_write(field<Indices>(given, "copy_on_write")),
       checked_per_node(field<Indices>(given, "checked_per_node")),
       kernels(read_kernels(given.attr("kernels"))),
+      is_pointwise(field<bool>(given, "is_pointwise")),
       python(retain(given)) {
   auto leads_to_no_other = [](const OutputNode& node) { return node.earlier.empty(); };
   if (std::ranges::count_if(nodes, leads_to_no_other) == 1) {

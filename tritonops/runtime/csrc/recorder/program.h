@@ -35,6 +35,7 @@ struct RegionBackward {
   std::vector<int> copy_on_write;     // those that eager does not save, so that the user may change them
   std::vector<int> checked_per_node;  // those that eager saves, and whose versions only some nodes check
   std::shared_ptr<Kernels> kernels;
+  bool is_pointwise;
   PythonRef python;
 };
 
