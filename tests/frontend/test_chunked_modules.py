@@ -215,6 +215,7 @@ class Does(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function, self.norm = function, nn.BatchNorm1d(WIDTH)
+        self.losses = []
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
@@ -233,6 +234,15 @@ REFUSED = {
     "other samples": (lambda m, x: x + x.flip(0), "mixes rows"),
     "a batch norm": (lambda m, x: m.norm(x.flatten(0, 1)).view(x.shape), "updates a buffer"),
     "positions": (lambda m, x: x * torch.arange(x.shape[1]).to(x)[:, None], "its position"),
+    "faint positions": (
+        lambda m, x: x + 0.01 * torch.arange(x.shape[1]).to(x)[:, None].sin(),
+        "position",
+    ),
+    "a sample's index": (lambda m, x: x * torch.arange(len(x)).to(x)[:, None, None], "position"),
+    "a capacity": (lambda m, x: x * ((x > 0).cumsum(1) < 6), "other rows"),
+    "drop path": (lambda m, x: x * x.new_empty(len(x), 1, 1).bernoulli_(0.999), "random numbers"),
+    "a fixed length": (lambda m, x: x + x.new_ones(ROWS[1], WIDTH), "fails on a part of its rows"),
+    "a list of losses": (lambda m, x: m.losses.append(x.mean()) or x, "keeps a tensor"),
     "a counter": (lambda m, x: x + 0 * m.count.add_(1), "updates a buffer"),
     "a kept loss": (keeps_a_loss, "keeps a tensor"),
     "in place": (lambda m, x: x.relu_(), "overwrites its input"),
@@ -250,6 +260,52 @@ def test_a_module_that_does_not_go_row_by_row_is_refused_by_name(name):
     with pytest.raises(ValueError, match=f"'mlp' cannot be in `chunk`, since .*{reason}"):
         step(fused)
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+    assert not fused.mlp.losses
+
+
+def test_a_batch_of_one_does_not_hide_that_samples_are_mixed():
+    fused, _ = chunked_copy(Layer(lambda: Does(lambda m, x: x + x.flip(0))))
+    step(fused, rows=(1, 16))
+    with pytest.raises(ValueError, match="mixes rows"):
+        step(fused)
+
+
+def test_backward_finds_the_attributes_that_forward_found():
+    def changed_afterwards(model):
+        def change():
+            model.mlp.factor, model.mlp.losses[0] = 5.0, 7.0
+            model.mlp.norm.register_forward_hook(lambda module, args, y: -y)
+
+        model.mlp.factor, model.mlp.losses = 2.0, [3.0]
+        model.mlp.norm = nn.LayerNorm(WIDTH, device=DEVICE, dtype=torch.float64)
+        found = step(model, CALLS["no checkpoint"], before_backward=change)
+        assert (model.mlp.factor, model.mlp.losses) == (5.0, [7.0])
+        return found
+
+    plain = Layer(lambda: Does(lambda m, x: m.norm(x.sin() * m.factor) * m.losses[0]))
+    fused, report = chunked_copy(plain)
+    torch.testing.assert_close(changed_afterwards(fused), changed_afterwards(plain))
+    assert report.fused["mlp", BY_CHUNKS]
+
+
+def test_a_cached_parametrization_gets_its_gradient():
+    plain = Layer(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)))
+    fused, report = chunked_copy(plain)
+    found = []
+    for model in (fused, plain):
+        with nn.utils.parametrize.cached():
+            found.append(step(model, CALLS["no checkpoint"]))
+    torch.testing.assert_close(*found)
+    assert report.fused["mlp", BY_CHUNKS]
+
+
+def test_it_stays_whole_where_float32_sums_would_cost_more():
+    def mlp():
+        return nn.Sequential(nn.Linear(WIDTH, WIDE), nn.GELU(), nn.Linear(WIDE, WIDTH))
+
+    fused, report = chunked_copy(Layer(mlp, torch.bfloat16))
+    step(fused, CALLS["no checkpoint"], rows=(1, 16))
+    assert "float32 sums" in str(report) and not report.fused["mlp", BY_CHUNKS]
 
 
 def test_a_name_that_matches_nothing_is_refused():

@@ -1,5 +1,6 @@
 """A plan holds each tensor only from its first launch to its last."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -123,3 +124,20 @@ def test_a_gradient_overwrites_nothing_that_is_held_or_needed_again(retains):
     x, up, other = leaves(LARGE, LARGE, LARGE)
     with launches():
         torch.testing.assert_close(gradients(tritonops.fuse(swiglu)), gradients(swiglu))
+
+
+@pytest.mark.parametrize("second_pass", [contextlib.nullcontext, tritonops.paused])
+def test_a_result_goes_backward_after_the_sum_that_it_is_made_from(second_pass):
+    def residual(x, other):
+        h = x + other
+        return h, h.sin()
+
+    def gradients(function):
+        h, y = function(*inputs)
+        first = torch.autograd.grad(h.sum(), inputs)
+        with second_pass():
+            return first, torch.autograd.grad(y.sum(), inputs)
+
+    inputs = leaves((4, 8), (8,))
+    with launches():
+        torch.testing.assert_close(gradients(tritonops.fuse(residual)), gradients(residual))

@@ -200,6 +200,12 @@ def test_with_no_gradient_it_needs_no_checkpoint(mode):
 
 WHOLE = {
     "no checkpoint": (swiglu, lambda model, x: model(x), ROWS),
+    "attention after it": (
+        lambda m, h, x: F.scaled_dot_product_attention(*[swiglu(m, h, x)] * 3),
+        checkpointed,
+        ROWS,
+    ),
+    "a scan after it": (lambda m, h, x: swiglu(m, h, x).cumsum(1).sin(), checkpointed, ROWS),
     "few rows": (swiglu, checkpointed, (3, 5)),
     "a sum over rows": (lambda m, h, x: m.down(m.up(h).cumsum(1)), checkpointed, ROWS),
     "rolled rows": (lambda m, h, x: m.down(m.up(h).roll(1, 0).sin()), checkpointed, ROWS),

@@ -1,10 +1,12 @@
 """Where an `nn.Module` keeps its tensors and its hooks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as base
+from torch.nn.utils import parametrize
 
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 
@@ -19,3 +21,13 @@ def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
     own = [getattr(module, f"_{name}") for name in _HOOKS]
     shared = [getattr(base, f"_global_{name}") for name in _HOOKS]
     return [hook for hooks in own + shared for hook in hooks.values()]
+
+
+@contextlib.contextmanager
+def parametrizations_uncached() -> Iterator[None]:
+    """Undoes `parametrize.cached()` for a block."""
+    before, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled = before

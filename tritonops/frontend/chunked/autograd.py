@@ -27,7 +27,8 @@ def call_by_chunks(call: ModuleCall, inputs: Sequence[Tensor]) -> Tensor:
 
 def _joined_results(call: ModuleCall, inputs: Sequence[Tensor]) -> Tensor:
     result = None
-    with call.installed(inputs):
+    inputs = [x.detach() for x in inputs]
+    with call.reading(inputs):
         for rows in sizes.row_ranges(call.leading, sizes.LEAST_ROWS):
             part = call(call.pieces(inputs, rows))
             if part.requires_grad:
@@ -63,7 +64,7 @@ class _ByChunks(torch.autograd.Function):
     def forward(ctx: Any, call: ModuleCall, saver: Tensor, *inputs: Tensor) -> Tensor:
         ctx.call, ctx.saver, ctx.state = call, saver.grad_fn, _ForwardState(call, inputs[0])
         with torch.enable_grad():  # to see if anything else needs a gradient
-            return _joined_results(call, [x.detach() for x in inputs])
+            return _joined_results(call, inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +75,7 @@ class _ByChunks(torch.autograd.Function):
 
 
 class _ForwardState:
-    """What the module's results depend on, besides its tensors and its `training` flags."""
+    """What the module's results depend on, besides its attributes."""
 
     def __init__(self, call: ModuleCall, x: Tensor) -> None:
         self.call, self.device_type = call, x.device.type
@@ -132,7 +133,7 @@ def _gradients(
             if own is not None:
                 total.add(rows, own)
 
-    with call.installed(inputs):
+    with call.as_at_the_call(), call.reading(inputs):
         for rows in sizes.row_ranges(call.leading, sizes.LEAST_ROWS):
             add_chunk(rows)
     return [sums[n].finish() if n in sums else None for n in range(len(inputs))]

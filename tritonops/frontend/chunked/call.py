@@ -1,6 +1,7 @@
 """One call of a module, which can be made again on any of its rows."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.dispatcher import pytree
-from ...compat.modules import attribute_dicts
+from ...compat.modules import attribute_dicts, parametrizations_uncached
 from ...fusion.stretches.pieces import piece_of
 from ...fusion.stretches.sizes import RowRange
 from ...runtime.plan import Values
@@ -16,17 +17,30 @@ from ...runtime.plan import Values
 Forward = Callable[[Values, dict[str, Any]], object]  # it takes args and kwargs
 
 
-class Attribute(NamedTuple):
-    owner: dict[str, Any]
+class TensorAttribute(NamedTuple):
+    module: nn.Module
     name: str
     value: Tensor
 
 
-def tensor_attributes(module: nn.Module) -> list[Attribute]:
+def _tensor_attributes(module: nn.Module) -> Iterator[TensorAttribute]:
     """Its parameters, buffers and other tensors, and those of its submodules."""
-    owners = (owner for each in module.modules() for owner in attribute_dicts(each))
-    items = (Attribute(owner, *item) for owner in owners for item in owner.items())
-    return [item for item in items if isinstance(item.value, Tensor)]
+    for each in module.modules():
+        items = (item for owner in attribute_dicts(each) for item in owner.items())
+        yield from (TensorAttribute(each, name, x) for name, x in items if isinstance(x, Tensor))
+
+
+def _copied(attributes: Mapping[str, object]) -> dict[str, object]:
+    """With their containers copied too, such as the dicts of a module's parameters and hooks."""
+    return {
+        name: copy.copy(value) if isinstance(value, dict | list | set) else value
+        for name, value in attributes.items()
+    }
+
+
+def _set_attributes(module: nn.Module, attributes: Mapping[str, object]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
 
 
 class NotRowByRow(ValueError):
@@ -53,42 +67,42 @@ class ModuleCall:
         self.leading: torch.Size = arguments[0].shape[:-1]
         self.by_row = [n for n, x in enumerate(arguments) if _has_rows(x, self.leading)]
 
-        # The module may have other tensors, or be in evaluation, by the time of backward.
-        attributes = tensor_attributes(module)
+        attributes = list(_tensor_attributes(module))
         self._tracked = [item for item in attributes if item.value.requires_grad]
-        self._fixed = [item for item in attributes if not item.value.requires_grad]
-        self._modes = [(vars(x), "training", x.training) for x in module.modules()]
+        self.fixed_tensors = [item.value for item in attributes if not item.value.requires_grad]
+        self._states = {each: _copied(vars(each)) for each in module.modules()}
 
     def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [*arguments, *(item.value for item in self._tracked)]
-
-    @property
-    def fixed_tensors(self) -> list[Tensor]:
-        """Those of the module that need no gradient."""
-        return [item.value for item in self._fixed]
 
     def pieces(self, inputs: Sequence[Tensor], rows: RowRange) -> list[Tensor]:
         return [piece_of(x, rows) if n in self.by_row else x for n, x in enumerate(inputs)]
 
     @contextlib.contextmanager
-    def installed(
-        self, inputs: Sequence[Tensor], substitutes: Mapping[int, Tensor] = {}
-    ) -> Iterator[None]:
-        """In a block, the module is as it was at the call, with these tensors among its own.
+    def as_at_the_call(self) -> Iterator[None]:
+        """In a block, the module has the attributes that it had then. Changes to them are dropped.
 
-        `substitutes` has some to stand for fixed tensors, by `id`.
+        By the time of backward it may be in evaluation, or have another adapter switched on.
         """
-        pairs = zip(self._tracked, inputs[self.argument_count :], strict=True)
-        attributes = [item._replace(value=x) for item, x in pairs]
-        attributes += [x._replace(value=substitutes.get(id(x.value), x.value)) for x in self._fixed]
         with contextlib.ExitStack() as stack:
-            for owner, name, value in (*attributes, *self._modes):
-                stack.callback(owner.__setitem__, name, owner.get(name))
-                owner[name] = value
+            for module, state in self._states.items():
+                stack.callback(_set_attributes, module, dict(vars(module)))
+                _set_attributes(module, _copied(state))
+            yield
+
+    @contextlib.contextmanager
+    def reading(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """In a block, these inputs stand in for the module's tensors that need gradients."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(parametrizations_uncached())
+            for item, x in zip(self._tracked, inputs[self.argument_count :], strict=True):
+                owner = next(own for own in attribute_dicts(item.module) if item.name in own)
+                stack.callback(owner.__setitem__, item.name, owner[item.name])
+                owner[item.name] = x
             yield
 
     def __call__(self, pieces: Sequence[Tensor]) -> Tensor:
-        """Inside `installed`. It takes a piece of each input."""
+        """Inside `reading`. It takes a piece of each input."""
         leaves = list(self._leaves)
         for position, x in zip(self._positions, pieces, strict=False):
             leaves[position] = x

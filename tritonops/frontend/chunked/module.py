@@ -1,7 +1,7 @@
 """Whether a call of a module in `chunk` runs by chunks, or whole."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,13 +29,13 @@ UNREPORTED = ""
 class ChunkedModule:
     def __init__(self, name: str, tally: Tally) -> None:
         self.name, self.tally = name, tally
-        self._checked_modes = set[bool]()  # of `training`, in which a batch norm mixes rows
+        self._checked = set[Hashable]()
 
     def __call__(
         self, module: nn.Module, forward: Forward, args: Values, kwargs: dict[str, Any]
     ) -> object:
         arguments = tensors_of((args, kwargs))
-        if not arguments or math.prod(arguments[0].shape[:-1]) < 2 * sizes.LEAST_ROWS:
+        if not arguments or not _has_many_rows(arguments[0]):
             return forward(args, kwargs)
         reason = _reason_to_stay_whole(module, arguments)
         if not as_in_forward(reason is None):
@@ -50,10 +50,16 @@ class ChunkedModule:
         with excluding_key(RECORDER, True):
             call = ModuleCall(self.name, module, forward, args, kwargs)
             inputs = call.inputs(arguments)
-            if module.training not in self._checked_modes:
+            # A batch norm mixes rows only in training, and a batch of one hides mixing of samples.
+            case = module.training, tuple(size > 1 for size in call.leading)
+            if case not in self._checked:
                 require_row_by_row(module, call, inputs)
-                self._checked_modes.add(module.training)
+                self._checked.add(case)
             return call_by_chunks(call, inputs)
+
+
+def _has_many_rows(x: Tensor) -> bool:
+    return x.numel() > 0 and math.prod(x.shape[:-1]) >= 2 * sizes.LEAST_ROWS
 
 
 def _reason_to_stay_whole(module: nn.Module, arguments: Sequence[Tensor]) -> str | None:
@@ -64,4 +70,16 @@ def _reason_to_stay_whole(module: nn.Module, arguments: Sequence[Tensor]) -> str
         return "a hook inside it is to see whole tensors"
     if native().is_capturing(arguments[0]):
         return "a CUDA graph is being captured, which could not repeat its random numbers"
+    # This must not depend on the grad mode, which differs between a reentrant checkpoint's runs.
+    if not _saves_memory(module, arguments[0]):
+        return "its gradients' float32 sums would take more memory than chunks save"
     return None
+
+
+def _saves_memory(module: nn.Module, x: Tensor) -> bool:
+    """An MLP holds about 1.5 wide elements a row for each column of its weights."""
+    weights = list(module.parameters())
+    sum_bytes = sum(4 * weight.numel() for weight in weights if weight.requires_grad)
+    columns = sum(weight.numel() for weight in (*weights, *module.buffers())) / x.shape[-1]
+    other_rows = math.prod(x.shape[:-1]) - sizes.LEAST_ROWS
+    return 1.5 * columns * other_rows * x.itemsize >= sum_bytes

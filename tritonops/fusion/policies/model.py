@@ -104,7 +104,7 @@ class ModelPolicy(Policy):
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         builder = ProgramBuilder(graph, self.regions, _reason_not_to_fuse)
         plan_heads(builder, requested, reader)
-        plan_stretches(builder)
+        plan_stretches(builder, reader)
         partition(builder, builder.wanted)
         return builder.finish()
 

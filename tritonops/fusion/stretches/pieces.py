@@ -25,7 +25,7 @@ class GradientSum:
 
     def add(self, rows: RowRange, grad: Tensor) -> None:
         if self.total is None:
-            self.total = self._new_total()
+            self.total = self._new_total(grad)
         own = piece_of(self.total, rows) if self.is_by_row else self.total
         if self.is_shared:
             own.add_(grad)
@@ -36,8 +36,8 @@ class GradientSum:
         total, self.total = self.total, None
         return None if total is None else total.to(self.input.dtype)
 
-    def _new_total(self) -> Tensor:
+    def _new_total(self, grad: Tensor) -> Tensor:
         if not self.is_shared:
-            return self.input.new_empty(self.input.shape)
+            return grad.new_empty(self.input.shape, dtype=self.input.dtype)
         dtype = torch.promote_types(self.input.dtype, torch.float32)
-        return self.input.new_zeros(self.input.shape, dtype=dtype)
+        return grad.new_zeros(self.input.shape, dtype=dtype)

@@ -41,7 +41,7 @@ def stretch_through(
     best = min(candidates, key=lambda stretch: _whole_bytes(graph, stretch))
     best = search.with_earlier_calls(best)
     wide_bytes = graph.bytes_of(call.results[0] for call in widening)
-    return best if wide_bytes > _extra_gradient_bytes(graph, best) else None
+    return best if wide_bytes > _extra_bytes(graph, best) else None
 
 
 def _widening_before(pending: Sequence[RecordedCall], operand: int) -> list[RecordedCall]:
@@ -65,11 +65,17 @@ def _whole_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
     return sum(graph.specs[x].distinct_bytes for x in (stretch.result, *stretch.by_row))
 
 
-def _extra_gradient_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
-    """What it costs to sum the weights' gradients in float32."""
-    matmuls = (call for call, kind in stretch.kinds.items() if kind is Kind.MATMUL)
-    weights = (graph.guarded[MatmulOperands.of(call).weight] for call in matmuls)
-    return sum(x.numel * max(4 - x.dtype.itemsize, 0) for x in weights if x.requires_grad)
+def _extra_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
+    """What the loop holds for all its weights at once: autocast's copies, and gradients' sums."""
+    total = 0
+    for matmul in (call for call, kind in stretch.kinds.items() if kind is Kind.MATMUL):
+        weight, result = graph.guarded[MatmulOperands.of(matmul).weight], matmul.metadata.results[0]
+        if weight.dtype != result.dtype:
+            total += weight.numel * result.dtype.itemsize
+        if weight.requires_grad and result.requires_grad:
+            # A 16-bit gradient's sum is twice its size. A wider one is only made sooner.
+            total += weight.numel * max(weight.dtype.itemsize // 2, 2)
+    return total
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,33 @@ BY_CHUNKS = "linear, by chunks of rows"
 _chunked_regions: Bounded[ChunkedRegion] = Bounded()
 
 
-def plan_stretches(builder: ProgramBuilder) -> None:
-    """Backward computes the wide tensors again, which is free only where a checkpoint would too."""
+def plan_stretches(builder: ProgramBuilder, reader: str) -> None:
+    """`reader` is the op for which the graph runs, if there is one."""
     graph = builder.graph
     if not any(call.metadata.widens for call in graph.calls):
         return
     for call in (call for call in graph.calls if call.metadata.is_matmul):
         pending = builder.pending(builder.wanted)
         stretch = stretch_through(graph, pending, call) if call in pending else None
-        if stretch and (graph.is_checkpointed or not graph.specs[stretch.result].requires_grad):
+        if stretch and _costs_no_matmul(builder, stretch, reader):
             _add_step(builder, stretch)
+
+
+def _costs_no_matmul(builder: ProgramBuilder, stretch: Stretch, reader: str) -> bool:
+    """Backward computes the wide tensors again. That is free if a recomputation then need not.
+
+    It need not if nothing after the stretch saves, which an op that is yet to be made may do.
+    """
+    graph = builder.graph
+    if not graph.specs[stretch.result].requires_grad:
+        return True
+    later = {stretch.result}
+    for call in builder.pending(builder.wanted):
+        if not later.isdisjoint(call.inputs):
+            if call.metadata.saves:
+                return False
+            later.update(call.results)
+    return graph.is_checkpointed and not reader
 
 
 def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:

@@ -200,6 +200,9 @@ variable_list RegionGradients::run_output_node(FusedNode& node, const OutputNode
     return run_separately(node, output, std::move(result_grads));
   }
   Pass& pass = present_pass();
+  if (!pass.saved) {
+    pass.saved = saved_by(node);
+  }
   for (int position : output.outputs) {
     pass.of_results[position - input_count()] = take_grad(position);
   }
@@ -220,7 +223,8 @@ variable_list RegionGradients::run_separately(FusedNode& node, const OutputNode&
     }
   }
   wanted.append(output.earlier.begin(), output.earlier.end());
-  Tensors gradients = compute_gradients(node, output, std::move(result_grads), wanted, has_one_node());
+  Tensors gradients =
+      compute_gradients(node, output, std::move(result_grads), wanted, saved_by(node), has_one_node());
   const std::vector<int>& next_values = has_one_node() ? output.inputs : output.earlier;
   for (size_t n = 0; n < next_values.size(); n++) {
     outputs[n] = std::move(gradients[next_values[n]]);
@@ -239,7 +243,8 @@ variable_list RegionGradients::run_accumulator(FusedNode& node, const OutputNode
   Tensors result_grads = std::exchange(pass.of_results, Tensors(result_count()));
   Integers wanted = inputs_reached_by(result_grads);
   bool is_last_use = pass.nodes_run == backward_->nodes.size();
-  Tensors gradients = compute_gradients(node, output, std::move(result_grads), wanted, is_last_use);
+  std::shared_ptr<Saved> saved = std::exchange(pass.saved, nullptr);
+  Tensors gradients = compute_gradients(node, output, std::move(result_grads), wanted, saved, is_last_use);
   for (int64_t position : wanted) {
     accumulate_into(pass.of_inputs[position], std::move(gradients[position]));
   }
@@ -256,7 +261,7 @@ variable_list RegionGradients::run_accumulator(FusedNode& node, const OutputNode
 
 // Raises the errors that eager's nodes would.
 void RegionGradients::require_unchanged(const FusedNode& node, const OutputNode& output) const {
-  TORCH_CHECK(!output.saves || node.load_saved(), autograd::ERR_BACKWARD_TWICE);
+  TORCH_CHECK(!output.saves || saved_by(node), autograd::ERR_BACKWARD_TWICE);
   // A lone node has saved these values themselves, and may compute any gradient from them.
   auto is_wanted = [&](int position) { return has_one_node() || is_needed_by_pass(edges_[position].node); };
   for (const VersionCheck& check : output.checks) {
@@ -347,9 +352,16 @@ Tensors RegionGradients::unpack(const std::shared_ptr<Saved>& saved) const {
   return tensors;
 }
 
+// Null once a backward pass has released it.
+std::shared_ptr<RegionGradients::Saved> RegionGradients::saved_by(const FusedNode& node) {
+  auto saved = node.saved_as<Saved>();
+  return saved && !saved->is_released ? saved : nullptr;
+}
+
 // Autograd would do this only when the last of the nodes has returned.
 void RegionGradients::release(Saved& saved) {
   RecorderLock lock;
+  saved.is_released = true;
   saved.dependencies.clear();  // First, since they tell the allocator of a read on another stream.
   for (autograd::SavedVariable& variable : saved.tensors) {
     variable.reset_data();
@@ -385,12 +397,12 @@ Values RegionGradients::backward_values(Tensors& unpacked, Tensors& result_grads
 // For each position, its gradient if it is `wanted`. A result that is wanted passes no gradient on.
 // `is_last_use` says that no node will read the saved tensors again, unless the graph is retained.
 Tensors RegionGradients::compute_gradients(FusedNode& node, const OutputNode& output, Tensors result_grads,
-                                           const Integers& wanted, bool is_last_use) {
+                                           const Integers& wanted, const std::shared_ptr<Saved>& saved,
+                                           bool is_last_use) {
   Tensors gradients(edges_.size());
   if (wanted.empty()) {
     return gradients;
   }
-  auto saved = node.saved_as<Saved>();
   Tensors unpacked = unpack(saved);  // Under a checkpoint, this runs the recomputation.
   PythonRef call_inputs = saved ? recomputed_call_inputs(saved->fused_calls) : nullptr;
   if (call_inputs) {

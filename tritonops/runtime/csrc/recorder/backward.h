@@ -36,6 +36,7 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
     std::map<size_t, Tensor> own_aliases;
     PythonRef fused_calls;
     std::map<int, Tensors> unpacked;  // by backward pass, in which a checkpoint gives each only once
+    bool is_released = false;
   };
 
   // It does not own its node. An output node reads only those below it, which it keeps alive.
@@ -54,6 +55,8 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
     Tensors of_results;    // that have been put aside
     Tensors of_inputs;     // that have been computed, and that no accumulator has handed on yet
     size_t nodes_run = 0;  // of the output nodes
+    // From the nodes that have put gradients aside. An earlier pass may have taken the accumulator's.
+    std::shared_ptr<Saved> saved;
   };
 
   int input_count() const { return static_cast<int>(input_layouts_.size()); }
@@ -79,10 +82,11 @@ class RegionGradients : public std::enable_shared_from_this<RegionGradients> {
   Pass& present_pass();
   Integers inputs_reached_by(const Tensors& result_grads) const;
   Tensors unpack(const std::shared_ptr<Saved>& saved) const;
+  static std::shared_ptr<Saved> saved_by(const FusedNode& node);
   static void release(Saved& saved);
   Values backward_values(Tensors& unpacked, Tensors& result_grads) const;
   Tensors compute_gradients(FusedNode& node, const OutputNode& output, Tensors result_grads,
-                            const Integers& wanted, bool is_last_use);
+                            const Integers& wanted, const std::shared_ptr<Saved>& saved, bool is_last_use);
   Tensors compute_by_pytorch(FusedNode& node, const OutputNode& output, const Values& values,
                              const Integers& wanted, const PythonRef& call_inputs);
 
