@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import math
+import random
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.support import DEVICE, Ops, assert_as_exact_as, launches, rand
+from tritonops.fusion.stretches.sizes import row_ranges
 from tritonops.fusion.stretches.steps import BY_CHUNKS
 
 pytestmark = pytest.mark.usefixtures("small_stretches")
@@ -355,3 +358,15 @@ def test_a_smaller_batch_runs_after_an_out_of_memory_error(matmuls):
     with pytest.raises(torch.OutOfMemoryError), RunsOutOfMemory(matmuls):
         step(fused)
     torch.testing.assert_close(step(fused, rows=(1, 16)), step(plain, rows=(1, 16)))
+
+
+def test_chunks_cover_the_rows_in_order_and_stay_under_twice_the_least():
+    rng = random.Random(0)
+    for _ in range(300):
+        leading, least = [rng.randint(1, 24) for _ in range(rng.randint(1, 3))], rng.randint(2, 20)
+        numbers = torch.arange(math.prod(leading)).view(leading)
+        ranges = list(row_ranges(leading, least))
+        chunks = [numbers[rows.slices].flatten() for rows in ranges]
+        assert torch.equal(torch.cat(chunks), numbers.flatten())
+        assert [rows.first for rows in ranges] == [chunk[0] for chunk in chunks]
+        assert max(map(len, chunks)) < 2 * least

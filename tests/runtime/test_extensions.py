@@ -121,7 +121,7 @@ def test_each_kind_of_build_has_a_library_of_its_own(monkeypatch):
     ("edited", "stale"),
     [
         ("safety/barriers.cpp", {"barriers"}),
-        ("recorder/executor.h", {"executor", "graph"}),
+        ("recorder/executor.h", {"executor", "graph", "recording"}),
         ("base/prelude.h", {unit.stem for unit in SOURCES.rglob("*.cpp")}),
     ],
 )

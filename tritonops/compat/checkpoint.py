@@ -11,7 +11,7 @@ from torch.utils import checkpoint
 Pack = Callable[[Tensor], object]
 Unpack = Callable[[object], Tensor]
 # A checkpoint's own work. It stops once, and its caller makes the forward pass meanwhile.
-Steps = Generator[None, None, None]
+CheckpointGenerator = Generator[None, None, None]
 _Pack = TypeVar("_Pack", bound=Pack)
 
 Frame = checkpoint._CheckpointFrame  # one call of `checkpoint`
@@ -20,8 +20,8 @@ CheckpointError = checkpoint.CheckpointError
 SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 
 
-def wrap_steps(wrapper: Callable[..., Steps]) -> None:
-    """From now on `wrapper(original, function, ...)` gives each checkpoint's steps.
+def wrap_generator(wrapper: Callable[..., CheckpointGenerator]) -> None:
+    """From now on `wrapper(original, function, ...)` gives each checkpoint's generator.
 
     `function` is called there only to recompute.
     """

@@ -1,4 +1,4 @@
-"""Gives a function that fused code checkpoints a scope of its own, in both of its runs.
+"""Opens a scope around a checkpointed function, in forward and in its recomputation.
 
 A checkpoint changes the thread's state, so the scope around it records nothing there. Without this,
 each module that the function calls would be fused alone, and the calls between them not at all.
@@ -9,27 +9,27 @@ from collections.abc import Callable
 
 import torch
 
-from ..compat.checkpoint import Steps, wrap_steps
+from ..compat.checkpoint import CheckpointGenerator, wrap_generator
 from .native import Site, native
 
 
 def install() -> None:
-    wrap_steps(_steps_of)
+    wrap_generator(_generator_with_scope)
 
 
-def _steps_of(
-    pytorchs: Callable[..., Steps],
+def _generator_with_scope(
+    original: Callable[..., CheckpointGenerator],
     function: Callable[..., object],
     /,
     *args: object,
     **kwargs: object,
-) -> Steps:
+) -> CheckpointGenerator:
     is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     site = native().current_site() if is_recorded else None
     if site is None:
-        return pytorchs(function, *args, **kwargs)
+        return original(function, *args, **kwargs)
     recomputed = functools.partial(_call_in_scope, site, function)
-    return _around_forward(site, pytorchs(recomputed, *args, **kwargs))
+    return _around_forward(site, original(recomputed, *args, **kwargs))
 
 
 def _call_in_scope(
@@ -38,13 +38,14 @@ def _call_in_scope(
     return site.module_caller()(function, args, kwargs)
 
 
-def _around_forward(site: Site, steps: Steps) -> Steps:
+def _around_forward(site: Site, generator: CheckpointGenerator) -> CheckpointGenerator:
     """The scope opens after the checkpoint's hook and contexts, and closes before them."""
-    next(steps)
+    in_any_state = False  # the scope checks the hooks and modes for itself
+    next(generator)
     try:
-        with native().Block(site, None, False):
+        with native().Block(site, None, in_any_state):
             yield
     except BaseException as error:
-        steps.throw(error)
+        generator.throw(error)
         raise
-    next(steps, None)
+    next(generator, None)

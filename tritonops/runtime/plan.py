@@ -96,6 +96,9 @@ class Plan:
                 last[value] = number
         assert isinstance(self.result, tuple)
         end = len(self.launches)
+        # If a kernel fails to launch, Python starts again, and needs the call's own values.
+        kernels = [n for n, launch in enumerate(self.launches) if not isinstance(launch, Matmul)]
+        last |= {n: max([last[n], *kernels]) for n in last if n < self.count}
         return [Lifetime(n, first[n], end if n in self.result else last[n]) for n in first]
 
     def __str__(self) -> str:

@@ -129,9 +129,9 @@ def _gradients(
         found = torch.autograd.grad(
             part, wanted, piece_of(grad, rows), create_graph=is_differentiated, allow_unused=True
         )
-        for total, own in zip(sums.values(), found, strict=True):
-            if own is not None:
-                total.add(rows, own)
+        for total, piece in zip(sums.values(), found, strict=True):
+            if piece is not None:
+                total.add(rows, piece)
 
     with call.as_at_the_call(), call.reading(inputs):
         for rows in sizes.row_ranges(call.leading, sizes.LEAST_ROWS):

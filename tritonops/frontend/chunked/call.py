@@ -96,7 +96,7 @@ class ModuleCall:
         with contextlib.ExitStack() as stack:
             stack.enter_context(parametrizations_uncached())
             for item, x in zip(self._tracked, inputs[self.argument_count :], strict=True):
-                owner = next(own for own in attribute_dicts(item.module) if item.name in own)
+                owner = next(each for each in attribute_dicts(item.module) if item.name in each)
                 stack.callback(owner.__setitem__, item.name, owner[item.name])
                 owner[item.name] = x
             yield
@@ -119,4 +119,4 @@ def _has_rows(x: Tensor, leading: torch.Size) -> bool:
     """A row or a number for each of the first argument's rows, or rows that broadcast to those."""
     if x.ndim != len(leading) + 1:
         return x.shape == leading
-    return all(own in (1, size) for own, size in zip(x.shape, leading, strict=False))
+    return all(size in (1, full) for size, full in zip(x.shape, leading, strict=False))

@@ -19,9 +19,9 @@ from ...fusion.stretches.sizes import RowRange
 from .call import ModuleCall, NotRowByRow
 
 SAMPLE_ROWS = 1024  # along the last of the leading dimensions. The others have 2
-# These are shares of a result's norm. Fewer rows may take other kernels, and 8-bit layers choose
-# their outlying columns anew in each call.
-MOVE_TOLERANCE, CUT_TOLERANCE = 0.002, 0.05
+# These two are shares of a result's norm.
+REVERSED_TOLERANCE = 0.002
+HALF_TOLERANCE = 0.05  # fewer rows may take other kernels, and give 8-bit layers other outliers
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -51,10 +51,10 @@ def require_row_by_row(module: nn.Module, call: ModuleCall, inputs: Sequence[Ten
                 setattr(each, name, buffer.clone())
         try:
             reason = _Trial(module, call, inputs).reason_to_refuse()
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, NotRowByRow):
             raise
-        except (RuntimeError, IndexError) as error:
-            raise NotRowByRow(call.name, f"it fails on a part of its rows: {error}") from error
+        except Exception as error:
+            raise NotRowByRow(call.name, f"it fails on a part of its rows: {error!r}") from error
     if reason:
         raise NotRowByRow(call.name, reason)
 
@@ -77,11 +77,13 @@ class _Trial:
         second_half = self.call(self._sample(start=self.middle))
         if not _are_same(before, self._held_tensors()):
             return "it updates a buffer or keeps a tensor, which would then be of one chunk only"
-        is_moved_alike = self._is_moved_alike(expected)
+        matches_when_reversed = self._matches_when_reversed(expected)
         if self._spreads_nan(expected):
             return "it mixes rows: a row of its result depends on other rows of its input"
-        is_cut_alike = _is_close(second_half, expected[..., self.middle :, :], CUT_TOLERANCE)
-        if not (is_moved_alike and is_cut_alike):
+        matches_on_second_half = _is_close(
+            second_half, expected[..., self.middle :, :], HALF_TOLERANCE
+        )
+        if not (matches_when_reversed and matches_on_second_half):
             return "a row's result depends on its position, or on the other rows"
         return None
 
@@ -91,11 +93,11 @@ class _Trial:
         pieces = enumerate(self.call.pieces(self.inputs, rows))
         return [x.clone() if n in self.call.by_row else x for n, x in pieces]
 
-    def _is_moved_alike(self, expected: Tensor) -> bool:
+    def _matches_when_reversed(self, expected: Tensor) -> bool:
         """With the rows in reverse, the kernels are the same, and so is nearly every bit."""
         dims, by_row = tuple(range(len(self.call.leading))), self.call.by_row
         given = [x.flip(dims) if n in by_row else x for n, x in enumerate(self._sample())]
-        return _is_close(self.call(given).flip(dims), expected, MOVE_TOLERANCE)
+        return _is_close(self.call(given).flip(dims), expected, REVERSED_TOLERANCE)
 
     def _spreads_nan(self, expected: Tensor) -> bool:
         """However weakly another row depends on one row's values, a NaN there shows it."""

@@ -23,7 +23,9 @@ from .call import Forward, ModuleCall
 from .check import require_row_by_row
 
 BY_CHUNKS = "forward, by chunks of rows"
-UNREPORTED = ""
+UNREPORTED = ""  # as a reason to stay whole
+# At its peak an MLP holds three wide tensors for two weights, or five to six for three.
+WIDE_TENSORS_A_WEIGHT = 1.5
 
 
 class ChunkedModule:
@@ -38,7 +40,8 @@ class ChunkedModule:
         if not arguments or not _has_many_rows(arguments[0]):
             return forward(args, kwargs)
         reason = _reason_to_stay_whole(module, arguments)
-        if not as_in_forward(reason is None):
+        runs_by_chunks = as_in_forward(reason is None)  # a recomputation repeats forward's choice
+        if not runs_by_chunks:
             if reason:
                 self.tally.left[self.name, BY_CHUNKS, reason] += 1
             return forward(args, kwargs)
@@ -51,7 +54,7 @@ class ChunkedModule:
             call = ModuleCall(self.name, module, forward, args, kwargs)
             inputs = call.inputs(arguments)
             # A batch norm mixes rows only in training, and a batch of one hides mixing of samples.
-            case = module.training, tuple(size > 1 for size in call.leading)
+            case = module.training, tuple(size > 1 for size in call.leading), tuple(call.by_row)
             if case not in self._checked:
                 require_row_by_row(module, call, inputs)
                 self._checked.add(case)
@@ -77,9 +80,8 @@ def _reason_to_stay_whole(module: nn.Module, arguments: Sequence[Tensor]) -> str
 
 
 def _saves_memory(module: nn.Module, x: Tensor) -> bool:
-    """An MLP holds about 1.5 wide elements a row for each column of its weights."""
     weights = list(module.parameters())
     sum_bytes = sum(4 * weight.numel() for weight in weights if weight.requires_grad)
     columns = sum(weight.numel() for weight in (*weights, *module.buffers())) / x.shape[-1]
     other_rows = math.prod(x.shape[:-1]) - sizes.LEAST_ROWS
-    return 1.5 * columns * other_rows * x.itemsize >= sum_bytes
+    return WIDE_TENSORS_A_WEIGHT * columns * other_rows * x.itemsize >= sum_bytes

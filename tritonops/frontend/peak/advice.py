@@ -60,7 +60,7 @@ def _on_mlps(alive: Sequence[Allocation], classes: Mapping[str, str]) -> Iterato
         if x.kind in (TEMPORARIES, RECOMPUTED) and (mlp := _mlp_around(x.module or "", classes)):
             sizes[mlp] += x.size
     for mlp, size in sizes.items():
-        remedy = f'Run it by chunks of rows, with fuse_model(model, chunk="{mlp}").'
+        remedy = f'From 4,096 rows, fuse_model(model, chunk="{mlp}") runs it by chunks.'
         yield size, f"{mlp} needs {size:,} bytes while it runs. {remedy}"
 
 

@@ -19,7 +19,8 @@ def find_heads(graph: RecordedGraph, calls: Sequence[RecordedCall]) -> list[Reco
     matmuls = [call for call in calls if call.metadata.is_matmul]
     before_matmuls = graph.ancestors(x for call in matmuls for x in call.inputs)
     found = [call for call in widening if call not in before_matmuls]
-    if not graph.outlives_scope:  # or else the loss has been computed, and has left the graph
+    # A graph outlives its scope only if an earlier run found its head. That run took the loss out.
+    if not graph.outlives_scope:
         logits = (call.inputs[0] for call in calls if call.operation.name in CLASS_LOSSES)
         before_losses = graph.ancestors(logits)
         found = [call for call in found if call in before_losses]

@@ -20,7 +20,7 @@ def decide_matmul(traced: TracedCall) -> CallInfo:
     call, state = traced.call, traced.call.operation.state
     x, weight = traced.specs[-2:] if call.name == "addmm" else traced.specs[:2]
     is_convolution = call.name in CONVOLUTIONS
-    is_by_weight = is_convolution or len(weight.shape) == 2 <= len(x.shape)
+    is_by_weight = is_convolution or (len(weight.shape) == 2 and len(x.shape) >= 2)
     if not (is_by_weight and x.dtype.is_floating_point and all(map(can_be_read, call.specs))):
         return at_any_size(Action.RUN)
     if any(0 in spec.shape for spec in call.specs):

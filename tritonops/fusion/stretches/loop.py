@@ -15,32 +15,32 @@ from ..chunks.weight_sum import WeightSum
 from ..regions.op import Connect, RegionOp
 from .pieces import GradientSum, piece_of
 from .sizes import RowRange, least_rows, row_ranges
-from .stages import FIRST_ROW, Made, MatmulStage, RegionStage, Stage, Stages
+from .stages import FIRST_ROW, MatmulStage, RegionStage, ResultInfo, Stage, Stages
 
 Tensors = dict[int, Tensor]  # of one chunk, by operand
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkedRegion:
-    """Stands in for the kernels of a stretch's region, `whole`, and takes the values that they do.
+    """Stands in for the kernels of a stretch's region, `whole_op`, and takes the same values.
 
     Backward computes each chunk's wide tensors again, so only the region's inputs are saved.
     """
 
-    whole: RegionOp
+    whole_op: RegionOp
     stages: Stages
-    made: Mapping[int, Made]
-    by_row: Collection[int]  # the inputs that are cut into chunks
+    made: Mapping[int, ResultInfo]
+    cut_inputs: Collection[int]  # the inputs that are cut into chunks
 
     def forward(self, given: Values) -> list[Tensor]:
         """`given` ends in the result's spec."""
         values, spec = given[:-1], given[-1]
         result = torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
         loop = _Loop(self, values, result)
-        by_row = result.view(*loop.leading, -1)
+        result_rows = result.view(*loop.leading, -1)
         for rows in loop.ranges:
             tensors = loop.run(self.stages.forward, rows, keeps_all=False)
-            piece_of(by_row, rows).copy_(tensors.pop(loop.result))
+            piece_of(result_rows, rows).copy_(tensors.pop(loop.result))
         return [result]
 
     def gradients(
@@ -52,15 +52,15 @@ class ChunkedRegion:
     ) -> Values:
         """As `RegionOp.gradients_by_pytorch`, which still gives a second derivative, whole."""
         if torch.is_grad_enabled() or call_inputs:
-            return self.whole.gradients_by_pytorch(given, wanted, connect, call_inputs)
-        count = self.whole.region.value_count
+            return self.whole_op.gradients_by_pytorch(given, wanted, connect, call_inputs)
+        count = self.whole_op.region.value_count
         values, grad = given[:count], given[count]
         with torch.autocast(grad.device.type, enabled=False):
             loop = _Loop(self, values, grad)
             backward = _GradientLoop(loop, wanted)
-            by_row = grad.reshape(*loop.leading, -1)
+            grad_rows = grad.reshape(*loop.leading, -1)
             for rows in loop.ranges:
-                backward.add_chunk(rows, piece_of(by_row, rows))
+                backward.add_chunk(rows, piece_of(grad_rows, rows))
             return tuple(backward.finish(x, values[x].shape) for x in wanted)
 
 
@@ -69,21 +69,22 @@ class _Loop:
 
     def __init__(self, chunked: ChunkedRegion, values: Values, like_result: Tensor) -> None:
         self.chunked, self.values = chunked, values
-        (self.result,) = chunked.whole.region.results
-        self.inputs: Tensors = dict(enumerate(values[: len(chunked.whole.region.kinds)]))
+        (self.result,) = chunked.whole_op.region.results
+        self.inputs: Tensors = dict(enumerate(values[: len(chunked.whole_op.region.kinds)]))
 
         # All rows count as one sequence, unless an input has a row for each sample or position.
         count = math.prod(like_result.shape[:-1])
-        row_counts = {x: math.prod(self.inputs[x].shape[:-1]) for x in chunked.by_row}
-        is_flat = all(own in (1, count) for own in row_counts.values())
+        row_counts = {x: math.prod(self.inputs[x].shape[:-1]) for x in chunked.cut_inputs}
+        is_flat = all(each in (1, count) for each in row_counts.values())
         self.leading = torch.Size([count]) if is_flat else like_result.shape[:-1]
-        for x, own in row_counts.items():
-            self.inputs[x] = self._aligned(self.inputs[x], has_all_rows=own == count)
+        for x, row_count in row_counts.items():
+            self.inputs[x] = self._aligned(self.inputs[x], has_all_rows=row_count == count)
 
         widest = max(each.columns * each.kind.dtype.itemsize for each in chunked.made.values())
         self.ranges = row_ranges(self.leading, least_rows(widest))
         self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
-        self.kept: dict[RegionOp, Values] = {}  # by this chunk's kernels, for backward
+        self.saved_by_kernels: dict[RegionOp, Values] = {}  # for this chunk's backward
+        self.chunk_leading: tuple[int, ...] = ()  # the shape of the rows of the chunk that ran last
 
     def _aligned(self, x: Tensor, has_all_rows: bool) -> Tensor:
         """With one dimension for each of `leading`, and one for its columns."""
@@ -94,9 +95,9 @@ class _Loop:
 
     def run(self, stages: Sequence[Stage], rows: RowRange, keeps_all: bool) -> Tensors:
         """Unless it `keeps_all`, each tensor is freed after the last stage that reads it."""
-        tensors = self.inputs | {x: piece_of(self.inputs[x], rows) for x in self.chunked.by_row}
+        tensors = self.inputs | {x: piece_of(self.inputs[x], rows) for x in self.chunked.cut_inputs}
         tensors[FIRST_ROW] = torch.tensor(rows.first, device="cpu")
-        self.chunk_shape = self._shape_of(rows)
+        self.chunk_leading = self._shape_of(rows)
         for number, stage in enumerate(stages):
             if isinstance(stage, MatmulStage):
                 tensors[stage.result] = self._matmul(stage, tensors)
@@ -109,11 +110,11 @@ class _Loop:
         return tensors
 
     def _shape_of(self, rows: RowRange) -> tuple[int, ...]:
-        return *(own.stop - own.start for own in rows.slices), *self.leading[len(rows.slices) :]
+        return *(part.stop - part.start for part in rows.slices), *self.leading[len(rows.slices) :]
 
     def spec_of(self, operand: int) -> TensorSpec:
         kind, columns = self.chunked.made[operand]
-        shape = *self.chunk_shape, columns
+        shape = *self.chunk_leading, columns
         return TensorSpec(kind.dtype, kind.device, shape, contiguous_strides(shape))
 
     def matrix(self, x: Tensor, stage: MatmulStage) -> Tensor:
@@ -135,7 +136,7 @@ class _Loop:
             product = torch.mm(x, weight)
         else:
             product = torch.addmm(self.parameter(stage.operands.bias, stage), x, weight)
-        return product.view(*self.chunk_shape, -1)
+        return product.view(*self.chunk_leading, -1)
 
     def region_values(self, stage: RegionStage, tensors: Tensors) -> Values:
         """An operand that backward has not recomputed is there as its spec."""
@@ -146,7 +147,7 @@ class _Loop:
         op, values = stage.op, self.region_values(stage, tensors)
         specs = tuple(map(self.spec_of, stage.results))
         computed = op.forward_kernels((*values, *specs), ()) or tuple(op.region.run(values))
-        self.kept[op] = computed[len(specs) :]
+        self.saved_by_kernels[op] = computed[len(specs) :]
         return computed[: len(specs)]
 
 
@@ -161,7 +162,7 @@ class _GradientLoop:
                 made = loop.chunked.made
                 self.tracked.update(x for x in stage.results if made[x].kind.requires_grad)
         self.sums = {
-            x: GradientSum(loop.inputs[x], loop.leading if x in loop.chunked.by_row else None)
+            x: GradientSum(loop.inputs[x], loop.leading if x in loop.chunked.cut_inputs else None)
             for x in wanted
         }
         # The matmuls' results that one stage reads, and whose memory its gradients may take.
@@ -206,12 +207,12 @@ class _GradientLoop:
     def _through_matmul(self, stage: MatmulStage, tensors: Tensors, rows: RowRange) -> None:
         loop, (x, weight, bias) = self.loop, stage.operands
         grad = loop.matrix(self.grads.pop(stage.result), stage)
-        wide_dtype = torch.promote_types(grad.dtype, torch.float32)
+        sum_dtype = torch.promote_types(grad.dtype, torch.float32)
         if bias is not None and bias in self.tracked:
-            self.sums[bias].add(rows, grad.sum(0, dtype=wide_dtype))
+            self.sums[bias].add(rows, grad.sum(0, dtype=sum_dtype))
         if weight in self.tracked:
             if weight not in self.weight_sums:
-                self.weight_sums[weight] = WeightSum(loop.inputs[weight], wide_dtype, is_large=True)
+                self.weight_sums[weight] = WeightSum(loop.inputs[weight], sum_dtype, is_large=True)
             rows_in = loop.matrix(tensors[x], stage)
             factors = (grad.T, rows_in) if stage.is_linear else (rows_in.T, grad)
             self.weight_sums[weight].add(*factors)
@@ -223,7 +224,7 @@ class _GradientLoop:
         if x in self.unshared and dtype == grad.dtype and self.grads[x].is_contiguous():
             self.grads[x].view(len(grad), -1).addmm_(grad, factor)
         else:
-            product = torch.mm(grad, factor).view(*loop.chunk_shape, -1)
+            product = torch.mm(grad, factor).view(*loop.chunk_leading, -1)
             self._add(x, product.to(dtype), is_unshared=True)
 
     def _through_region(self, stage: RegionStage, tensors: Tensors) -> None:
@@ -231,8 +232,11 @@ class _GradientLoop:
         wanted = tuple(n for n, x in enumerate(stage.inputs) if x in self.tracked)
         grads = [self.grads.pop(x, None) for x in stage.results]
         values = loop.region_values(stage, tensors)
-        given = *values, *grads, *[None] * len(grads), *loop.kept.pop(op, ())
-        dead = [n for n, x in enumerate(stage.inputs) if x in tensors and x in self.read_once]
-        for n, grad in zip(wanted, op.gradients(given, wanted, dead), strict=True):
+        unsaved_results = [None] * len(grads)
+        given = *values, *grads, *unsaved_results, *loop.saved_by_kernels.pop(op, ())
+        overwritable = [
+            n for n, x in enumerate(stage.inputs) if x in tensors and x in self.read_once
+        ]
+        for n, grad in zip(wanted, op.gradients(given, wanted, overwritable), strict=True):
             if grad is not None:
                 self._add(stage.inputs[n], grad, is_unshared=False)

@@ -9,7 +9,7 @@ from .sizes import RowRange
 def piece_of(x: Tensor, rows: RowRange) -> Tensor:
     """A view of its rows in the chunk. A dimension that broadcasts stays as it is."""
     pairs = zip(rows.slices, x.shape, strict=False)
-    return x[tuple(slice(None) if size == 1 else own for own, size in pairs)]
+    return x[tuple(slice(None) if size == 1 else part for part, size in pairs)]
 
 
 class GradientSum:
@@ -26,11 +26,11 @@ class GradientSum:
     def add(self, rows: RowRange, grad: Tensor) -> None:
         if self.total is None:
             self.total = self._new_total(grad)
-        own = piece_of(self.total, rows) if self.is_by_row else self.total
+        piece = piece_of(self.total, rows) if self.is_by_row else self.total
         if self.is_shared:
-            own.add_(grad)
+            piece.add_(grad)
         else:
-            own.copy_(grad)
+            piece.copy_(grad)
 
     def finish(self) -> Tensor | None:
         total, self.total = self.total, None

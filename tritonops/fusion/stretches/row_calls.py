@@ -19,7 +19,7 @@ _DROPOUTS = {"dropout", "native_dropout"}
 _COLUMN_VIEWS = {"slice", "narrow", "chunk", "split", "split_with_sizes", "tensor_split"}
 
 
-class Kind(enum.Enum):
+class Role(enum.Enum):
     """What a call does with the rows."""
 
     MATMUL = enum.auto()  # it multiplies them by a weight
@@ -44,7 +44,7 @@ def has_rows(spec: TensorSpec, count: int) -> bool:
     return len(spec.shape) >= 2 and spec.numel == count * spec.shape[-1]
 
 
-def kind_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> Kind | None:
+def role_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> Role | None:
     """None unless each result has that many rows, and each row comes from one row of each input."""
     metadata, name = call.metadata, call.operation.name
     if metadata.writes or metadata.updates:
@@ -52,10 +52,10 @@ def kind_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> Kind | 
     if not all(has_rows(graph.guarded[x], row_count) for x in call.results):
         return None
     if metadata.is_matmul:
-        return Kind.MATMUL if _is_by_weight(graph, call) else None
+        return Role.MATMUL if _is_by_weight(graph, call) else None
     if (name in RESHAPES or name == "slice") and _is_reshape(graph, call):
-        return Kind.RESHAPE
-    return Kind.ROW if _stays_in_its_row(graph, call) else None
+        return Role.RESHAPE
+    return Role.ROW if _stays_in_its_row(graph, call) else None
 
 
 def _is_by_weight(graph: RecordedGraph, matmul: RecordedCall) -> bool:
@@ -70,30 +70,30 @@ def _is_by_weight(graph: RecordedGraph, matmul: RecordedCall) -> bool:
 
 def _is_reshape(graph: RecordedGraph, call: RecordedCall) -> bool:
     before, after = graph.guarded[call.inputs[0]], graph.guarded[call.results[0]]
-    is_same_kind = (after.dtype, after.requires_grad) == (before.dtype, before.requires_grad)
+    is_alike = (after.dtype, after.requires_grad) == (before.dtype, before.requires_grad)
     has_same_rows = after.numel == before.numel and after.shape[-1:] == before.shape[-1:]
-    return len(call.inputs) == 1 and is_same_kind and has_same_rows
+    return len(call.inputs) == 1 and is_alike and has_same_rows
 
 
 def _stays_in_its_row(graph: RecordedGraph, call: RecordedCall) -> bool:
     metadata, name = call.metadata, call.operation.name
     shape = graph.guarded[call.results[0]].shape
     input_shapes = [graph.guarded[x].shape for x in call.inputs]
-    if not any(own[:-1] == shape[:-1] for own in input_shapes):
+    if not any(each[:-1] == shape[:-1] for each in input_shapes):
         return False
     if metadata.is_random:
         return name in _DROPOUTS and shape[-1] % PHILOX_WORDS == 0
     if name in _ROW_NORMS:
-        return sum(own == "normalized_shape" for own, _ in call.operation.leaves()) == 1
+        return sum(argument == "normalized_shape" for argument, _ in call.operation.leaves()) == 1
     if metadata.is_pointwise and not metadata.is_view:
         # `type_as` reads a tensor that need not broadcast, and a batch norm counts dimensions.
-        return all(_broadcasts(own, shape) for own in input_shapes) and "norm" not in name
+        return all(_broadcasts(each, shape) for each in input_shapes) and "norm" not in name
     if metadata.is_view and name not in _COLUMN_VIEWS:
         return False
     is_along_rows = [dim % len(shape) for dim in dims_of(call)] == [len(shape) - 1]
-    return is_along_rows and all(own[:-1] == shape[:-1] for own in input_shapes)
+    return is_along_rows and all(each[:-1] == shape[:-1] for each in input_shapes)
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(own == other or own == 1 for own, other in pairs)
+    return len(shape) <= len(to) and all(size == target or size == 1 for size, target in pairs)

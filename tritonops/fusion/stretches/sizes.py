@@ -29,14 +29,14 @@ class RowRange(NamedTuple):
 
 
 def row_ranges(leading: Sequence[int], least: int) -> Iterator[RowRange]:
-    """Nearly equal chunks of about `least` rows, and at most twice that.
+    """Chunks of about `least` rows, and always of fewer than twice as many.
 
     A chunk is some whole samples or a part of one, so it keeps the rank, and is dense if all is.
     """
     rows_below = [math.prod(leading[dim + 1 :]) for dim in range(len(leading))]
     dim = next(dim for dim, rows in enumerate(rows_below) if rows < 2 * least)
     size = leading[dim]
-    parts = max(size // math.ceil(least / rows_below[dim]), 1)
+    parts = min(max(size * rows_below[dim] // least, 1), size)
     bounds = [size * part // parts for part in range(parts + 1)]
     for number, outer in enumerate(itertools.product(*map(range, leading[:dim]))):
         for start, stop in itertools.pairwise(bounds):

@@ -15,13 +15,13 @@ from ...capture.graph import AtenCall, AtenGraph, Region
 from ...compiler.ir.tensors import TensorKind
 from ..regions.cache import renumbered
 from ..regions.op import RegionOp
-from .row_calls import Kind, MatmulOperands
+from .row_calls import MatmulOperands, Role
 
 _COUNT = TensorKind(torch.int64, torch.device("cpu"), is_scalar=True, requires_grad=False)
 FIRST_ROW = -1  # as an operand: the number of the chunk's first row, for random ops
 
 
-class Made(NamedTuple):
+class ResultInfo(NamedTuple):
     """What a call of the stretch makes, whatever the chunk."""
 
     kind: TensorKind
@@ -29,7 +29,7 @@ class Made(NamedTuple):
 
 
 class CallFacts(NamedTuple):
-    kind: Kind
+    role: Role
     saves: bool  # anything for backward, when PyTorch makes it
     is_random: bool
 
@@ -64,7 +64,7 @@ class Stages(NamedTuple):
     recomputed: list[Stage]
 
 
-def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, Made]) -> Stages:
+def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, ResultInfo]) -> Stages:
     """`facts` has an entry for each of the region's calls."""
     calls = _for_a_chunk(whole, facts)
     kinds = dict(enumerate(whole.kinds)) | {x: each.kind for x, each in made.items()}
@@ -72,7 +72,7 @@ def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, Made
     stages = list[Stage]()
     for group in _groups(calls):
         first = group[0]
-        if calls[first].kind is Kind.MATMUL:
+        if calls[first].role is Role.MATMUL:
             operands = MatmulOperands.of(first)
             is_linear = first.operation.name == "linear"
             stages.append(MatmulStage(operands, first.results[0], is_linear))
@@ -94,16 +94,16 @@ def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, Made
 def _for_a_chunk(whole: Region, facts: Sequence[CallFacts]) -> dict[AtenCall, CallFacts]:
     """All of a chunk's tensors have one shape of rows, so a reshape has nothing to do."""
     calls, sources = dict[AtenCall, CallFacts](), dict[int, int]()
-    for call, own in zip(whole.graph.calls, facts, strict=True):
+    for call, fact in zip(whole.graph.calls, facts, strict=True):
         inputs = tuple(sources.get(x, x) for x in call.inputs)
         operation = call.operation.with_constant("dim", -1)
-        if own.kind is Kind.RESHAPE:
+        if fact.role is Role.RESHAPE:
             sources[call.results[0]] = inputs[0]
             continue
-        if own.is_random:
+        if fact.is_random:
             operation = continuing(operation, len(inputs))
             inputs = *inputs, FIRST_ROW
-        calls[replace(call, operation=operation, inputs=inputs)] = own
+        calls[replace(call, operation=operation, inputs=inputs)] = fact
     return calls
 
 
@@ -112,7 +112,7 @@ def _groups(calls: Mapping[AtenCall, CallFacts]) -> list[list[AtenCall]]:
     depths, places = dict[int, int](), dict[AtenCall, tuple[int, int]]()
     for number, (call, facts) in enumerate(calls.items(), 1):
         depth = max(depths.get(x, 0) for x in call.inputs)
-        is_matmul = facts.kind is Kind.MATMUL
+        is_matmul = facts.role is Role.MATMUL
         places[call] = depth, number if is_matmul else 0
         depths |= dict.fromkeys(call.results, depth + is_matmul)
     ordered = sorted(calls, key=places.__getitem__)
@@ -151,7 +151,7 @@ def _read_by_backward(
     for call, facts in reversed(list(calls.items())):
         if not needed.isdisjoint(call.results):
             needed.update(call.inputs)
-        elif facts.kind is Kind.MATMUL:
+        elif facts.role is Role.MATMUL:
             x, weight, _ = MatmulOperands.of(call)
             needed.update([x] if kinds[weight].requires_grad else [])
         elif facts.saves and not facts.is_random:

@@ -12,9 +12,9 @@ from ..program import CallLabel, ProgramStep, StepKind
 from ..regions.cache import RegionUse
 from ..regions.planning import NEW_MEMORY
 from .loop import ChunkedRegion
-from .row_calls import Kind
+from .row_calls import Role
 from .search import Stretch, stretch_through
-from .stages import CallFacts, Made, stages_of
+from .stages import CallFacts, ResultInfo, stages_of
 
 BY_CHUNKS = "linear, by chunks of rows"
 # A checkpoint knows a region by its backward function, so both its runs must find the same one.
@@ -34,9 +34,9 @@ def plan_stretches(builder: ProgramBuilder, reader: str) -> None:
 
 
 def _costs_no_matmul(builder: ProgramBuilder, stretch: Stretch, reader: str) -> bool:
-    """Backward computes the wide tensors again. That is free if a recomputation then need not.
+    """Backward recomputes the wide tensors, which is free if a checkpoint stops before the stretch.
 
-    It need not if nothing after the stretch saves, which an op that is yet to be made may do.
+    So no later call may save a tensor. The `reader` has not been recorded, and might save one.
     """
     graph = builder.graph
     if not graph.specs[stretch.result].requires_grad:
@@ -51,7 +51,7 @@ def _costs_no_matmul(builder: ProgramBuilder, stretch: Stretch, reader: str) -> 
 
 
 def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
-    graph, calls = builder.graph, list(stretch.kinds)
+    graph, calls = builder.graph, list(stretch.roles)
     use = builder.regions.find(graph, calls, [stretch.result])
     compute_first(builder, use.inputs + _side_branches(builder, stretch))
     chunked = _chunked_region(builder, stretch, use)
@@ -68,7 +68,7 @@ def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
     )
     builder.add_fused(step, calls)
     for call in calls:
-        if stretch.kinds[call] is Kind.MATMUL:
+        if stretch.roles[call] is Role.MATMUL:
             builder.labels[call.number] = CallLabel(call.number, label_of(BY_CHUNKS), 0)
 
 
@@ -77,11 +77,11 @@ def _side_branches(builder: ProgramBuilder, stretch: Stretch) -> list[int]:
 
     A recomputation stops at the last save. If that is the stretch's, the stretch is not computed.
     """
-    waiting = {x for call in stretch.kinds for x in call.results}
+    after_widening = {x for call in stretch.roles for x in call.results}
     results = list[int]()
     for call in builder.pending(builder.wanted):
-        if call.metadata.widens or not waiting.isdisjoint(call.operands):
-            waiting.update(call.results)
+        if call.metadata.widens or not after_widening.isdisjoint(call.operands):
+            after_widening.update(call.results)
         elif call.metadata.is_matmul and call.metadata.saves:
             results += call.results
     return results
@@ -90,18 +90,18 @@ def _side_branches(builder: ProgramBuilder, stretch: Stretch) -> list[int]:
 def _chunked_region(builder: ProgramBuilder, stretch: Stretch, use: RegionUse) -> ChunkedRegion:
     graph, region = builder.graph, use.op.region
     facts = tuple(
-        CallFacts(kind, call.metadata.saves, call.metadata.is_random)
-        for call, kind in stretch.kinds.items()
+        CallFacts(role, call.metadata.saves, call.metadata.is_random)
+        for call, role in stretch.roles.items()
     )
-    results: Sequence[int] = [x for call in stretch.kinds for x in call.results]
+    results: Sequence[int] = [x for call in stretch.roles for x in call.results]
     # `int` ties the program to these widths. It still serves any number of rows.
     made = {
-        number: Made(TensorKind.of(graph.specs[x]), int(graph.guarded[x].shape[-1]))
+        number: ResultInfo(TensorKind.of(graph.specs[x]), int(graph.guarded[x].shape[-1]))
         for number, x in enumerate(results, len(use.inputs))
     }
-    by_row = tuple(number for number, x in enumerate(use.inputs) if x in stretch.by_row)
-    key = use.op, facts, tuple(made.values()), by_row
+    cut_inputs = tuple(number for number, x in enumerate(use.inputs) if x in stretch.cut_inputs)
+    key = use.op, facts, tuple(made.values()), cut_inputs
     if known := _chunked_regions.get(key):
         return known
     stages = stages_of(region, facts, made)
-    return _chunked_regions.keep(key, ChunkedRegion(use.op, stages, made, by_row))
+    return _chunked_regions.keep(key, ChunkedRegion(use.op, stages, made, cut_inputs))

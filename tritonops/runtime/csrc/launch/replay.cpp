@@ -108,7 +108,8 @@ Tensor allocate(const NativePlan& plan, const NativeExtra& extra) {
 Value make_extra(const NativePlan& plan, const NativeExtra& extra, const Values& values,
                  NewTensors& new_tensors) {
   if (extra.kind == ExtraKind::TENSOR) {
-    auto is_this = [&](const Lifetime& lifetime) { return lifetime.value == std::ssize(values); };
+    auto position = std::ssize(values);  // where this extra will go
+    auto is_this = [&](const Lifetime& lifetime) { return lifetime.value == position; };
     bool has_lifetime = std::ranges::any_of(plan.lifetimes, is_this);
     Tensor& tensor = new_tensors.emplace_back(has_lifetime ? Tensor() : allocate(plan, extra));
     return {.tensor = &tensor, .owner = &tensor};
@@ -296,7 +297,7 @@ void allocate_for(int launch, const NativePlan& plan, const Values& values) {
 void free_after(int launch, const NativePlan& plan, const Values& values) {
   for (const Lifetime& lifetime : plan.lifetimes) {
     Tensor* owner = values[lifetime.value].owner;
-    if (lifetime.last_launch <= launch && owner) {
+    if (lifetime.last_launch == launch && owner) {
       owner->reset();
     }
   }
@@ -304,25 +305,21 @@ void free_after(int launch, const NativePlan& plan, const Values& values) {
 
 // False if a launch failed while Python can still start again.
 bool launch_all(NativePlan& plan, const Values& values, void* stream, bool has_gil) {
-  bool has_launched_kernel = false;
   for (int number = 0; number < std::ssize(plan.launches); number++) {
     allocate_for(number, plan, values);
     if (auto* kernel = std::get_if<KernelLaunch>(&plan.launches[number])) {
       int error = launch_kernel(plan, *kernel, values, stream, has_gil);
-      // The first fails on a thread that has no context yet, for one. Triton's launcher mends that, or
+      // A launch can fail, for example on a thread with no CUDA context. Triton's launcher mends that, or
       // names the cause.
-      if (error != 0 && !has_launched_kernel && (plan.is_repeatable || number == 0)) {
+      if (error != 0 && (plan.is_repeatable || number == 0)) {
         return false;
       }
       TORCH_CHECK(error == 0, "tritonops: a kernel launch failed with error ", error);
-      has_launched_kernel = true;
       kernels_launched++;
     } else {
       launch_matmul(std::get<MatmulLaunch>(plan.launches[number]), values, has_gil);
     }
-    if (has_launched_kernel) {  // Until then, Python may need the inputs again.
-      free_after(number, plan, values);
-    }
+    free_after(number, plan, values);
   }
   return true;
 }

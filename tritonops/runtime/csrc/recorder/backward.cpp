@@ -31,16 +31,24 @@ bool is_dead(const Tensor& tensor) {
   return is_whole && is_sole_owner(tensor) && !is_foreign(tensor) && !has_our_write_hook(storage);
 }
 
+// As in fusion/regions/planning.py.
+int64_t overwriting(int position) {
+  return -2 - position;
+}
+
 // A pointwise kernel writes its gradients over the values that are dead.
 std::optional<Tensors> run_kernels(const RegionBackward& backward, Values& values, const Integers& wanted) {
   Integers options = wanted;
   for (int n = 0; backward.is_pointwise && n < std::ssize(values); n++) {
     if (values[n].tensor && is_dead(*values[n].tensor)) {
-      options.push_back(-2 - n);  // This is `overwriting(n)`, of fusion/regions/planning.py.
+      options.push_back(overwriting(n));
     }
   }
   std::optional<Tensors> found = backward.kernels->run(values, options);
-  return found || options.size() == wanted.size() ? found : backward.kernels->run(values, wanted);
+  if (!found && options.size() > wanted.size()) {
+    found = backward.kernels->run(values, wanted);  // No plan overwrites those, so we try without.
+  }
+  return found;
 }
 
 autograd::edge_list edges_of(const std::vector<int>& positions, RegionGradients::Operands operands) {

@@ -125,7 +125,7 @@ bool is_for_selective_checkpoint(const Scope& scope, const CallInfo& info) {
 
 // Under a checkpoint PyTorch makes random ops, so that a plain recomputation gets the same numbers. But
 // that would store a wide stretch whole. There we use our own key, and the recomputation must follow.
-bool takes_own_key(const Recording& recording, const Scope& scope, Situation situation, Slot slot) {
+bool choose_own_random_key(const Recording& recording, const Scope& scope, Situation situation, Slot slot) {
   if (!recording.metadata().is_random || !slot.exists()) {
     return false;
   }
@@ -179,7 +179,7 @@ std::optional<Tensors> take_call(Recording& recording, Scope& scope, Situation s
       return std::nullopt;
     }
   }
-  bool has_own_key = takes_own_key(recording, scope, situation, eager.slot);
+  bool has_own_key = choose_own_random_key(recording, scope, situation, eager.slot);
   std::optional<Tensors> results = defer_if_allowed(recording, scope, situation, has_own_key, eager);
   if (!results && has_own_key) {
     return recording.make_with_own_key(eager.slot);

@@ -6,8 +6,8 @@ namespace tritonops {
 
 namespace {
 
-// Both outlive Python. An entry of the first is used once, so a loop that stops holding its logits
-// costs one transfer too many.
+// The storages that the last step offloaded, whose next transfer starts early. An entry is used once, so
+// a loop that stops holding its logits costs one transfer too many. Both maps outlive Python.
 auto& lately_offloaded = *new std::unordered_map<c10::StorageImpl*, WeakStorage>;
 auto& transfer_streams = *new std::unordered_map<c10::Device, c10::Stream>;
 
@@ -61,7 +61,7 @@ void copy_to_host(const Graph& graph, Operand& input) {
   keep_memory_for(storage_of(input.tensor), stream);
 }
 
-void let_go_of_memory(Operand& input) {
+void free_device_copy(Operand& input) {
   input.host_copy.is_offloaded = true;
   input.dependency.reset();
   input.tensor = Tensor();
@@ -87,14 +87,14 @@ void offload_readers_of(c10::StorageImpl* storage) {
   // The write must come after the transfer. Nothing waits for those of the other inputs, below.
   wait_for(current_stream(storage->device()), transfer_stream(storage->device()));
   for (const auto& [graph, input] : readers) {
-    let_go_of_memory(*input);
+    free_device_copy(*input);
   }
   for (const auto& reader : readers) {
     Graph& graph = *reader.first;
     for_each_input(graph, [&](Operand& input) {
       if (can_offload(graph, input) && owner_count(storage_of(input.tensor)) == 1) {
         copy_to_host(graph, input);
-        let_go_of_memory(input);
+        free_device_copy(input);
       }
     });
   }

@@ -10,7 +10,7 @@
 
 namespace tritonops {
 
-// An input's part of that state.
+// An input's copy in pinned host memory.
 struct HostCopy {
   Tensor tensor;              // it may be made ahead of any write
   bool is_offloaded = false;  // the input has memory on the GPU only while its graph runs
