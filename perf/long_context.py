@@ -28,7 +28,7 @@ MODELS = steps.MODELS | {
 TRAININGS = ["full", "LoRA", "QLoRA"]
 TILED = "Liger, tiled"
 NO_OPTION = "fuse_model, no `chunk`"
-WAYS = ["eager", "torch.compile", "Liger", TILED, NO_OPTION, "fuse_model"]
+WAYS = ["eager", "Liger", TILED, NO_OPTION, "fuse_model"]
 RANK = 32
 
 
@@ -88,22 +88,18 @@ def resident_bytes(model, training):
     return total
 
 
-def figures(model, shape, way, is_first):
+def figures(model, shape, is_first):
     """The peak leaves out the gradients that an earlier step made, as with accumulation."""
     tokens, hollow = torch.randint(50000, shape), Hollow(model.config.vocab_size)
 
     def step():
         model(input_ids=tokens, labels=tokens).loss.backward()
 
-    with hollow.as_on_a_gpu():
-        if way == "torch.compile":
-            with hollow.sampling():
-                step()  # it tunes its kernels for each shape
-        with simulator.dry():
-            if is_first:
-                step()
-            hollow.products = 0
-            return {"peak": peak_bytes(step), "products": hollow.products}
+    with hollow.as_on_a_gpu(), simulator.dry():
+        if is_first:
+            step()
+        hollow.products = 0
+        return {"peak": peak_bytes(step), "products": hollow.products}
 
 
 def main():
@@ -126,7 +122,7 @@ def main():
         found = {"resident": resident_bytes(model, given.training)}
         for number, count in enumerate(given.tokens):
             shape = given.sequences, count // given.sequences
-            found[count] = figures(model, shape, given.way, is_first=number == 0)
+            found[count] = figures(model, shape, is_first=number == 0)
     print(json.dumps(found))
 
 

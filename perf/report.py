@@ -282,7 +282,7 @@ def long_context(results):
 
 
 def each_token(results):
-    ways = ["eager", "torch.compile", "Liger", TILED, "fuse_model, no `chunk`", "fuse_model"]
+    ways = ["eager", "Liger", TILED, "fuse_model, no `chunk`", "fuse_model"]
     rows = results["each token"]
     lines = [
         [f"KB a token, {name}", *cells(row, ways, lambda x: f"{x['bytes'] / 1e3:,.0f}")]
@@ -450,14 +450,19 @@ SUMMARY = {
     ],
     "peaks": [
         "head and loss: cross-entropy",
-        "head and loss: DPO",
         "head and loss: distillation",
         "TRL's SFT",
         "TRL's SFT, QLoRA",
         'TRL\'s SFT, QLoRA, `chunk="mlp"`',
         "TRL's SFT, checkpointed, 4 x 8192 tokens",
-        "TRL's DPO, checkpointed, 4 x 8192 tokens",
-        "TRL's GRPO, checkpointed, 4 x 8192 tokens",
+    ],
+    "long context": [
+        "Llama 3.2 1B, 8,192 tokens",
+        "Llama 3.2 1B, 32,768 tokens",
+        "Qwen3 0.6B, 8,192 tokens",
+        "Qwen3 0.6B, 32,768 tokens",
+        "Gemma 2B, 32,768 tokens",
+        "CLIP's loss, batch of 8,192",
     ],
     "linear loss": ["eager", "torch.compile", "Liger", "tritonops"],
     "counts": ROW_KERNELS,

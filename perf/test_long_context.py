@@ -25,7 +25,7 @@ def line_through(training, way):
     The lengths are long enough that the head's weight does not set the peak, and for whoever stores
     the logits, short enough that those can be allocated.
     """
-    short = 8192 if way in ("eager", "torch.compile") else 65536
+    short = 8192 if way == "eager" else 65536
     found = counted(LLAMA_8B, training, way, short, 2 * short, *ONE_LAYERS_PEAK)
     low, high = (found[str(count)]["peak"] for count in (short, 2 * short))
     return 2 * low - high, (high - low) / short
@@ -48,11 +48,11 @@ def test_each_further_token(training, way, save):
     save("each token", training, **{way: figures})
 
 
-@pytest.mark.parametrize("way", ["eager", "torch.compile", "Liger", TILED, "fuse_model"])
+@pytest.mark.parametrize("way", ["eager", "Liger", TILED, "fuse_model"])
 @pytest.mark.parametrize("model", ["Llama 3.2 1B", "Qwen3 0.6B", "Gemma 2B"])
 def test_a_checkpointed_step(model, way, save):
     # Gemma's logits would be one allocation of 34 GB, which a small machine refuses.
-    stores_too_much = model == "Gemma 2B" and way in ("eager", "torch.compile")
+    stores_too_much = model == "Gemma 2B" and way == "eager"
     counts = [8192] if stores_too_much else [8192, 32768]
     found = counted(model, "full", way, *counts)
     for count in counts:
