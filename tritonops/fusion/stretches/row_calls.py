@@ -19,7 +19,7 @@ _DROPOUTS = {"dropout", "native_dropout"}
 _COLUMN_VIEWS = {"slice", "narrow", "chunk", "split", "split_with_sizes", "tensor_split"}
 
 
-class Role(enum.Enum):
+class CallRole(enum.Enum):
     """What a call does with the rows."""
 
     MATMUL = enum.auto()  # it multiplies them by a weight
@@ -44,7 +44,7 @@ def has_rows(spec: TensorSpec, count: int) -> bool:
     return len(spec.shape) >= 2 and spec.numel == count * spec.shape[-1]
 
 
-def role_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> Role | None:
+def role_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> CallRole | None:
     """None unless each result has that many rows, and each row comes from one row of each input."""
     metadata, name = call.metadata, call.operation.name
     if metadata.writes or metadata.updates:
@@ -52,10 +52,10 @@ def role_of(graph: RecordedGraph, call: RecordedCall, row_count: int) -> Role | 
     if not all(has_rows(graph.guarded[x], row_count) for x in call.results):
         return None
     if metadata.is_matmul:
-        return Role.MATMUL if _is_by_weight(graph, call) else None
+        return CallRole.MATMUL if _is_by_weight(graph, call) else None
     if (name in RESHAPES or name == "slice") and _is_reshape(graph, call):
-        return Role.RESHAPE
-    return Role.ROW if _stays_in_its_row(graph, call) else None
+        return CallRole.RESHAPE
+    return CallRole.ROW if _stays_in_its_row(graph, call) else None
 
 
 def _is_by_weight(graph: RecordedGraph, matmul: RecordedCall) -> bool:

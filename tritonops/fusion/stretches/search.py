@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...capture.recorded import RecordedCall, RecordedGraph
-from .row_calls import MatmulOperands, Role, has_rows, role_of
+from .row_calls import MatmulOperands, CallRole, has_rows, role_of
 
-Roles = Mapping[RecordedCall, Role]
+Roles = Mapping[RecordedCall, CallRole]
 
 
 class Stretch(NamedTuple):
@@ -68,7 +68,7 @@ def _stored_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
 def _extra_bytes(graph: RecordedGraph, stretch: Stretch) -> int:
     """What the loop holds for all its weights at once: autocast's copies, and gradients' sums."""
     total = 0
-    for matmul in (call for call, role in stretch.roles.items() if role is Role.MATMUL):
+    for matmul in (call for call, role in stretch.roles.items() if role is CallRole.MATMUL):
         weight, result = graph.guarded[MatmulOperands.of(matmul).weight], matmul.metadata.results[0]
         if weight.dtype != result.dtype:
             total += weight.numel * result.dtype.itemsize
@@ -90,7 +90,7 @@ class _Search:
 
     def stretches_with(self, required: set[RecordedCall]) -> Iterator[Stretch]:
         """Those that begin with these calls and go on to what reads them, the shortest first."""
-        roles, made = dict[RecordedCall, Role](), set[int]()
+        roles, made = dict[RecordedCall, CallRole](), set[int]()
         for call in self.pending:
             if call not in required and made.isdisjoint(call.inputs):
                 continue
@@ -121,7 +121,7 @@ class _Search:
             return None
         (result,) = results
         last = graph.producers[result]
-        if last.metadata.is_view or roles[last] is Role.RESHAPE:
+        if last.metadata.is_view or roles[last] is CallRole.RESHAPE:
             return None
 
         cut_inputs, uncut_inputs = set[int](), set[int]()
@@ -139,8 +139,8 @@ class _Search:
         ordered = {call: roles[call] for call in self.pending if call in roles}
         return Stretch(ordered, result, cut_inputs - made)
 
-    def _cut_inputs_of(self, call: RecordedCall, role: Role) -> set[int]:
-        if role is Role.MATMUL:
+    def _cut_inputs_of(self, call: RecordedCall, role: CallRole) -> set[int]:
+        if role is CallRole.MATMUL:
             return {MatmulOperands.of(call).input}
         return {x for x in call.inputs if len(self.graph.specs[x].shape) >= 2}
 

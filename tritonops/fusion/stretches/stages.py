@@ -15,7 +15,7 @@ from ...capture.graph import AtenCall, AtenGraph, Region
 from ...compiler.ir.tensors import TensorKind
 from ..regions.cache import renumbered
 from ..regions.op import RegionOp
-from .row_calls import MatmulOperands, Role
+from .row_calls import MatmulOperands, CallRole
 
 _COUNT = TensorKind(torch.int64, torch.device("cpu"), is_scalar=True, requires_grad=False)
 FIRST_ROW = -1  # as an operand: the number of the chunk's first row, for random ops
@@ -29,7 +29,7 @@ class ResultInfo(NamedTuple):
 
 
 class CallFacts(NamedTuple):
-    role: Role
+    role: CallRole
     saves: bool  # anything for backward, when PyTorch makes it
     is_random: bool
 
@@ -72,7 +72,7 @@ def stages_of(whole: Region, facts: Sequence[CallFacts], made: Mapping[int, Resu
     stages = list[Stage]()
     for group in _groups(calls):
         first = group[0]
-        if calls[first].role is Role.MATMUL:
+        if calls[first].role is CallRole.MATMUL:
             operands = MatmulOperands.of(first)
             is_linear = first.operation.name == "linear"
             stages.append(MatmulStage(operands, first.results[0], is_linear))
@@ -97,7 +97,7 @@ def _for_a_chunk(whole: Region, facts: Sequence[CallFacts]) -> dict[AtenCall, Ca
     for call, fact in zip(whole.graph.calls, facts, strict=True):
         inputs = tuple(sources.get(x, x) for x in call.inputs)
         operation = call.operation.with_constant("dim", -1)
-        if fact.role is Role.RESHAPE:
+        if fact.role is CallRole.RESHAPE:
             sources[call.results[0]] = inputs[0]
             continue
         if fact.is_random:
@@ -112,7 +112,7 @@ def _groups(calls: Mapping[AtenCall, CallFacts]) -> list[list[AtenCall]]:
     depths, places = dict[int, int](), dict[AtenCall, tuple[int, int]]()
     for number, (call, facts) in enumerate(calls.items(), 1):
         depth = max(depths.get(x, 0) for x in call.inputs)
-        is_matmul = facts.role is Role.MATMUL
+        is_matmul = facts.role is CallRole.MATMUL
         places[call] = depth, number if is_matmul else 0
         depths |= dict.fromkeys(call.results, depth + is_matmul)
     ordered = sorted(calls, key=places.__getitem__)
@@ -151,7 +151,7 @@ def _read_by_backward(
     for call, facts in reversed(list(calls.items())):
         if not needed.isdisjoint(call.results):
             needed.update(call.inputs)
-        elif facts.role is Role.MATMUL:
+        elif facts.role is CallRole.MATMUL:
             x, weight, _ = MatmulOperands.of(call)
             needed.update([x] if kinds[weight].requires_grad else [])
         elif facts.saves and not facts.is_random:

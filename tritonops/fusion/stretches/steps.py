@@ -12,7 +12,7 @@ from ..program import CallLabel, ProgramStep, StepKind
 from ..regions.cache import RegionUse
 from ..regions.planning import NEW_MEMORY
 from .loop import ChunkedRegion
-from .row_calls import Role
+from .row_calls import CallRole
 from .search import Stretch, stretch_through
 from .stages import CallFacts, ResultInfo, stages_of
 
@@ -68,7 +68,7 @@ def _add_step(builder: ProgramBuilder, stretch: Stretch) -> None:
     )
     builder.add_fused(step, calls)
     for call in calls:
-        if stretch.roles[call] is Role.MATMUL:
+        if stretch.roles[call] is CallRole.MATMUL:
             builder.labels[call.number] = CallLabel(call.number, label_of(BY_CHUNKS), 0)
 
 
