@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...capture.recorded import RecordedCall, RecordedGraph
-from .row_calls import MatmulOperands, CallRole, has_rows, role_of
+from .row_calls import CallRole, MatmulOperands, has_rows, role_of
 
 Roles = Mapping[RecordedCall, CallRole]
 

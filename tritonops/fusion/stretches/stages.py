@@ -15,7 +15,7 @@ from ...capture.graph import AtenCall, AtenGraph, Region
 from ...compiler.ir.tensors import TensorKind
 from ..regions.cache import renumbered
 from ..regions.op import RegionOp
-from .row_calls import MatmulOperands, CallRole
+from .row_calls import CallRole, MatmulOperands
 
 _COUNT = TensorKind(torch.int64, torch.device("cpu"), is_scalar=True, requires_grad=False)
 FIRST_ROW = -1  # as an operand: the number of the chunk's first row, for random ops
