@@ -156,7 +156,9 @@ def test_a_parameters_hooks_fire_once_with_its_whole_gradient():
         return seen
 
     plain = Layer()
-    torch.testing.assert_close(with_hooks(chunked_copy(plain)[0]), with_hooks(plain))
+    fused, report = chunked_copy(plain)
+    torch.testing.assert_close(with_hooks(fused), with_hooks(plain))
+    assert report.fused["mlp", BY_CHUNKS]
 
 
 def test_a_hook_inside_stops_the_chunks_and_one_on_the_module_does_not():
@@ -195,7 +197,9 @@ def test_a_second_derivative():
         return grad, *torch.autograd.grad(grad.square().sum(), [x, *model.parameters()])
 
     plain = Layer()
-    torch.testing.assert_close(penalty(chunked_copy(plain)[0]), penalty(plain))
+    fused, report = chunked_copy(plain)
+    torch.testing.assert_close(penalty(fused), penalty(plain))
+    assert report.fused["mlp", BY_CHUNKS]
 
 
 def test_backward_reads_the_tensors_that_forward_read():

@@ -20,6 +20,7 @@ from tritonops.fusion.stretches.steps import BY_CHUNKS
 pytestmark = pytest.mark.usefixtures("small_stretches")
 WIDTH, WIDE, RANK = 8, 24, 2
 ROWS = 2, 16
+ACTIVATIONS = "silu", "gelu", "glu", "sigmoid", "relu", "threshold"
 
 
 class Block(nn.Module):
@@ -132,6 +133,9 @@ def test_an_mlp_is_never_whole_and_takes_no_more_matmuls(name):
         found = step(fused)
     torch.testing.assert_close(found, expected)
     assert (ours.most, theirs.most) == (8, 32)
+    # A stage that has no kernels would leave its activation to PyTorch.
+    activations = {name for name in theirs.names if name.startswith(ACTIVATIONS)}
+    assert activations and activations.isdisjoint(ours.names)
     assert ours.products <= theirs.products
     assert report.kernel_calls[BY_CHUNKS]
 
@@ -354,10 +358,12 @@ class RunsOutOfMemory(TorchDispatchMode):
 @pytest.mark.parametrize("matmuls", [4, 20], ids=["forward", "backward"])
 def test_a_smaller_batch_runs_after_an_out_of_memory_error(matmuls):
     plain = Block(swiglu)
-    fused, _ = fused_copy(plain)
+    fused, report = fused_copy(plain)
     with pytest.raises(torch.OutOfMemoryError), RunsOutOfMemory(matmuls):
         step(fused)
+    before = report.kernel_calls[BY_CHUNKS]
     torch.testing.assert_close(step(fused, rows=(1, 16)), step(plain, rows=(1, 16)))
+    assert report.kernel_calls[BY_CHUNKS] > before
 
 
 def test_chunks_cover_the_rows_in_order_and_stay_under_twice_the_least():

@@ -14,7 +14,7 @@ from ...fusion.stretches.pieces import piece_of
 from ...fusion.stretches.sizes import RowRange
 from ...runtime.plan import Values
 
-Forward = Callable[[Values, dict[str, Any]], object]  # it takes args and kwargs
+BoundForward = Callable[[Values, dict[str, Any]], object]  # it takes args and kwargs
 
 
 class TensorAttribute(NamedTuple):
@@ -56,7 +56,12 @@ class ModuleCall:
     """
 
     def __init__(
-        self, name: str, module: nn.Module, forward: Forward, args: Values, kwargs: dict[str, Any]
+        self,
+        name: str,
+        module: nn.Module,
+        forward: BoundForward,
+        args: Values,
+        kwargs: dict[str, Any],
     ) -> None:
         self.name, self._forward = name, forward
         leaves, self._structure = pytree.tree_flatten((args, kwargs))

@@ -19,7 +19,7 @@ from ...runtime.plan import Values
 from ...runtime.torch_state import RECORDER
 from ..peak.measure import is_for_measuring
 from .autograd import call_by_chunks
-from .call import Forward, ModuleCall
+from .call import BoundForward, ModuleCall
 from .check import require_row_by_row
 
 BY_CHUNKS = "forward, by chunks of rows"
@@ -34,7 +34,7 @@ class ChunkedModule:
         self._checked = set[Hashable]()
 
     def __call__(
-        self, module: nn.Module, forward: Forward, args: Values, kwargs: dict[str, Any]
+        self, module: nn.Module, forward: BoundForward, args: Values, kwargs: dict[str, Any]
     ) -> object:
         arguments = tensors_of((args, kwargs))
         if not arguments or not _has_many_rows(arguments[0]):
