@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 import unittest
 from collections import Counter
@@ -18,6 +19,8 @@ from tritonops.fusion.regions import traces as traces_module
 from tritonops.runtime.native import fast_path
 from tritonops.simulator.machine import freeze_heap
 
+# Tests count traces and change the planner's constants. Those of the disk cache turn it on.
+os.environ.setdefault("TRITONOPS_CACHE_MB", "0")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     simulator.install()

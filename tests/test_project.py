@@ -59,6 +59,7 @@ LAYERS += [
     "sizes.symbols",
     "compat",
     "report",
+    "progress",
     "refusals",
     "registry",
     "strides",

@@ -10,9 +10,12 @@ from typing import Protocol
 import torch
 from torch.optim import Optimizer
 
+from .progress import Compilation, Stopwatch
+
 # By label the calls and the bytes that PyTorch moved for them, and then the bytes saved.
 Counts = Callable[[], tuple[list[tuple[int, int]], int]]
 _labels = {("", ""): 0}
+_REASONS_SHOWN = 8
 _MODULES_SHOWN = 4  # for each kind of memory
 
 
@@ -112,8 +115,10 @@ class Report:
         tally: Callable[[], Tally],
         undo: Callable[[], None] | None = None,
         meter: Meter | None = None,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
         self._tally, self._undo, self._meter = tally, undo, meter
+        self._stopwatch = stopwatch
 
     @property
     def fused(self) -> Counter[tuple[str, str]]:
@@ -152,6 +157,11 @@ class Report:
         return self._tally().bytes_left.copy()
 
     @property
+    def compilation(self) -> Compilation | None:
+        """What the process has traced, planned and compiled since `fuse_model` was called."""
+        return self._stopwatch.read() if self._stopwatch else None
+
+    @property
     def peak(self) -> Peak | None:
         """What the last `measuring_peak` block found."""
         return self._meter.peak if self._meter else None
@@ -181,8 +191,19 @@ class Report:
         lines = lines or ["Nothing has run yet."]
         lines += [f"bytes saved: {tally.bytes_saved:,}"] if tally.bytes_saved else []
         lines += tally.notes
+        lines += _compilation_lines(self.compilation)
         lines += [str(self.peak)] if self.peak else []
         return "\n".join(lines)
+
+
+def _compilation_lines(work: Compilation | None) -> list[str]:
+    if work is None or not (work.traces or work.plans or work.plans_from_disk):
+        return []
+    lines, reasons = [f"compilation: {work}"], list(dict.fromkeys(work.planned_again))
+    if reasons:
+        lines.append("planned again, most recently:")
+        lines += [f"  {reason}" for reason in reasons[-_REASONS_SHOWN:]]
+    return lines
 
 
 def all_layers(module: str) -> str:

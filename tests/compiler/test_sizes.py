@@ -16,7 +16,7 @@ from tritonops.compiler.ir.tensors import TensorSpec
 from tritonops.compiler.schedule.sized_builder import Traced
 from tritonops.dispatch.sized import SizedOp
 from tritonops.sizes import Size, SizeProgram, gcd
-from tritonops.sizes.symbols import Symbols, expression_of
+from tritonops.sizes.symbols import Symbols
 from tritonops.sizes.template import Evaluator
 
 OPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max, gcd]
@@ -65,7 +65,7 @@ def test_symbols_give_what_their_formula_would_and_guard_a_size_program(formula)
 
     symbols = Symbols(values(6, 8))
     result = formula(*symbols.values[0].shape)
-    sizes = symbols.sizes([result.node.expr, expression_of(symbols.values[0].strides[0])])
+    sizes = symbols.formula([result, symbols.values[0].strides[0]])
     traced = Traced(values(6, 8))
     first, _ = sizes(traced.values)
     is_float = isinstance(first, float)  # then it has pinned the sizes that it came from

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat.dispatcher import OpOverload, schema_of
+from ..compat.dispatcher import OpOverload, op_named, schema_of
 from ..compiler.ir.tensors import TensorSpec
 from ..runtime.device import device_type
 from ..runtime.plan import Values
@@ -56,8 +56,7 @@ class ConcreteCall(NamedTuple):
 
     @classmethod
     def from_cpp(cls, name: str, overload: str, given: Values, state: Values) -> "ConcreteCall":
-        namespace, _, packet = name.partition("::")
-        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        op = op_named(name, overload)
         is_grad_enabled, cpu_autocast, gpu_autocast, default_dtype = state
         autocast = cpu_autocast if device_type() == "cpu" else gpu_autocast
         if op.is_view and not is_grad_enabled:  # its result would require grad, and have no node
@@ -67,6 +66,15 @@ class ConcreteCall(NamedTuple):
     @property
     def name(self) -> str:
         return self.operation.name
+
+    @property
+    def values(self) -> Values:
+        return self.specs + self.scalars
+
+    @property
+    def has_float_sizes(self) -> bool:
+        """Whether a float among its scalars may decide its result's size."""
+        return "range" in self.name or "upsample" in self.name
 
     @property
     def writes(self) -> bool:
@@ -121,7 +129,11 @@ class ConcreteCall(NamedTuple):
         arguments = self.operation.arguments
         return {name: x.index for name, x in arguments if isinstance(x, TensorArgument)}
 
-    def on_fakes(self, fakes: Sequence[Tensor], scalars: Values) -> tuple[object, list[Tensor]]:
+    def with_values(self, values: Values) -> "ConcreteCall":
+        count = len(self.specs)
+        return ConcreteCall(self.operation, values[:count], values[count:])
+
+    def on_fakes(self, fakes: Sequence[Tensor]) -> tuple[object, list[Tensor]]:
         """What the op returns, and the call's results: those tensors, and then its `updates`."""
-        returned = self.operation(fakes, scalars)
+        returned = self.operation(fakes, self.scalars)
         return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]

@@ -1,8 +1,7 @@
 """Functions that take an ATen op's place in a graph, where the op itself will not do."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,12 +16,18 @@ aten = torch.ops.aten
 Function = Callable[..., object]
 
 
-@functools.cache  # so that equal calls have equal functions
-def without_writes(op: OpOverload, function: Function) -> Function:
+@dataclass(frozen=True)
+class OnCopy:
     """An in-place op works on a copy. The plan of its region decides where the result goes."""
-    if not schema_of(op).is_mutable:
-        return function
-    return lambda target, *args, **kwargs: function(target.clone(), *args, **kwargs)
+
+    function: Function
+
+    def __call__(self, target: Tensor, /, *args: object, **kwargs: object) -> object:
+        return self.function(target.clone(), *args, **kwargs)
+
+
+def without_writes(op: OpOverload, function: Function) -> Function:
+    return OnCopy(function) if schema_of(op).is_mutable else function
 
 
 def for_tracing(operation: Operation, tensor_count: int, is_random: bool) -> Operation:
@@ -37,14 +42,18 @@ def for_tracing(operation: Operation, tensor_count: int, is_random: bool) -> Ope
         "host_key": TensorArgument(tensor_count + 1),
     }
     arguments = (*operation.arguments, *keys.items())
-    return replace(operation, function=_keyed(function), arguments=arguments)
+    return replace(operation, function=Keyed(function), arguments=arguments)
 
 
-@functools.cache
-def _keyed(function: Function) -> Function:
+@dataclass(frozen=True)
+class Keyed:
     """The key is taken from PyTorch's generator at the call, so backward finds the same numbers."""
 
-    def keyed(
+    function: Function
+
+    def __call__(
+        self,
+        /,
         *args: object,
         device_key: Tensor,
         host_key: Tensor,
@@ -53,9 +62,7 @@ def _keyed(function: Function) -> Function:
     ) -> object:
         key = device_key + host_key
         with randomness.keyed_by(key, first_row), Decomposing(randomness.DECOMPOSITIONS):
-            return function(*args, **kwargs)
-
-    return keyed
+            return self.function(*args, **kwargs)
 
 
 def continuing(operation: Operation, tensor_count: int) -> Operation:

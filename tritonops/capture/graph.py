@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from ..compiler.ir.tensors import TensorKind
+from ..runtime.disk.cache import digest_of
 from ..runtime.plan import Values
 from .operation import Operation, tensors_of
 
@@ -87,6 +88,20 @@ class Region:
     @functools.cached_property
     def value_count(self) -> int:
         return len(self.kinds) + self.literals.count(None)
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """The same for an equal region in any process. None if it cannot be stored."""
+        calls = [
+            (x.operation.fingerprint, x.inputs, x.results, x.scalars) for x in self.graph.calls
+        ]
+        return digest_of((calls, self.kinds, self.results, self.differentiable, self.literals))
+
+    @property
+    def summary(self) -> str:
+        """For a user to recognise it by."""
+        calls = (call.operation for call in self.graph.calls)
+        return ", ".join(dict.fromkeys(call.name for call in calls if not call.op.is_view))
 
     def run(
         self,

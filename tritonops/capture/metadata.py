@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -14,12 +14,9 @@ from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from ..compat.autograd import creation_of, hide_saved_tensor_hooks
 from ..compat.dispatcher import excluding_key, schema_of
 from ..compat.tensors import storage_of
-from ..compiler.ir.graph import Graph
 from ..compiler.ir.tensors import TensorKind, TensorSpec
 from ..compiler.passes.fakes import faking
-from ..compiler.passes.tracing import Request, trace_once
 from ..dispatch.cache import Bounded
-from ..dispatch.guards import guard_of
 from ..refusals import Unsupported
 from ..runtime.plan import Values
 from ..runtime.torch_state import PAUSED
@@ -30,7 +27,6 @@ from .operation import Operation, tensors_of
 
 _serials = itertools.count()
 _interned: Bounded["OutputMetadata"] = Bounded(16_384)
-_lowered: Bounded[Graph | tuple[type[Unsupported], str]] = Bounded(16_384)
 
 
 class ReturnKind(enum.IntEnum):
@@ -90,6 +86,13 @@ class OutputMetadata:
             return self.updates[result - returned_count]
         return 0 if self.writes else None
 
+    def size_positions(self) -> Iterator[tuple[int, int]]:
+        """For each dimension of each result, where its layouts have its size and its stride."""
+        first = 0
+        for result in self.results:
+            yield from ((n, n + result.rank) for n in range(first, first + result.rank))
+            first += 2 * result.rank + 1
+
     def interned(self) -> "OutputMetadata":
         if known := _interned.get(self):
             return known
@@ -114,15 +117,19 @@ class UnusualAliasing(Unsupported):
     """The results share memory in some way other than as views of the first input."""
 
 
-def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
-    """And its results' layouts. It raises whatever the op raises for fake tensors."""
+def run_on_fakes(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
+    """Its metadata and its results' layouts. It raises whatever the op raises for fake tensors.
+
+    For each result in turn, the layouts have its sizes, its strides, and its offset into its source
+    in bytes.
+    """
     with faking():
         hide_saved_tensor_hooks(False)
         fakes = [spec.empty(spec.requires_grad) for spec in call.specs]
         packed = list[Tensor]()  # kept alive, so that no two storages have one address
         with saved_tensors_hooks(packed.append, lambda _: packed[0]):
-            returned, results = call.on_fakes(fakes, call.scalars)
-        returned_input, is_view = aliasing_of(fakes, returned, results)
+            returned, results = call.on_fakes(fakes)
+        returned_input, is_view = _aliasing_of(fakes, returned, results)
         _require_usual_aliasing(fakes, results, returned_input is not None, is_view)
         saved = set(map(storage_of, packed))
         reached = _nodes_behind(results)
@@ -130,7 +137,7 @@ def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
         saves_input = tuple(storage_of(x) in saved for x in fakes)
         saves_result = tuple(not is_view and storage_of(x) in saved for x in results)
         creation = creation_of(results[0]) if is_view and returned_input is None else None
-    keys = _key_specs(results[0].device) if call.is_random and results else ()
+    keys = key_specs(results[0].device) if call.is_random and results else ()
     is_single = len(schema_of(call.operation.op).returns) == 1
     metadata = OutputMetadata(
         operation=for_tracing(call.operation, len(call.specs), bool(keys)),
@@ -150,10 +157,10 @@ def metadata_of(call: ConcreteCall) -> tuple[OutputMetadata, list[int]]:
         updates=call.updates,
         is_random=bool(keys),
     )
-    return metadata, layouts_of(results, is_view)
+    return metadata, _layouts_of(results, is_view)
 
 
-def aliasing_of(
+def _aliasing_of(
     inputs: Sequence[Tensor], returned: object, results: Sequence[Tensor]
 ) -> tuple[int | None, bool]:
     """The input that is returned as it is, and whether all results are views of the first."""
@@ -174,8 +181,7 @@ def _require_usual_aliasing(
         raise UnusualAliasing
 
 
-def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
-    """For each result in turn: its sizes, its strides, and its offset into its source in bytes."""
+def _layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
     layouts = list[int]()
     for x in results:
         offset = cast(int, x.storage_offset()) * x.itemsize if is_view else 0
@@ -183,7 +189,7 @@ def layouts_of(results: Sequence[Tensor], is_view: bool) -> list[int]:
     return layouts
 
 
-def _key_specs(device: torch.device) -> tuple[TensorSpec, ...]:
+def key_specs(device: torch.device) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(torch.int64, own, (), ()) for own in (device, torch.device("cpu")))
 
 
@@ -201,21 +207,3 @@ def _nodes_behind(results: Sequence[Tensor]) -> set[Node]:
             reached.add(node)
             pending += [below for below, _ in node.next_functions]
     return reached
-
-
-def lowered_alone(metadata: OutputMetadata, call: ConcreteCall) -> Graph:
-    """The call in the compiler's IR. It raises `Unsupported` if no kernel can hold the call."""
-    key = metadata, *map(guard_of, call.scalars)
-    found = _lowered.get(key)
-    if found is None:
-        keys = _key_specs(metadata.results[0].device) if metadata.is_random else ()
-        try:
-            trace = trace_once("", Request(metadata.as_region(call.scalars), call.specs + keys), {})
-            trace.require_accepted(())
-            found = _lowered.keep(key, trace.graph)
-        except Unsupported as refusal:
-            found = _lowered.keep(key, (type(refusal), str(refusal)))
-    if isinstance(found, Graph):
-        return found
-    kind, reason = found
-    raise kind(reason)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatcher import OpOverload, pytree, schema_of
+from ..ops.elementwise import custom_op
 from ..runtime.device import device_type
 from ..runtime.torch_state import autocast_dtype
 
@@ -76,6 +77,12 @@ class Operation:
     @functools.cached_property
     def _positional_count(self) -> int:
         return sum(not argument.kwarg_only for argument in schema_of(self.op).arguments)
+
+    @property
+    def fingerprint(self) -> tuple[object, ...]:
+        """For a key on disk. A user's op has its function's name here, and not its code."""
+        is_users = self.op is torch.ops.tritonops.elementwise.default
+        return self, is_users and custom_op.fingerprint_of(str(self.constants("key")[0]))
 
     def leaves(self) -> Iterator[tuple[str, Leaf]]:
         """Each argument with its name, and a list item by item."""

@@ -43,6 +43,13 @@ def has_tracer_mode() -> bool:
     return any(map(torch._C._get_dispatch_mode, _TRACER_MODES))
 
 
+def op_named(name: str, overload: str) -> OpOverload:
+    """As a schema names it, such as "aten::add" and "Tensor"."""
+    namespace, _, packet = name.partition("::")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    return op
+
+
 def schema_of(overload: OpOverload) -> FunctionSchema:
     return overload._schema
 

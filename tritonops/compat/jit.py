@@ -5,13 +5,17 @@ import copy
 import functools
 import inspect
 import operator
+import os
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import triton
+from triton._C import libtriton
 from triton.backends.driver import DriverBase
 from triton.compiler import CompiledKernel
+from triton.runtime.cache import get_cache_manager
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _drivers = triton.runtime.driver
@@ -30,6 +34,33 @@ def hip_library(driver: DriverBase) -> str:
 
 def load_on_device(kernel: CompiledKernel) -> None:
     kernel._init_handles()
+
+
+def compiler_settings() -> tuple[object, ...]:
+    """What Triton's own cache key has of its surroundings, but for a slow hash of all its files."""
+    variables = sorted(libtriton.get_cache_invalidating_env_vars().items())
+    instrumentation = getattr(triton.knobs.compilation, "instrumentation_mode", "")
+    build = os.path.getsize(libtriton.__file__)
+    return build, variables, triton.knobs.runtime.debug, instrumentation
+
+
+def bypasses_its_cache() -> bool:
+    """Whether Triton has been told to compile each kernel anew, or to take it from elsewhere."""
+    return bool(triton.knobs.compilation.always_compile or triton.knobs.compilation.override)
+
+
+def kernel_in_cache(
+    key: str, name: str, types: Sequence[str | tuple[str, ...]]
+) -> CompiledKernel | None:
+    """By its hash, with no source. A launcher needs only the types of the kernel's arguments."""
+    metadata_file = f"{name[:150]}.json"
+    files = get_cache_manager(key).get_group(metadata_file) or {}
+    if metadata_file not in files:
+        return None
+    signature = {f"argument{n}": kind for n, kind in enumerate(types)}
+    function = SimpleNamespace(arg_names=list(signature), launch_metadata=None)
+    source = SimpleNamespace(fn=function, signature=signature, constants={})
+    return CompiledKernel(source, files, key)
 
 
 def source_of(jitted: triton.JITFunction) -> str:

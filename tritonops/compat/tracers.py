@@ -1,7 +1,7 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import fx
@@ -9,9 +9,6 @@ from torch._decomp import decomposition_table, get_decompositions
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode, fake_tensor
 from torch.export import ExportedProgram
-
-if TYPE_CHECKING:
-    from torch._guards import Source
 
 __all__ = ["FakeTensorMode", "decomposition_table", "get_decompositions"]
 
@@ -91,26 +88,6 @@ def is_checkpoint(node: fx.Node) -> bool:
 def checkpoint_context_of(body: fx.GraphModule) -> Callable[[], object] | None:
     """The `context_fn` that such a call was given."""
     return body.meta.get("_checkpoint_context_fn")
-
-
-def symbol_source(name: str) -> "Source":
-    from torch._dynamo.source import ConstantSource
-
-    return ConstantSource(name)
-
-
-def count_quotients(size: int | torch.SymInt) -> int:
-    """Of its factors, those that divide by a symbol. Heads and their width count as one."""
-    from torch.utils._sympy.functions import FloorDiv
-
-    if not isinstance(size, torch.SymInt) or not size.node.expr.is_Mul:
-        return 0
-    quotients = (
-        factor
-        for factor in size.node.expr.args
-        if any(x.divisor.free_symbols for x in factor.atoms(FloorDiv))
-    )
-    return len({frozenset(x.free_symbols) for x in quotients})
 
 
 def unshare_state(program: ExportedProgram) -> None:

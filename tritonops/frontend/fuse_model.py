@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..fusion.policies.model import model_policy
+from ..progress import Stopwatch
 from ..report import Report, Tally, all_layers
 from .peak.measure import PeakMeter
 from .wrapper import STEPS, Forward, forward_of
@@ -41,6 +42,7 @@ def fuse_model(
     excluded = _selected("exclude", exclude, modules)
     chunked = _matching("chunk", chunk, modules)
     _undo(modules.values())
+    stopwatch = Stopwatch()
     model_policy()  # which waits for the C++ module
     tally, vocabularies = Tally(), _vocabularies(modules.values())
     for name, module in modules.items():
@@ -54,7 +56,7 @@ def fuse_model(
             tally.notes.append(note)
         Forward(module, name, reason, vocabularies, tally, name in chunked).install()
     undo = functools.partial(_undo, weakref.WeakSet(modules.values()))
-    return Report(tally.up_to_date, undo, PeakMeter(model))
+    return Report(tally.up_to_date, undo, PeakMeter(model), stopwatch)
 
 
 def _undo(modules: Iterable[nn.Module]) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..capture.analysis import Failure, analysis_of, lowered_alone
 from ..capture.call import ConcreteCall
-from ..capture.metadata import OutputMetadata, ReturnKind, lowered_alone, metadata_of
+from ..capture.metadata import OutputMetadata, ReturnKind
 from ..capture.operation import CallState
 from ..compat.dispatcher import OpOverload, schema_of
 from ..compiler.ir.tensors import TensorSpec
@@ -16,7 +17,7 @@ from ..dispatch.aten import Cover, covered
 from ..dispatch.cache import Bounded
 from ..dispatch.override import Binder, Bound
 from ..fusion.regions.op import RegionOp
-from ..refusals import require
+from ..refusals import REFUSED, Unsupported, require
 from ..runtime.torch_state import eager_state, is_paused
 
 
@@ -60,7 +61,9 @@ def _described(argument: object) -> object:
 
 
 def _analysed(call: ConcreteCall) -> _KnownCall:
-    metadata, _ = metadata_of(call)
+    metadata = analysis_of(call).metadata
+    if isinstance(metadata, Failure):
+        raise Unsupported(REFUSED)
     lowered_alone(metadata, call)  # which raises if no kernel holds it
     return _KnownCall(_op_of(metadata), call.scalars, metadata)
 

@@ -10,6 +10,7 @@ from .donation import dead_donors
 from .output_nodes import backward_of
 from .program import CallLabel, Program, ProgramStep, StepKind, sizes_with_totals
 from .regions.cache import RegionCache
+from .regions.lookahead import compile_ahead
 from .regions.planning import NEW_MEMORY
 from .saving import stored_for_backward
 
@@ -95,6 +96,7 @@ class ProgramBuilder:
         calls = sorted({*computed, *views}, key=lambda call: call.number)
         results = stored + [x for call in views for x in call.results]
         use = self.regions.find(graph, calls, results, internal=for_backward)
+        traces_before = use.op.plans.traces.made
         use.trace(graph)
         overwritten = map(graph.overwritten_input, stored)
         targets = [NEW_MEMORY if x is None else use.inputs.index(x) for x in overwritten]
@@ -103,6 +105,10 @@ class ProgramBuilder:
         if backward and for_backward:
             for result, donor in dead_donors(graph, use, backward).items():
                 targets[stored.index(result)] = use.inputs.index(donor)
+        if use.op.plans.traces.made > traces_before:  # or else its kernels are likely to be known
+            saved = backward.read if backward and backward.kernels else None
+            specs = [graph.specs[x] for x in results]
+            compile_ahead(use.op.plans, use.values(graph), specs, targets, saved)
         step = ProgramStep(
             StepKind.REGION,
             calls=[call.number for call in calls],

@@ -15,7 +15,7 @@ def dead_donors(graph: RecordedGraph, use: RegionUse, backward: RegionBackward) 
         return {}
     if any(call.metadata.is_view for call in use.calls):
         return {}
-    saved = {*backward.saved, *backward.copy_on_write, *backward.checked_per_node}
+    saved = backward.read
     dead = [x for n, x in enumerate(use.inputs) if n not in saved and _is_private(graph, use, x)]
     donors = dict[int, int]()
     for result in use.internal:

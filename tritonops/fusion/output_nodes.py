@@ -48,6 +48,10 @@ class RegionBackward(NamedTuple):
     is_pointwise: bool = False  # so a gradient can overwrite any dead tensor that it is made from
 
     @property
+    def read(self) -> set[int]:
+        return {*self.saved, *self.copy_on_write, *self.checked_per_node}
+
+    @property
     def key(self) -> Hashable:
         """Equal for two that save the same tensors of the same region."""
         return self.by_pytorch, *map(tuple, (self.saved, self.copy_on_write, self.checked_per_node))

@@ -19,6 +19,7 @@ from ..capture.recorded import RecordedGraph
 from ..compat.dispatcher import excluding_key
 from ..compiler.ir.tensors import TensorKind
 from ..runtime.torch_state import PAUSED, RECORDER, unobserved
+from ..sizes.formula import SizeFormula
 from .builder import ProgramBuilder
 from .policies.base import Policy
 from .program import Program
@@ -61,9 +62,12 @@ class _DefersNegation(Policy):
             saves_input=(False,),
             saves_result=(False,),
         )
-        return self.decide(traced, metadata, [len(VALUES), 1, 0])
+        layouts = SizeFormula.only_for(traced.call.values, [len(VALUES), 1, 0])
+        return self.decide(traced, metadata, layouts)
 
-    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+    def decide(
+        self, traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
+    ) -> CallInfo:
         return traced.deferred(metadata, layouts)
 
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:

@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
+from .. import progress
 from ..compiler.codegen.variant import Variant
 
 
@@ -15,10 +16,16 @@ class SourceError(TypeError):
     """A fault in a user's function, raised from inside Triton's front end."""
 
 
+class _CountedSource(triton.compiler.ASTSource):  # type: ignore[misc]
+    def make_ir(self, *args: object, **kwargs: object) -> object:
+        """Triton calls this only for a kernel that is not in its cache."""
+        progress.count("kernels_compiled")
+        return super().make_ir(*args, **kwargs)
+
+
 def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
     kernel = variant.function().jitted()
-    types = [operand.type for operand in variant.operands] + list(variant.geometry)
-    signature = dict(zip(kernel.arg_names, types, strict=True))
+    signature = dict(zip(kernel.arg_names, variant.argument_types, strict=True))
     attributes = {
         (n,): [["tt.divisibility", operand.alignment]]
         + [["tt.pointer_range", 32]] * (operand.is_small and target.backend == "hip")
@@ -34,7 +41,7 @@ def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
         options["maxnreg"] = variant.registers
-    source = triton.compiler.ASTSource(kernel, signature, {}, attributes)
+    source = _CountedSource(kernel, signature, {}, attributes)
     try:
         return triton.compile(source, target=target, options=options)
     except triton.CompilationError as error:

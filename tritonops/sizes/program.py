@@ -43,6 +43,14 @@ class WideConstant(NamedTuple):
     low: int
 
 
+class FinishedProgram(NamedTuple):
+    """A size program as plain data."""
+
+    constants: Sequence[WideConstant]
+    steps: Sequence[SizeInstruction]
+    outputs: Sequence[int]
+
+
 class SizeProgram:
     """Straight-line code. Its registers are its inputs, then its constants, then its steps.
 
@@ -103,6 +111,9 @@ class SizeProgram:
     def outputs(self) -> list[int]:
         """The register of each."""
         return [self._number(register) for register in self._outputs]
+
+    def finished(self) -> FinishedProgram:
+        return FinishedProgram(self.constants, self.steps, self.outputs)
 
     @functools.cached_property
     def _live_steps(self) -> dict[_Register, int]:

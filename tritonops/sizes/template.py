@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar, cast
 
-from .program import ARITHMETIC, GUARDS, Size, SizeProgram
+from .program import ARITHMETIC, GUARDS, FinishedProgram, Size, SizeProgram
 
 Value = TypeVar("Value")
 _OPS: dict[str, Callable[[int, int], int]] = {**ARITHMETIC, **GUARDS}
@@ -17,7 +17,7 @@ _Constructor = Callable[[Iterable[object]], object]
 class Evaluator:
     """A finished size program, as a function of its inputs."""
 
-    def __init__(self, program: SizeProgram) -> None:
+    def __init__(self, program: SizeProgram | FinishedProgram) -> None:
         self._constants = [(high << 64) + low for high, low in program.constants]
         self._steps = [(_OPS[op], a, b) for op, a, b in program.steps]
         self._outputs = _getter(program.outputs)

@@ -48,6 +48,10 @@ class Variant:
     warps: int
     registers: int | None = None  # that a thread may have at most, on NVIDIA
 
+    @property
+    def argument_types(self) -> tuple[str | tuple[str, ...], ...]:
+        return *(operand.type for operand in self.operands), *self.geometry
+
     def function(self) -> Function:
         source = Source()
         source.name(self.code.name)  # or a callee of the same name would hide behind the kernel

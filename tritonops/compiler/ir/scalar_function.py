@@ -2,8 +2,10 @@
 
 import ast
 import functools
+import hashlib
 import inspect
 import re
+import weakref
 from collections.abc import Iterable, Iterator
 
 import triton
@@ -32,6 +34,17 @@ class ScalarFunction:
             "constexpr" in str(parameter.annotation)
             for parameter in self.signature.parameters.values()
         ]
+        if self.is_ours:  # all of which are made at import, in one order
+            self.identity = f"{self.python.__name__} {len(_ours)}"
+            _ours[self.identity] = self
+        else:
+            _of_users.add(self)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The same in another process if, and only if, the function compiles to the same code."""
+        text = repr((self.jitted.cache_key, self.fingerprint, self.results))
+        return f"{self.python.__name__} {hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
     @property
     def is_ours(self) -> bool:
@@ -72,6 +85,20 @@ class ScalarFunction:
         """The kinds of syntax node, such as `ast.Add`, in this function and those it calls."""
         trees = (ast.parse(source_of(jitted)) for jitted in self.with_callees())
         return {type(node) for tree in trees for node in ast.walk(tree)}
+
+
+_ours: dict[str, ScalarFunction] = {}
+_of_users = weakref.WeakSet[ScalarFunction]()
+
+
+def function_with_identity(identity: str) -> ScalarFunction:
+    if identity in _ours:
+        return _ours[identity]
+    name = identity.rpartition(" ")[0]
+    for function in list(_of_users):
+        if function.python.__name__ == name and function.identity == identity:
+            return function
+    raise KeyError(identity)
 
 
 def have_one_name(functions: Iterable[ScalarFunction]) -> bool:

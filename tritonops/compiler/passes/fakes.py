@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,9 +10,6 @@ from ...compat.autograd import hide_saved_tensor_hooks
 from ...compat.dispatcher import popping_dispatch_modes
 from ...compat.tracers import FakeTensorMode
 from ...runtime.torch_state import is_asking, thread_cache, unobserved
-
-if TYPE_CHECKING:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
 class _Fakes(FakeTensorMode):
@@ -25,6 +21,7 @@ def _threads_mode() -> FakeTensorMode:
     """One for each thread, since a mode has state."""
     if not isinstance(mode := thread_cache().get("fakes"), _Fakes):
         mode = thread_cache()["fakes"] = _Fakes(allow_non_fake_inputs=True)
+        mode.cache_enabled = False  # its keys are made of SymPy's expressions
     return mode
 
 
@@ -33,16 +30,9 @@ logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: not is_asking()
 
 
 @contextlib.contextmanager
-def faking(environment: "ShapeEnv | None" = None) -> Iterator[None]:
-    """New tensors are fake in a block, which the caller's modes and hooks do not reach.
-
-    Their sizes may be the symbols of a shape `environment`.
-    """
-    mode = (
-        _Fakes(allow_non_fake_inputs=True, shape_env=environment)
-        if environment
-        else _threads_mode()
-    )
+def faking() -> Iterator[None]:
+    """New tensors are fake in a block, which the caller's modes and hooks do not reach."""
+    mode = _threads_mode()
     with popping_dispatch_modes(), unobserved(hides_modes=False), torch.inference_mode(False):
         were_hidden = hide_saved_tensor_hooks(True)
         try:

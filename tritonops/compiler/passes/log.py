@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from ...compat.dispatcher import OpOverload, TorchDispatchMode, pytree
-from ...compat.tracers import count_quotients
-from ...refusals import require
 from ...runtime.plan import Values
 from ...runtime.torch_state import is_composite, unobserved
+from ...sizes.formula import Expression
+from ...sizes.symbols import Symbolic, expression_of
 from .decompositions import decompositions
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ class Log(Decomposing):
     def __init__(self, first_size: int) -> None:
         super().__init__(decompositions())
         self.graph, self.nodes, self.first_size = fx.Graph(), dict[int, fx.Node](), first_size
-        self.sizes: dict[object, fx.Node] = {}
+        self.sizes: dict[Expression, fx.Node] = {}
         self.is_backward = False
         self.function = ""  # the name of the call that is being decomposed
 
@@ -66,9 +66,9 @@ class Log(Decomposing):
     def _node(self, value: object) -> object:
         if isinstance(value, Tensor):
             return self.nodes[id(value)]
-        if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if not isinstance(value, Symbolic):
             return value
-        if (expression := value.node.expr) not in self.sizes:
+        if (expression := expression_of(value)) not in self.sizes:
             position = self.first_size + len(self.sizes)
             self.sizes[expression] = self._bind(self.graph.placeholder(f"size{position}"), value)
             self.sizes[expression].meta["position"] = position
@@ -76,16 +76,13 @@ class Log(Decomposing):
 
     def merge_equal_sizes(self) -> None:
         """Those that turned out to be equal after they were first used."""
-        firsts: dict[object, fx.Node] = {}
+        firsts: dict[Expression, fx.Node] = {}
         for node in self.sizes.values():
-            if (first := firsts.setdefault(node.meta["val"].node.expr, node)) is not node:
+            if (first := firsts.setdefault(expression_of(node.meta["val"]), node)) is not node:
                 node.replace_all_uses_with(first)
 
     def call(self, func: OpOverload, args: Values, kwargs: Keywords) -> object:
         result = func(*args, **kwargs)
-        # As in a partition into windows. SymPy would go on to take minutes over them.
-        sizes = result.shape if self.sizes and isinstance(result, Tensor) else ()
-        require(all(count_quotients(size) < 2 for size in sizes), "a product of quotients")
         if func is aten.lift_fresh.default:  # what `torch.tensor` makes
             with unobserved():
                 numbers = args[0].flatten().tolist()

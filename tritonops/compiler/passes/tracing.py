@@ -1,8 +1,8 @@
 """From a region of ATen calls to the IR, for its results or for their gradients.
 
-The region is run on fake tensors, with a marker for each scalar that is an input. Where PyTorch
-does more with a scalar than pass it on, the trace is *pinned* to that scalar's value. A graph
-that is not pointwise is traced once more, with symbols for its sizes.
+The region is run on fake tensors, with symbols for their sizes, and with a marker for each scalar
+that is an input. Where PyTorch does more with a scalar than pass it on, the trace is *pinned* to that
+scalar's value.
 """
 
 import contextlib
@@ -14,15 +14,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, fx
 
+from ... import progress
 from ...compat.dispatcher import OpOverload
 from ...ops.publish import op_of
 from ...refusals import REFUSED, Unsupported
 from ...runtime.plan import Values
 from ...runtime.torch_state import unobserved
-from ...sizes.symbols import Sizes, Symbols, example_size
+from ...sizes.formula import SizeFormula
+from ...sizes.symbols import Symbols, example_size
 from ...strides import dimension_order
 from ..ir.graph import Graph, Load
-from ..ir.tensors import TensorKind, TensorSpec
+from ..ir.tensors import TensorKind
 from .fakes import faking
 from .log import Log
 from .lowering import Lowering, NotFusable
@@ -55,6 +57,7 @@ class Request(NamedTuple):
     grads: Values = ()  # for each result, None if it has no gradient
     # The tensors whose gradients to trace: inputs, and then results, at which gradients stop.
     wanted: tuple[int, ...] = ()
+    is_checked: bool = False  # so it is refused if PyTorch's real kernels would raise
 
 
 @dataclass(frozen=True)
@@ -62,35 +65,32 @@ class Trace:
     """The graph's arguments: the request's `values` and `grads`, and then sizes."""
 
     graph: Graph
-    sizes: Sizes | None  # None if it holds wherever the same dimensions broadcast
-    aten_graph: fx.Graph
-    markers: Mapping[float, int]
+    sizes: SizeFormula | None  # None if it holds wherever the same dimensions broadcast
     pinned: frozenset[int] = frozenset()  # it holds for these scalars' present values only
 
     def sizes_for(self, values: Values) -> Values | None:
         """None if it does not hold for them."""
         return self.sizes(values) if self.sizes else ()
 
-    def require_accepted(self, values: Values) -> None:
-        """Have PyTorch check dtypes and scalars' ranges, which it does not for fake tensors."""
 
-        def real(value: fx.node.Argument) -> fx.node.Argument:
-            if isinstance(value, fx.Node):
-                if not isinstance(example := value.meta["val"], Tensor):
-                    return example_size(example)  # type: ignore[no-any-return]
-                return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
-            if isinstance(value, int | float) and type(value) is not bool and value in self.markers:
-                return values[self.markers[value]]  # type: ignore[no-any-return]
-            return torch.device("cpu") if isinstance(value, torch.device) else value
+def _require_accepted(aten_graph: fx.Graph) -> None:
+    """Have PyTorch check dtypes and scalars' ranges, which it does not for fake tensors."""
 
-        with unobserved():
-            for node in self.aten_graph.nodes:
-                if isinstance(node.target, OpOverload) and _takes_no_size(node.target):
-                    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
-                    try:
-                        node.target(*args, **kwargs)
-                    except Exception:
-                        raise Unsupported(REFUSED) from None
+    def real(value: fx.node.Argument) -> fx.node.Argument:
+        if isinstance(value, fx.Node):
+            if not isinstance(example := value.meta["val"], Tensor):
+                return example_size(example)
+            return torch.ones((1,) * example.ndim, dtype=example.dtype, device="cpu")
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    with unobserved():
+        for node in aten_graph.nodes:
+            if isinstance(node.target, OpOverload) and _takes_no_size(node.target):
+                args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
+                try:
+                    node.target(*args, **kwargs)
+                except Exception:
+                    raise Unsupported(REFUSED) from None
 
 
 def _takes_no_size(op: OpOverload) -> bool:
@@ -99,24 +99,36 @@ def _takes_no_size(op: OpOverload) -> bool:
 
 
 def trace(name: str, request: Request, pinned: Collection[int]) -> Trace:
-    """The most general one there is."""
-    plain = trace_once(name, request, {})
+    """The most general one there is. Most regions take no scalar, and are traced once."""
     scalars = list(range(len(request.region.kinds), len(request.values)))
+    floats = [n for n in scalars if type(request.values[n]) is float]
+    general = None if floats else _for_all_sizes(name, request, {})
+    if general and (general.sizes or not scalars):
+        return general
+    plain = trace_once(name, request, {})
     if plain.sizes:  # then an integer may be a size, which no marker can stand for
-        scalars = [n for n in scalars if type(request.values[n]) is float]
+        scalars = floats
     free = [n for n in scalars if n not in pinned]
     best = _for_all_values(name, request, free) if free else plain
     if best is None:
         free = list(_free_among(name, request, free))
-        best = (_for_all_values(name, request, free) if free else None) or plain
-    pinned = frozenset(scalars).difference(best.markers.values())
-    is_general = not best.sizes
-    if best.sizes:
-        # Some of PyTorch's ops take no symbols. Such a trace holds for these layouts alone.
-        with contextlib.suppress(Unsupported):
-            best, is_general = trace_once(name, request, best.markers, is_symbolic=True), True
-    graph = replace(best.graph, inlines=is_general and not pinned)
+        best = _for_all_values(name, request, free) if free else None
+        best, free = (best, free) if best else (plain, [])
+    pinned = frozenset(scalars).difference(free)
+    if not best.sizes:
+        general = best
+    elif floats:
+        general = _for_all_sizes(name, request, _markers(request, free))
+    best = general or best  # and without symbols it holds for these layouts alone
+    graph = replace(best.graph, inlines=general is not None and not pinned)
     return replace(best, graph=graph, pinned=pinned)
+
+
+def _for_all_sizes(name: str, request: Request, markers: Mapping[float, int]) -> Trace | None:
+    """None if it fails, as some of PyTorch's ops take no symbols."""
+    with contextlib.suppress(Unsupported):
+        return trace_once(name, request, markers, Symbols(request.values))
+    return None
 
 
 def _free_among(name: str, request: Request, doubtful: Sequence[int]) -> Iterator[int]:
@@ -127,50 +139,60 @@ def _free_among(name: str, request: Request, doubtful: Sequence[int]) -> Iterato
         yield from half if is_free else _free_among(name, request, half)
 
 
+def _markers(request: Request, free: Sequence[int], is_moved: bool = False) -> dict[float, int]:
+    """They lie in ranges that suit every op, and are like no constant that anyone would write."""
+    steps = {n: 2 * place + is_moved for place, n in enumerate(free)}
+    return {
+        41 + step if type(request.values[n]) is int else 0.3711930542871649 + step / 65537: n
+        for n, step in steps.items()
+    }
+
+
 def _for_all_values(name: str, request: Request, free: Sequence[int]) -> Trace | None:
     """A constant that PyTorch works out from a scalar shows by moving with its marker."""
-
-    def markers(moved: bool) -> dict[float, int]:
-        # In ranges that suit every op, and like no constant that anyone would write.
-        steps = {n: 2 * place + moved for place, n in enumerate(free)}
-        return {
-            41 + step if type(request.values[n]) is int else 0.3711930542871649 + step / 65537: n
-            for n, step in steps.items()
-        }
-
     with contextlib.suppress(Unsupported):
-        first = trace_once(name, request, markers(False))
+        first = trace_once(name, request, _markers(request, free))
         # One that is never loaded was rounded, or branched on.
-        are_loaded = all(Load(n) in first.graph.nodes for n in free)
-        if are_loaded and first.graph == trace_once(name, request, markers(True)).graph:
-            return first
+        if all(Load(n) in first.graph.nodes for n in free):
+            moved = trace_once(name, request, _markers(request, free, is_moved=True))
+            return first if first.graph == moved.graph else None
     return None
 
 
+@progress.waiting()
 def trace_once(
-    name: str, request: Request, markers: Mapping[float, int], is_symbolic: bool = False
+    name: str, request: Request, markers: Mapping[float, int], symbols: Symbols | None = None
 ) -> Trace:
+    """The `symbols` are for the request's values. They record guards even if it is refused."""
+    progress.count("traces")
     marked = {n: marker for marker, n in markers.items()}
-    values = tuple(marked.get(n, value) for n, value in enumerate(request.values))
-    symbols = Symbols(values) if is_symbolic else None
+    given = symbols.values if symbols else request.values
+    values = tuple(marked.get(n, value) for n, value in enumerate(given))
     log = Log(first_size=len(values) + len(request.grads))
     try:
-        with faking(symbols.environment if symbols else None):
-            outputs = _run(log, request, symbols.values if symbols else values)
+        with faking():
+            outputs = _run(log, request, values)
     except Exception:
         raise Unsupported(REFUSED) from None
     log.merge_equal_sizes()
     graph = _lowered(Lowering(name, markers), log.graph, outputs, request)
+    if request.is_checked:
+        _require_accepted(log.graph)
     if request.wanted:
         count = len(outputs) - len(request.region.results)
         recomputed = tuple(graph.result_nodes[-len(request.region.results) :])
         graph = replace(graph, results=graph.results[:count], recomputed=recomputed)
     if graph.is_pointwise:
-        return Trace(graph, None, log.graph, markers)
+        if log.sizes:  # which a pointwise graph has no arguments for
+            raise Unsupported("a size in a pointwise graph")
+        return Trace(graph, None)
     pairs = zip(graph.results, outputs, strict=False)
     results = [x._replace(order=_order_of(node)) if x and node else None for x, node in pairs]
-    sizes = symbols.sizes(list(log.sizes)) if symbols else _only_for(request.values)
-    return Trace(replace(graph, results=tuple(results)), sizes, log.graph, markers)
+    if symbols:
+        sizes = symbols.formula([node.meta["val"] for node in log.sizes.values()])
+    else:
+        sizes = SizeFormula.only_for(request.values)
+    return Trace(replace(graph, results=tuple(results)), sizes)
 
 
 def _lowered(
@@ -184,14 +206,6 @@ def _lowered(
         return lowering.graph([lowering.result(node) if node else None for node in outputs])
     except NotFusable as error:
         raise NoKernel(f"{error} in the derivative" if request.wanted else str(error)) from None
-
-
-def _only_for(known: Values) -> Sizes:
-    def guards(values: Values) -> Values:
-        exact = (value for value in values if type(value) is not float)
-        return tuple(x.detached() if isinstance(x, TensorSpec) else x for x in exact)
-
-    return lambda values: () if guards(values) == guards(known) else None
 
 
 def _order_of(node: fx.Node) -> tuple[int, ...]:

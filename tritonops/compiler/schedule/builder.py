@@ -8,7 +8,7 @@ import torch
 
 from ...refusals import NeedsDispatcher, NeedsTracing, OffDevice, Unsupported
 from ...runtime.device import runs_on
-from ...runtime.loading import load
+from ...runtime.loading import compile_ahead, load
 from ...runtime.overlap import OverlapError
 from ...runtime.plan import Extra, Fixed, Hazard, Member, Plan, ScalarOf, SingleLaunch, Values
 from ...runtime.scalars import as_scalar
@@ -217,11 +217,17 @@ class PlanBuilder:
 
     def plan(self, calls: Sequence[KernelCall | Matmul], *results: View) -> Plan:
         """It returns a lone result as it is, and several as a tuple."""
+        self.compile_ahead(calls[1:])  # while this thread compiles the first
         launches = [call if isinstance(call, Matmul) else self._launch(call) for call in calls]
         indices = tuple(view.value_index for view in results)
         result = indices[0] if len(indices) == 1 else indices
         parts = tuple(self.extras), self.written, tuple(launches), result, tuple(self._hazards)
         return Plan(self.name, len(self.values), *parts)
+
+    def compile_ahead(self, calls: Sequence[KernelCall | Matmul]) -> None:
+        for call in calls:
+            if isinstance(call, KernelCall):
+                compile_ahead(call.variant, self.device, call.grid.programs)
 
     def _launch(self, call: KernelCall) -> SingleLaunch:
         operands = tuple(index for index, _ in call.operands)

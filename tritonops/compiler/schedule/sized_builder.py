@@ -44,9 +44,6 @@ class Traced:
         """Make the program hold only for the present value of the scalar `values[n]`."""
         pinned(self._floats.get(n, self.values[n]))
 
-    def pin_integers(self) -> None:
-        pinned(self.values)
-
     def _traced(self, n: int, value: object) -> object:
         if isinstance(value, TensorSpec):
             shape, strides = self._layout(value)

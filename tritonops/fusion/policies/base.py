@@ -3,20 +3,24 @@
 import abc
 from collections.abc import Sequence
 
+from ... import progress
+from ...capture.analysis import Failure, analysis_of
 from ...capture.call import ConcreteCall
-from ...capture.call_info import Action, CallInfo, TracedCall, at_any_size, size_positions
-from ...capture.metadata import OutputMetadata, UnusualAliasing, metadata_of
+from ...capture.call_info import Action, CallInfo, TracedCall, at_any_size
+from ...capture.metadata import OutputMetadata
 from ...capture.recorded import CallFromCpp, RecordedGraph
 from ...compiler.ir.tensors import TensorSpec
 from ...runtime.device import device_type
 from ...runtime.plan import Values
 from ...runtime.torch_state import is_composite
+from ...sizes.formula import SizeFormula
 from ..program import Program
 
 
 class Policy(abc.ABC):
     """C++ calls `analyse` and `program`, and keeps their answers. Subclasses have the choices."""
 
+    @progress.waiting()
     def analyse(
         self, name: str, overload: str, given: Values, state: Values, vocabularies: Sequence[int]
     ) -> CallInfo:
@@ -32,16 +36,13 @@ class Policy(abc.ABC):
             return traced.guarded(Action.RUN)
         if not call.is_recordable:
             return self.decide_unrecordable(call)
-        try:
-            metadata, layouts = metadata_of(call)
-        except UnusualAliasing:
-            can_decompose = is_composite(call.operation.op) and not call.writes
-            return traced.guarded(Action.DECOMPOSE if can_decompose else Action.RUN)
-        except Exception as error:
-            return self.decide_failed(traced, error)
+        layouts, metadata = analysis_of(call)
+        if isinstance(metadata, Failure):
+            return self.decide_failed(traced, metadata)
         if metadata.returned_input is not None:
             return traced.deferred(metadata, layouts)
-        if not metadata.results or any(layouts[n] == 0 for n, _ in size_positions(metadata)):
+        numbers = layouts(call.values) or ()
+        if not metadata.results or any(numbers[n] == 0 for n, _ in metadata.size_positions()):
             return traced.exactly(Action.RUN)
         return self.decide(traced, metadata, layouts)
 
@@ -52,14 +53,21 @@ class Policy(abc.ABC):
     def decide_unrecordable(self, call: ConcreteCall) -> CallInfo:
         return at_any_size(Action.NEVER)
 
-    def decide_failed(self, traced: TracedCall, error: Exception) -> CallInfo:
-        """The call raised on fakes. If it is wrong, PyTorch is to raise its own error."""
-        return traced.exactly(Action.RUN)
+    def decide_failed(self, traced: TracedCall, failure: Failure) -> CallInfo:
+        """No graph can hold the call. If it is wrong, PyTorch is to raise its own error."""
+        if failure is Failure.RAISED:
+            return traced.exactly(Action.RUN)
+        call, has_parts = traced.call, failure is Failure.UNUSUAL_ALIASING
+        can_decompose = has_parts and is_composite(call.operation.op) and not call.writes
+        return traced.guarded(Action.DECOMPOSE if can_decompose else Action.RUN)
 
     @abc.abstractmethod
-    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+    def decide(
+        self, traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
+    ) -> CallInfo:
         """For a call that a graph could hold."""
 
+    @progress.waiting()
     def program(
         self,
         calls: Sequence[CallFromCpp],

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import torch
 
+from ...capture.analysis import Failure, lowered_alone
 from ...capture.call import ConcreteCall
 from ...capture.call_info import Action, CallInfo, TracedCall, at_any_size
-from ...capture.metadata import OutputMetadata, lowered_alone
+from ...capture.metadata import OutputMetadata
 from ...capture.recorded import CallFromCpp, RecordedGraph
-from ...compat.tracers import DATA_DEPENDENT
 from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import NoKernel
 from ...refusals import NO_KERNEL, Unsupported
 from ...runtime.plan import Values
 from ...sizes import SizeProgram
+from ...sizes.formula import SizeFormula
 from ..builder import ProgramBuilder
 from ..output_nodes import OutputNode, output_nodes_of
 from ..program import Program, sizes_with_totals
@@ -71,12 +72,14 @@ class FunctionPolicy(Policy):
             raise self._error(f"{call.name} reads a tensor's data. For a branch, use torch.where")
         return at_any_size(Action.RUN)
 
-    def decide_failed(self, traced: TracedCall, error: Exception) -> CallInfo:
-        if isinstance(error, DATA_DEPENDENT):
-            raise self._error(f"{error.func} depends on a tensor's data") from None
-        return super().decide_failed(traced, error)
+    def decide_failed(self, traced: TracedCall, failure: Failure) -> CallInfo:
+        if failure is Failure.DATA_DEPENDENT:
+            raise self._error(f"{traced.call.operation.op} depends on a tensor's data")
+        return super().decide_failed(traced, failure)
 
-    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+    def decide(
+        self, traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
+    ) -> CallInfo:
         try:
             lowered_alone(metadata, traced.call)
         except NoKernel as refusal:

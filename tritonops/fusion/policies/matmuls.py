@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from ...capture.analysis import Failure, analysis_of
 from ...capture.call_info import Action, CallInfo, Needs, TracedCall, at_any_size
-from ...capture.metadata import metadata_of
 from ...compiler.ir.tensors import TensorSpec
 from ...report import label_of
 from ..stretches import sizes
@@ -30,9 +30,8 @@ def decide_matmul(traced: TracedCall) -> CallInfo:
     has_many_rows = not is_convolution and x.numel >= 2 * sizes.LEAST_ROWS * x.shape[-1]
     if not (is_head or is_tracked or has_many_rows):
         return traced.guarded(Action.RUN)
-    try:
-        metadata, layouts = metadata_of(call)
-    except Exception:
+    layouts, metadata = analysis_of(call)
+    if isinstance(metadata, Failure):
         return traced.exactly(Action.RUN)
     if is_head:
         info = traced.deferred(replace(metadata, is_head=True), layouts)

@@ -7,9 +7,10 @@ from typing import cast
 
 from torch import Tensor
 
+from ...capture.analysis import lowered_alone
 from ...capture.call import ConcreteCall
 from ...capture.call_info import Action, CallInfo, Needs, TracedCall, at_any_size
-from ...capture.metadata import OutputMetadata, lowered_alone
+from ...capture.metadata import OutputMetadata
 from ...capture.recorded import RecordedCall, RecordedGraph
 from ...compat.autograd import function_nodes, wrap_backward
 from ...compat.dispatcher import pytree, schema_of
@@ -18,6 +19,7 @@ from ...compiler.passes.tracing import NoKernel
 from ...refusals import NO_KERNEL, REFUSED, Unsupported
 from ...report import Tally, label_of
 from ...runtime.device import device_type
+from ...sizes.formula import SizeFormula
 from ..builder import ProgramBuilder
 from ..chunks.heads import plan_heads
 from ..chunks.rows import CLASS_LOSSES
@@ -75,7 +77,9 @@ class ModelPolicy(Policy):
             return traced.guarded(Action.RUN)
         return None
 
-    def decide(self, traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+    def decide(
+        self, traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
+    ) -> CallInfo:
         call = traced.call
         if len(metadata.results) > MOST_PARTS or metadata.results[0].device.type != device_type():
             return traced.exactly(Action.RUN)
@@ -115,7 +119,7 @@ class ModelPolicy(Policy):
             wrap_backward(node, site.backward_caller())
 
 
-def _deferred(traced: TracedCall, metadata: OutputMetadata, layouts: list[int]) -> CallInfo:
+def _deferred(traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula) -> CallInfo:
     name = traced.call.name
     has_floats = any(spec.dtype.is_floating_point and spec.shape for spec in traced.call.specs)
     is_free = name in _FREE_VIEWS or (metadata.is_view and not metadata.results[0].requires_grad)

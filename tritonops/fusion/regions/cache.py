@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ... import progress
 from ...capture.forms import FOR_ANY_FLOAT
 from ...capture.graph import AtenCall, AtenGraph, Region
 from ...capture.operation import ScalarArgument
@@ -12,6 +13,7 @@ from ...compat.dispatcher import holds_sizes, schema_of
 from ...compiler.ir.tensors import TensorKind
 from ...compiler.passes.tracing import Trace
 from ...dispatch.cache import Bounded
+from ...runtime.plan import Values
 from .op import RegionOp
 
 
@@ -44,10 +46,13 @@ class RegionUse(NamedTuple):
     results: Sequence[int]
     internal: Sequence[int]  # results that are stored only for backward, and get no gradient
 
+    def values(self, graph: RecordedGraph) -> Values:
+        """With a spec for each tensor."""
+        return *(graph.specs[x] for x in self.inputs), *(graph.scalars[n] for n in self.scalars)
+
     def trace(self, graph: RecordedGraph, is_backward: bool = False) -> Trace:
         """The graph's program then holds only for the sizes and scalars that the trace does."""
-        values = *(graph.specs[x] for x in self.inputs), *(graph.scalars[n] for n in self.scalars)
-        planner = self.op.plans
+        planner, values = self.op.plans, self.values(graph)
         trace = planner.trace_backward(values) if is_backward else planner.trace(values)
         guarded_scalars = (graph.guarded_scalars[n] for n in self.scalars)
         trace.sizes_for((*(graph.guarded[x] for x in self.inputs), *guarded_scalars))
@@ -90,6 +95,8 @@ class RegionCache:
             own_graph = AtenGraph(_for_any_float(call, literals) for call in own_calls)
             is_random = any(call.metadata.is_random for call in calls)
             region = Region(own_graph, kinds, own_results, tracked, literals, is_random)
+            if op is not None:
+                progress.note_planned_again(f"{region.summary}: a scalar began to vary")
             op = self._ops.keep(key, RegionOp(region, self.name))
 
         variables = [n for n, literal in zip(scalars, literals, strict=True) if literal is None]

@@ -14,7 +14,7 @@ from ...compiler.passes.tracing import RESULT, gradients
 from ...dispatch.foreach import Foreach
 from ...dispatch.op import Op
 from ...dispatch.sized import Kernels, Results, SizedOp
-from ...runtime.plan import Values
+from ...runtime.plan import Plan, Values
 from ...runtime.torch_state import PAUSED, is_paused
 from ...strides import span
 from ..native import native
@@ -39,12 +39,16 @@ class RegionOp(Op):
     @functools.cached_property
     def forward_kernels(self) -> Kernels:
         """Takes the values and each stored result's spec. Gives the results, then what it keeps."""
-        return native().Kernels(SizedOp(self.name, self.plans.plan_forward))
+        return self._kernels(self.plans.plan_forward, self.region.summary)
 
     @functools.cached_property
     def backward_kernels(self) -> Kernels:
         """Takes the values, the results' gradients, the results, and what forward kept."""
-        return native().Kernels(SizedOp(self.name, self.plans.plan_backward))
+        return self._kernels(self.plans.plan_backward, f"backward of {self.region.summary}")
+
+    def _kernels(self, planner: Callable[..., Plan], summary: str) -> Kernels:
+        region = self.region
+        return native().Kernels(SizedOp(self.name, planner, summary, lambda: region.digest))
 
     def _by_pytorch(self, values: Values, options: Values) -> Tensor | tuple[Tensor, ...]:
         results = self.region.run(values)

@@ -9,6 +9,7 @@ from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import Request, Trace, trace
 from ...dispatch.cache import Bounded
 from ...refusals import Unsupported, require
+from ...runtime.disk.cache import stored_answer
 from ...runtime.plan import Values
 
 PATH_LIMIT = 16  # traces that differ only in their guards
@@ -21,9 +22,30 @@ class _Keys(NamedTuple):
     refused: Hashable
 
 
+class StoredTrace(NamedTuple):
+    """A trace or a refusal, with what a call must have in common with its own besides guards."""
+
+    trace: Trace | str  # a string is the reason for a refusal
+    conditions: Hashable
+
+    @classmethod
+    def of(cls, found: Trace | str, request: Request) -> "StoredTrace":
+        if isinstance(found, str):
+            return cls(found, tuple(map(repr, request.values)))
+        pinned = tuple(repr(request.values[n]) for n in sorted(found.pinned))
+        shapes = [spec.shape for spec in request.values[: len(request.region.kinds)]]
+        return cls(found, (pinned, None if found.sizes else _broadcasting(shapes)))
+
+    def holds_for(self, request: Request) -> bool:
+        if self.conditions != StoredTrace.of(self.trace, request).conditions:
+            return False
+        return isinstance(self.trace, str) or self.trace.sizes_for(request.values) is not None
+
+
 class Traces:
     def __init__(self, region: Region, name: str) -> None:
         self.region, self.name, self.count = region, name, 0
+        self.made = 0  # those of the `count` that were not on disk
         self.pinned: list[int] = []  # the scalars that have counted by value in any trace
         self.exact: list[int] = []  # those, and the integers that may be sizes
         self._traces: Bounded[list[Trace]] = Bounded()
@@ -49,13 +71,16 @@ class Traces:
         if self.count == TRACE_WARNING and self.pinned:
             self._warn()
         scalars = range(len(self.region.kinds), len(request.values))
-        try:
-            new = trace(self.name, request, self.pinned)
-        except Unsupported as refusal:
+        new = stored_answer(
+            lambda: self._key_on_disk(request),
+            lambda stored: stored.holds_for(request),
+            lambda: StoredTrace.of(self._trace_anew(request), request),
+        ).trace
+        if isinstance(new, str):
             # It may be the scalars' fault, and others must be tried afresh.
             self.pinned = self.exact = list(scalars)
-            self._refusals.keep(self._keys(request).refused, str(refusal))
-            raise
+            self._refusals.keep(self._keys(request).refused, new)
+            raise Unsupported(new)
         self.pinned = sorted({*self.pinned, *new.pinned})
         integers = (n for n in scalars if new.sizes and type(request.values[n]) is int)
         self.exact = sorted({*self.exact, *self.pinned, *integers})
@@ -63,6 +88,18 @@ class Traces:
         key = keys.guarded if new.sizes else keys.pointwise
         self._traces.keep(key, [new, *self._traces.get(key, ())][:PATH_LIMIT])
         return new
+
+    def _trace_anew(self, request: Request) -> Trace | str:
+        self.made += 1
+        try:
+            return trace(self.name, request, self.pinned)
+        except Unsupported as refusal:
+            return str(refusal)
+
+    def _key_on_disk(self, request: Request) -> object:
+        kinds = [len(x.shape) if isinstance(x, TensorSpec) else type(x) for x in request.values]
+        question = self.name, request.grads, request.wanted, kinds, self.pinned
+        return self.region.digest and ("trace", self.region.digest, question)
 
     def _warn(self) -> None:
         calls, literals = self.region.graph.calls, self.region.literals

@@ -51,6 +51,13 @@ def function_of(key: str, wanted: Sequence[int]) -> UserFunction:
     return forward.backward if wanted and forward.backward else forward
 
 
+def fingerprint_of(key: str) -> tuple[object, ...]:
+    """All of a user's op that a trace or a kernel can depend on."""
+    user = forward_of(key)
+    backward = user.backward and (user.backward.function, sorted(user.backward.differentiable))
+    return user.name, user.function, user.promotion, user.out_dtypes, backward
+
+
 def traced(user: UserFunction, args: Values, wanted: Wanted = ()) -> Values:
     if is_exporting() and user.key.startswith(_ANONYMOUS):
         raise RuntimeError(f"{user.name}: to export this op, give it a name: elementwise(name=...)")

@@ -17,9 +17,11 @@ from types import ModuleType
 import torch
 import triton
 
+from ... import progress
 from ..forking import at_fork
 
 SOURCES = Path(__file__).parents[1] / "csrc"
+BUILDING = "building its C++ module, which takes about a minute, and is kept"
 # Hidden symbols let the compiler inline across units, and reach thread-local variables quickly.
 FLAGS = ["-std=c++20", "-fvisibility=hidden", "-g0", "-w", "-DNDEBUG"]
 
@@ -55,6 +57,14 @@ def has_python_headers() -> bool:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _wait_for(build: subprocess.Popen[bytes]) -> None:
+    with progress.waiting(BUILDING):
+        while build.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                build.wait(timeout=1)
+            progress.still_waiting(BUILDING)
 
 
 class Extension:
@@ -109,7 +119,9 @@ class Extension:
                 self.failure = obstacle
                 return
             self._build = self._start_build()
-        if (self._build.wait() if waits else self._build.poll()) is None:
+        if waits:
+            _wait_for(self._build)
+        if self._build.poll() is None:
             return
         if is_whole(self.library):
             return self._load()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -98,9 +97,6 @@ def recorder() -> ModuleType | None:
         return None
     if torch_state.is_paused():
         return extension.module  # a checkpoint must still be told of the calls, if it is loaded
-    if extension.get() is None and not extension.failure:
-        message = "tritonops: building its C++ module, which takes a minute or two, and is kept"
-        print(message, file=sys.stderr, flush=True)
     if (module := extension.get(waits=True)) is None:
         warn_of_running_plain(f"its C++ module is missing: {extension.failure}")
     return module

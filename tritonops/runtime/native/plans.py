@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from triton.backends.driver import DriverBase
+from triton.compiler import CompiledKernel
 
 from ...compat.jit import INTERPRETED, hip_library
 from ...compiler.ir.graph import Window
@@ -19,6 +20,7 @@ from ...compiler.ir.kernel import Matmul
 from ...compiler.ir.tensors import TensorSpec, View
 from ...sizes import Size
 from ..device import drivers
+from ..loading import KernelName, load_by_name
 from ..overlap import walk_of
 from ..plan import Extra, Fixed, Hazard, Lifetime, ListLaunch, Member, Plan, Result, SingleLaunch
 from ..tables import fixed_part
@@ -101,6 +103,7 @@ class KernelLaunch(NamedTuple):
     constants: Sequence[int]  # the arguments that follow the parameters
     table_cells: Sequence[KernelParameter]  # of a list. See `tables`
     table_tail: bytes  # the rest of that table, which is the same in every call
+    kernel: KernelName  # for Python alone
 
 
 class MatmulKind(IntEnum):
@@ -207,6 +210,24 @@ def native_plan_of(plan: Plan, encode: EncodeSize = int) -> NativePlan | None:
     )
 
 
+def without_addresses(plan: NativePlan) -> NativePlan:
+    """For another process, in which they would mean nothing. It must have no list's table."""
+    launches = [x._replace(function=0) if type(x) is KernelLaunch else x for x in plan.launches]
+    return plan._replace(driver=DriverFunctions(0), launches=launches)
+
+
+def with_addresses(plan: NativePlan) -> NativePlan | None:
+    """This process's, for which it loads the kernels. None if one of those cannot be found."""
+    launches = list(plan.launches)
+    for n, launch in enumerate(launches):
+        if isinstance(launch, KernelLaunch):
+            if (compiled := load_by_name(launch.kernel)) is None:
+                return None
+            launches[n] = launch._replace(function=_handle_of(compiled))
+    driver = driver_functions(drivers.active)
+    return driver and plan._replace(driver=driver._replace(is_capturing=0), launches=launches)
+
+
 def _extra(extra: Extra, encode: EncodeSize) -> NativeExtra:
     if isinstance(extra, TensorSpec):
         shape, strides = list(map(encode, extra.shape)), list(map(encode, extra.strides))
@@ -250,7 +271,7 @@ def _launch(
     compiled = launch.kernel.compiled
     scratch_pointers = 0, 0  # Triton adds these to every kernel
     return KernelLaunch(
-        function=getattr(compiled.run, "native_handle", compiled.function),
+        function=_handle_of(compiled),
         programs=encode(programs),
         threads=compiled.metadata.num_warps * compiled.metadata.target.warp_size,
         shared_bytes=compiled.metadata.shared,
@@ -258,7 +279,12 @@ def _launch(
         constants=[encode(constant) for constant in (*geometry, *scratch_pointers)],
         table_cells=cells,
         table_tail=tail,
+        kernel=launch.kernel.name,
     )
+
+
+def _handle_of(compiled: CompiledKernel) -> int:
+    return int(getattr(compiled.run, "native_handle", compiled.function))
 
 
 def _matmul_launch(matmul: Matmul, encode: EncodeSize) -> MatmulLaunch:
