@@ -4,6 +4,8 @@ from . import fused, optim, registry, simulator, stored, strides
 from .capture.safety import intercepts
 from .capture.safety.thread_state import fuse_under
 from .frontend.backend_report import backend_report
+from .frontend.compare.comparison import Comparison
+from .frontend.compare.in_process import compare
 from .frontend.engine import Engine
 from .frontend.fuse import fuse
 from .frontend.fuse_model import fuse_model
@@ -17,6 +19,8 @@ from .runtime.torch_state import IS_DISABLED
 __version__ = "0.1.0"
 __all__ = ["Engine", "Report", "backend_report", "disable", "elementwise", "enable", "enabled"]
 __all__ += [
+    "Comparison",
+    "compare",
     "fuse",
     "fuse_model",
     "fuse_under",
@@ -32,9 +36,11 @@ __all__ += [
 
 # A pickle names a function or class by its `__module__`, and must name only what is public.
 for _value in (
+    Comparison,
     Engine,
     Report,
     backend_report,
+    compare,
     disable,
     elementwise,
     enable,

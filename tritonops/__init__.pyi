@@ -12,6 +12,8 @@ from . import stored as stored
 from . import strides as strides
 from .capture.safety.thread_state import fuse_under as fuse_under
 from .frontend.backend_report import backend_report as backend_report
+from .frontend.compare.comparison import Comparison as Comparison
+from .frontend.compare.in_process import compare as compare
 from .frontend.engine import Engine as Engine
 from .frontend.fuse import fuse as fuse
 from .frontend.fuse_model import fuse_model as fuse_model
@@ -57,30 +59,30 @@ from .ops.packing.parameters import flatten_parameters as flatten_parameters
 from .report import Report as Report
 
 __version__: str
-__all__ = ['Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'acosh', 'acosh_',
-    'add', 'add_', 'addcdiv', 'addcdiv_', 'addcmul', 'addcmul_', 'angle', 'arccos', 'arccos_',
-    'arccosh', 'arccosh_', 'arcsin', 'arcsin_', 'arcsinh', 'arcsinh_', 'arctan', 'arctan2',
-    'arctan2_', 'arctan_', 'arctanh', 'arctanh_', 'as_flat', 'asin', 'asin_', 'asinh', 'asinh_',
-    'atan', 'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'backend_report', 'band_part',
+__all__ = ['Comparison', 'Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolute_', 'acos', 'acos_', 'acosh',
+    'acosh_', 'add', 'add_', 'addcdiv', 'addcdiv_', 'addcmul', 'addcmul_', 'angle', 'arccos',
+    'arccos_', 'arccosh', 'arccosh_', 'arcsin', 'arcsin_', 'arcsinh', 'arcsinh_', 'arctan',
+    'arctan2', 'arctan2_', 'arctan_', 'arctanh', 'arctanh_', 'as_flat', 'asin', 'asin_', 'asinh',
+    'asinh_', 'atan', 'atan2', 'atan2_', 'atan_', 'atanh', 'atanh_', 'backend_report', 'band_part',
     'batch_diag', 'bitwise_and', 'bitwise_and_', 'bitwise_left_shift', 'bitwise_left_shift_',
     'bitwise_not', 'bitwise_not_', 'bitwise_or', 'bitwise_or_', 'bitwise_right_shift',
     'bitwise_right_shift_', 'bitwise_xor', 'bitwise_xor_', 'cat', 'ceil', 'ceil_', 'celu', 'celu_',
     'clamp', 'clamp_', 'clamp_max', 'clamp_max_', 'clamp_min', 'clamp_min_', 'clip', 'clip_',
-    'clone', 'conj_physical', 'conj_physical_', 'contiguous', 'copy_', 'copysign', 'copysign_',
-    'cos', 'cos_', 'cosh', 'cosh_', 'deg2rad', 'deg2rad_', 'diag', 'diag_add', 'diag_add_',
-    'diag_embed', 'diag_fill', 'diag_fill_', 'diag_fill_band', 'diagonal_copy', 'diagonal_scatter',
-    'digamma', 'digamma_', 'disable', 'div', 'div_', 'divide', 'divide_', 'elementwise', 'elu',
-    'elu_', 'elu_backward', 'enable', 'enabled', 'eq', 'eq_', 'erf', 'erf_', 'erfc', 'erfc_',
-    'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye', 'fill_',
-    'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters', 'float_power', 'float_power_', 'floor',
-    'floor_', 'floor_divide', 'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac', 'frac_',
-    'frexp', 'fuse', 'fuse_model', 'fuse_under', 'fused', 'fusing', 'gcd', 'gcd_', 'ge', 'ge_',
-    'gelu', 'gelu_', 'gelu_backward', 'greater', 'greater_', 'greater_equal', 'greater_equal_',
-    'gt', 'gt_', 'hardshrink', 'hardshrink_backward', 'hardsigmoid', 'hardsigmoid_',
-    'hardsigmoid_backward', 'hardswish', 'hardswish_', 'hardswish_backward', 'hardtanh',
-    'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_', 'hypot', 'hypot_', 'i0', 'i0_',
-    'igamma', 'igamma_', 'igammac', 'igammac_', 'is_packed', 'isfinite', 'isinf', 'isnan',
-    'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu',
+    'clone', 'compare', 'conj_physical', 'conj_physical_', 'contiguous', 'copy_', 'copysign',
+    'copysign_', 'cos', 'cos_', 'cosh', 'cosh_', 'deg2rad', 'deg2rad_', 'diag', 'diag_add',
+    'diag_add_', 'diag_embed', 'diag_fill', 'diag_fill_', 'diag_fill_band', 'diagonal_copy',
+    'diagonal_scatter', 'digamma', 'digamma_', 'disable', 'div', 'div_', 'divide', 'divide_',
+    'elementwise', 'elu', 'elu_', 'elu_backward', 'enable', 'enabled', 'eq', 'eq_', 'erf', 'erf_',
+    'erfc', 'erfc_', 'erfinv', 'erfinv_', 'exp', 'exp2', 'exp2_', 'exp_', 'expm1', 'expm1_', 'eye',
+    'fill_', 'fill_diagonal_', 'fix', 'fix_', 'flatten_parameters', 'float_power', 'float_power_',
+    'floor', 'floor_', 'floor_divide', 'floor_divide_', 'fmax', 'fmin', 'fmod', 'fmod_', 'frac',
+    'frac_', 'frexp', 'fuse', 'fuse_model', 'fuse_under', 'fused', 'fusing', 'gcd', 'gcd_', 'ge',
+    'ge_', 'gelu', 'gelu_', 'gelu_backward', 'greater', 'greater_', 'greater_equal',
+    'greater_equal_', 'gt', 'gt_', 'hardshrink', 'hardshrink_backward', 'hardsigmoid',
+    'hardsigmoid_', 'hardsigmoid_backward', 'hardswish', 'hardswish_', 'hardswish_backward',
+    'hardtanh', 'hardtanh_', 'hardtanh_backward', 'heaviside', 'heaviside_', 'hypot', 'hypot_',
+    'i0', 'i0_', 'igamma', 'igamma_', 'igammac', 'igammac_', 'is_packed', 'isfinite', 'isinf',
+    'isnan', 'isneginf', 'isposinf', 'lcm', 'lcm_', 'ldexp', 'ldexp_', 'le', 'le_', 'leaky_relu',
     'leaky_relu_', 'leaky_relu_backward', 'lerp', 'lerp_', 'less', 'less_', 'less_equal',
     'less_equal_', 'lgamma', 'lgamma_', 'log', 'log10', 'log10_', 'log1p', 'log1p_', 'log2',
     'log2_', 'log_', 'log_sigmoid', 'log_sigmoid_backward', 'logaddexp', 'logaddexp2',

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as base
 from torch.nn.utils import parametrize
 
+FUNCTION_NAMESPACES = torch, torch._VF  # `nn.functional` looks its ops up in the second
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 
 

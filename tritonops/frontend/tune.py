@@ -58,13 +58,13 @@ def _samples(script: Sequence[str]) -> list[_Sample]:
 
     with loading.sampling(keep_largest):
         if script:
-            _run_script(script)
+            run_script(script)
         else:
             _common_calls()
     return list(samples.values())
 
 
-def _run_script(script: Sequence[str]) -> None:
+def run_script(script: Sequence[str]) -> None:
     """As `python script.py arguments` would."""
     argv, path = sys.argv, sys.path
     sys.argv = list(script)

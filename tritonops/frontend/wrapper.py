@@ -77,6 +77,10 @@ class Forward:
         self.reason, self._call = _UNDONE, None  # in case another has wrapped this
         self._take_out_of(vars(self.module))
 
+    def set_aside(self) -> None:
+        """Unlike `remove`, this is undone by restoring the module's attributes."""
+        self._take_out_of(vars(self.module))
+
     @contextlib.contextmanager
     def _as_in_forward(self, call: Caller | None) -> Iterator[None]:
         """To recompute for a checkpoint whose forward pass came before `install` or `remove`."""

@@ -59,7 +59,7 @@ class PeakMeter:
                 "End the other profiler or measuring_peak block first"
             )
         # A tensor's device has the index that "cuda" lacks.
-        device = torch.empty(0, device=device).device if device else _main_device(model)
+        device = torch.empty(0, device=device).device if device else main_device(model)
         marker = _Marker(model, device, optimizer)
         allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
         left_before, fused_before, has_failed = report.left, report.fused, True
@@ -85,7 +85,7 @@ def is_for_measuring(hook: object) -> bool:
     return isinstance(getattr(hook, "__self__", None), _Marker)
 
 
-def _main_device(model: nn.Module) -> torch.device:
+def main_device(model: nn.Module) -> torch.device:
     sizes = Counter[torch.device]()
     for weight in model.parameters():
         sizes[weight.device] += 0 if is_lazy(weight) else weight.numel()
