@@ -71,6 +71,12 @@ SCRIPTS = {
         ADAM + "other = torch.optim.SGD(model.parameters())\n" + LOOP[:-1] + "; other.step()",
         2,
     ),
+    "a scheduler and a hook": (
+        ADAM + "torch.optim.lr_scheduler.StepLR(optimizer, 1)\n"
+        "from torch.optim.optimizer import register_optimizer_step_post_hook as register\n"
+        "with register(lambda *_: None):\n  " + LOOP,
+        2,
+    ),
     "a closure": (ADAM + "for _ in range(99): optimizer.step(lambda: loss().backward())", 2),
     "steps in backward": (
         ADAM + "model[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())\n"

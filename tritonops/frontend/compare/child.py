@@ -13,7 +13,6 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...compat.autograd import backward_pass
 from ..fuse_model import fuse_model
@@ -53,6 +52,9 @@ class ScriptSession(Session):
         self._jobs = self.jobs()
         self._job = contextlib.ExitStack()
         self._has_optimizer = request.waits_for_optimizer
+        self._patches = contextlib.ExitStack()
+        self._optimizer_classes = set[type[Optimizer]]()
+        self._optimizer_depth = 0
         self._has_stepped_in_backward = False
         self._is_fusing = False
         self._has_own_line = False
@@ -63,7 +65,7 @@ class ScriptSession(Session):
             self.following(),
             intercepted(Optimizer, "__init__", self._make_optimizer),
             intercepted(Forward, "install", self._install_forward),
-            register_optimizer_step_post_hook(self._after_optimizer),
+            self._patches,
         ):
             self._job.enter_context(next(self._jobs))
             try:
@@ -135,17 +137,32 @@ class ScriptSession(Session):
             self._has_stepped_in_backward = False
             self._end_step()
 
-    def _make_optimizer(self, original: Function, /, *args: object, **kwargs: object) -> object:
+    def _make_optimizer(
+        self, original: Function, optimizer: Optimizer, /, *args: object, **kwargs: object
+    ) -> None:
+        original(optimizer, *args, **kwargs)
         self._has_optimizer = True
-        return original(*args, **kwargs)
+        # A post hook would not do: the next step's job adds hooks while PyTorch loops over them.
+        if (kind := type(optimizer)) not in self._optimizer_classes:
+            self._optimizer_classes.add(kind)
+            self._patches.enter_context(intercepted(kind, "step", self._step_optimizer))
 
-    def _after_optimizer(self, *_: object) -> None:
-        if is_dynamo_compiling():  # so a step now ends after its backward pass
-            self._has_optimizer = False
-        elif self.is_inside or backward_pass() >= 0:
+    def _step_optimizer(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        self._optimizer_depth += 1  # one optimiser may wrap another
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._optimizer_depth -= 1
+        if self.is_inside or backward_pass() >= 0:
             self._has_stepped_in_backward = True
-        else:
+        elif not self._optimizer_depth:
             self._end_step()
+        return result
+
+    def before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if is_dynamo_compiling():  # we cannot see its steps, so ours end after each backward pass
+            self._has_optimizer = False
+        super().before_optimizer(optimizer)
 
     def step_scaler(
         self,

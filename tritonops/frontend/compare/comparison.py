@@ -99,9 +99,8 @@ class Comparison:
         if judgement.steps:
             notes.insert(0, self._allowances())
         if self.status != NOT_COMPARED:
-            verdict.append(
-                f"First module that diverges: {'none' if self.agrees else self._search}."
-            )
+            module = "none" if self.agrees else self._search
+            verdict.append(f"First module that diverges: {module}.")
         paragraphs += [wrapped(notes), wrapped(verdict)]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 

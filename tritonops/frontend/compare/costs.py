@@ -1,6 +1,7 @@
 """A step's launches, peak memory and time. Each takes a step of its own, as each slows a step."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -72,6 +73,7 @@ def measuring_memory(known: KnownModels, record: RunRecord) -> Iterator[None]:
         record.notes.append("The peak was not measured, because PyTorch's profiler is in use.")
         yield
         return
+    gc.collect()  # or tensors of earlier steps, and of the other run, would count
     meter = PeakMeter(known.models)
     optimizer = known.optimizers[0] if known.optimizers else None
     has_ended = False

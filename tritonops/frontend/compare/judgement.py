@@ -82,7 +82,7 @@ def _compare_steps(
 
 
 def _with_control(step: StepComparison, plain: StepRecord, control: StepRecord) -> StepComparison:
-    """Some models amplify rounding: a ResNet-50's float32 gradients are 2% from its float64 ones."""
+    """Some models amplify rounding: in float32, a ResNet-50's gradients can be 2% off."""
     if _unlike_starts(step.number, plain, control, step.allowed):
         return step
 
