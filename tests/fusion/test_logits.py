@@ -139,14 +139,14 @@ def test_several_uses_share_a_pass(name, count):
 @pytest.mark.parametrize("reduction, count", [("mean", 3), ("none", 4)])
 def test_ignored_rows_cost_no_matmul(reduction, count):
     def use(logits):
-        target = Y.masked_fill(torch.arange(8, device=DEVICE) % 4 > 0, -100)
+        target = Y.masked_fill(torch.arange(8, device=DEVICE) % 2 > 0, -100)
         return cross_entropy(logits, target, reduction=reduction)
 
     tritonops.fuse_model(model := Model())
     with Ops() as ops:
         found = outcome(model(X, use), model)
     torch.testing.assert_close(found, outcome((plain := Model())(X, use), plain))
-    assert ops.products / MATMUL == count / 4
+    assert ops.products / MATMUL == count / 2
 
 
 def distilled(student, teacher):

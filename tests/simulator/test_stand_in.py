@@ -18,6 +18,7 @@ FILES = [
     "simulator/test_stand_in_races.py",
     "capture/test_barriers.py",
     "capture/test_offloading.py",
+    "fusion/test_head_waits.py",
     "frontend/test_stacks.py",
     "frontend/test_peak.py",
 ]

@@ -44,6 +44,9 @@ class Recorder(Protocol):
     attach_backward: Callable[[object, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
     is_observed: Callable[[Tensor, bool], bool]  # its gradient, other than by Python hooks
     is_capturing: Callable[[Tensor], bool]  # a CUDA graph, on the tensor's current stream
+    # See chunks/loop.py. These take a `ChunkLoop`, and a `LogitsBuffer` with its rows of input.
+    run_chunk_loop: Callable[[object], Values]
+    compute_logits: Callable[[object, Tensor], None]
 
     def Block(
         self, site: object, yielded: _Yielded, in_any_state: bool, /

@@ -6,19 +6,71 @@ them. Not so in float16, where no scale is safe from overflow until the loss's o
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...compat.dispatcher import no_autocast
 from ...compiler.passes.tracing import gradients
 from ...runtime.plan import Values
 from ..native import native
 from ..output_nodes import OutputNode, RegionBackward, VersionCheck
 from ..regions.op import Connect
-from .loop import Chunk, Chunking, ChunkLoop, Sums
+from .loop import Chunking, Gradients, LogitsBuffer, Sums, WantedGradients, run_loop
 from .weight_sum import WeightSum, scaled
 
-Gradients = Sequence[Tensor | None]
+_NO_GRADIENTS = WantedGradients()
+
+
+class ChunkedHistory(NamedTuple):
+    """The results' autograd nodes, and what those save. It holds for any number of rows."""
+
+    nodes: Sequence[OutputNode]
+    saved: Sequence[int]
+    copy_on_write: Sequence[int]
+    early: WantedGradients | None  # those that a total computes in forward
+
+    @classmethod
+    def of(
+        cls, chunking: Chunking, tensors: Sequence[Tensor], nodes: Sequence[OutputNode]
+    ) -> "ChunkedHistory":
+        """`nodes` are those that one chunk's results would have."""
+        nodes = [_for_all_rows(x, chunking, tensors) for x in nodes]
+        tracked = sorted({n for node in nodes for n in node.inputs})
+        if not tracked or not torch.is_grad_enabled():
+            return cls((), (), (), None)
+        saved = _saved_by_eager(chunking, tensors, tracked)
+        checks = [VersionCheck(n, tracked) for n in saved]
+        copy_on_write = [n for n in range(len(tensors)) if n not in saved]
+        has_float16 = any(each.dtype == torch.float16 for each in chunking.projections)
+        early = None if has_float16 else WantedGradients.of(chunking, tracked)
+        return cls([node._replace(checks=checks) for node in nodes], saved, copy_on_write, early)
+
+
+def _saved_by_eager(
+    chunking: Chunking, tensors: Sequence[Tensor], tracked: Sequence[int]
+) -> list[int]:
+    """A matmul saves each operand for the other's gradient, unless autocast gave it a copy."""
+    return [
+        own
+        for each in chunking.projections
+        for own, other in [(each.input, each.weight), (each.weight, each.input)]
+        if tensors[own].dtype == each.dtype and other in tracked
+    ]
+
+
+def _for_all_rows(node: OutputNode, chunking: Chunking, tensors: Sequence[Tensor]) -> OutputNode:
+    """From positions in a chunk's region to those among the tensors, and then the results."""
+    first_result = chunking.input_count
+
+    def converted(positions: Sequence[int]) -> list[int]:
+        inputs = {n for x in positions if x < first_result for n in chunking.sources(x)}
+        results = [x - first_result + len(tensors) for x in positions if x >= first_result]
+        return sorted(n for n in inputs if tensors[n].requires_grad) + results
+
+    outputs, inputs, earlier = map(converted, (node.outputs, node.inputs, node.earlier))
+    return OutputNode(outputs, inputs, earlier, converted(node.reachable))
 
 
 class ChunkedCall:
@@ -26,64 +78,42 @@ class ChunkedCall:
 
     def __init__(self, chunking: Chunking, leading: torch.Size, divisor: Tensor | None) -> None:
         self.chunking, self.leading, self.divisor = chunking, leading, divisor
-        self.projections, self.chunks = chunking
-        self.device_type = self.chunks[0].results[0].device.type
+        self.result_specs = chunking.groups[0].results
         self.tensor_count = 0
-        self.kept: Sequence[Values] = ()  # by each chunk's kernels
+        self.kept: Sequence[Gradients] = ()  # by each chunk's kernels
         self.early_sums: Sums = {}
 
-    def forward(self, tensors: Sequence[Tensor], nodes: Sequence[OutputNode]) -> list[Tensor]:
-        """`nodes` are those that one chunk's results would have."""
+    def forward(
+        self,
+        tensors: Sequence[Tensor],
+        history: ChunkedHistory,
+        first_logits: Sequence[LogitsBuffer],
+    ) -> list[Tensor]:
         self.tensor_count = len(tensors)
-        nodes = [self._for_all_rows(x, tensors) for x in nodes] if torch.is_grad_enabled() else []
-        tracked = sorted({n for node in nodes for n in node.inputs})
-        has_float16 = any(each.dtype == torch.float16 for each in self.projections)
-        with torch.no_grad(), torch.autocast(self.device_type, enabled=False):
-            scale = None
-            if self.divisor is not None and tracked and not has_float16:
-                scale = 1 / self.divisor
-            loop = ChunkLoop(self.chunking, tensors, () if scale is None else tracked)
-            outputs = [loop.forward(chunk, values, scale) for chunk, values in loop]
-            by_chunk, self.kept = zip(*outputs, strict=True)
-            self.early_sums = loop.sums()
-            joined = [torch.cat(parts) for parts in zip(*by_chunk, strict=True)]
-            results = [x.reshape((*self.leading, *x.shape[1:])).detach() for x in joined]
-            if self.divisor is not None:
-                results[0] = joined[0].sum() / self.divisor.to(joined[0].dtype)
-        if not tracked:
+        wanted, grads = _NO_GRADIENTS, list[Tensor | None]()
+        if self.divisor is not None and history.early:
+            total, *others = self.result_specs
+            scale = self.divisor.reciprocal().to(total.dtype)
+            wanted = history.early
+            grads = [scale.expand(self.chunking.row_count), *[None] * len(others)]
+        results, self.kept, self.early_sums, _ = run_loop(
+            self.chunking, tensors, wanted, grads, first_logits=first_logits
+        )
+        for n, x in enumerate(results):
+            if n == 0 and self.divisor is not None:
+                results[n] = x.sum() / self.divisor.to(x.dtype)
+            elif len(self.leading) != 1:
+                results[n] = self._with_leading(x).detach()
+        if not history.nodes:
             return results
-        saved = self._saved_by_eager(tensors, tracked)
-        checks = [VersionCheck(n, tracked) for n in saved]
-        nodes = [node._replace(checks=checks) for node in nodes]
-        copy_on_write = [n for n in range(len(tensors)) if n not in saved]
+        nodes, saved, copy_on_write, _ = history
         backward = RegionBackward(nodes, (), copy_on_write, saved, None, self._backward)
         return native().attach_backward(backward, tensors, results)
-
-    def _saved_by_eager(self, tensors: Sequence[Tensor], tracked: Sequence[int]) -> list[int]:
-        """A matmul saves each operand for the other's gradient, unless autocast gave it a copy."""
-        return [
-            own
-            for each in self.projections
-            for own, other in [(each.input, each.weight), (each.weight, each.input)]
-            if tensors[own].dtype == each.dtype and other in tracked
-        ]
-
-    def _for_all_rows(self, node: OutputNode, tensors: Sequence[Tensor]) -> OutputNode:
-        """From positions in a chunk's region to those among the tensors, and then the results."""
-        first_result = len(self.chunks[0].op.region.kinds)
-
-        def converted(positions: Sequence[int]) -> list[int]:
-            inputs = {n for x in positions if x < first_result for n in self.chunking.sources(x)}
-            results = [x - first_result + len(tensors) for x in positions if x >= first_result]
-            return sorted(n for n in inputs if tensors[n].requires_grad) + results
-
-        outputs, inputs, earlier = map(converted, (node.outputs, node.inputs, node.earlier))
-        return OutputNode(outputs, inputs, earlier, converted(node.reachable))
 
     def _backward(self, given: Values, wanted: Sequence[int], connect: Connect) -> Values:
         """Gradients stop at the results among the `wanted`, which come after the tensors."""
         count = self.tensor_count
-        tensors, grads = given[:count], given[count:][: len(self.chunks[0].results)]
+        tensors, grads = given[:count], given[count:][: len(self.result_specs)]
         inputs = [n for n in wanted if n < count]
         stops = [n - count for n in wanted if n >= count]
         early, self.early_sums = self.early_sums, {}
@@ -95,17 +125,14 @@ class ChunkedCall:
             grads = tuple(None if x is None else self._by_row(x) for x in grads)
         else:
             of_each_row = grads[0] / self.divisor.to(grads[0].dtype)
-            grads = of_each_row.expand(self.chunks[-1].rows.stop), *grads[1:]
-        with torch.autocast(self.device_type, enabled=False):
+            grads = of_each_row.expand(self.chunking.row_count), *grads[1:]
+        with no_autocast():
             if torch.is_grad_enabled():
                 return self._differentiable_backward(tensors, grads, inputs, stops, connect)
-            loop, at_stops = ChunkLoop(self.chunking, tensors, inputs), []
-            for (chunk, values), kept in zip(loop, self.kept, strict=True):
-                found = loop.backward(chunk, values, _rows_of(grads, chunk), kept, stops)
-                at_stops.append([None if x is None else x.clone() for x in found])
-            sums = loop.sums()
-            del loop, values  # and so the logits
-            return *_finished(sums, tensors, inputs, factor=None), *self._joined(at_stops)
+            own = WantedGradients.of(self.chunking, inputs, stops)
+            found = run_loop(self.chunking, tensors, own, grads, kept=self.kept)
+            at_stops = (None if x is None else self._with_leading(x) for x in found.at_stops)
+            return *_finished(found.sums, tensors, inputs, factor=None), *at_stops
 
     def _differentiable_backward(
         self, saved: Values, grads: Values, inputs: list[int], stops: list[int], connect: Connect
@@ -114,40 +141,40 @@ class ChunkedCall:
         recomputed = native().RecomputedValues()
         tensors = [connect(n, x) for n, x in enumerate(saved)]  # they were saved with no history
         tensors = [x.view_as(x) if n in inputs else x for n, x in enumerate(tensors)]
-        projections = [each.of(tensors).cast() for each in self.projections]
+        projections = [each.of(tensors).cast() for each in self.chunking.projections]
 
-        def with_users_history(chunk: Chunk, n: int, rows: Tensor) -> Tensor:
-            whole = rows.new_zeros((*self.leading, *rows.shape[1:]))
-            self._by_row(whole)[chunk.rows] = rows.detach()
-            return self._by_row(connect(self.tensor_count + n, whole))[chunk.rows]
+        def with_users_history(rows: slice, n: int, part: Tensor) -> Tensor:
+            whole = part.new_zeros((*self.leading, *part.shape[1:]))
+            self._by_row(whole)[rows] = part.detach()
+            return self._by_row(connect(self.tensor_count + n, whole))[rows]
 
         results, result_grads = list[Tensor](), list[Tensor | None]()
         ends = [tensors[n] for n in inputs]
-        for chunk in self.chunks:
-            values = chunk.values((each.logits(chunk.rows) for each in projections), tensors)
-            substitutes = {n: functools.partial(with_users_history, chunk, n) for n in stops}
-            own = chunk.op.region.run(values, substitutes)
+        for group, rows in self.chunking.chunks():
+            values = group.values((each.logits(rows) for each in projections), tensors, rows)
+            substitutes = {n: functools.partial(with_users_history, rows, n) for n in stops}
+            own = group.op.region.run(values, substitutes)
             for n, x in enumerate(own):
                 is_total = n == 0 and self.divisor is not None
                 if x.requires_grad and n not in stops and not is_total:
-                    recomputed.add(x, with_users_history(chunk, n, x))
+                    recomputed.add(x, with_users_history(rows, n, x))
             results += own
-            result_grads += _rows_of(grads, chunk)
+            result_grads += [None if grad is None else grad[rows] for grad in grads]
             ends += [own[n] for n in stops]
         found = gradients(results, result_grads, ends, create_graph=True)
         recomputed.redirect(found)
-        at_stops = iter(found[len(inputs) :])
-        by_chunk = [[next(at_stops) for _ in stops] for _ in self.chunks]
-        return *found[: len(inputs)], *self._joined(by_chunk)
+        by_stop = (found[len(inputs) + n :: len(stops)] for n in range(len(stops)))
+        return *found[: len(inputs)], *map(self._joined, by_stop)
 
     def _by_row(self, x: Tensor) -> Tensor:
-        return x.reshape(self.chunks[-1].rows.stop, *x.shape[len(self.leading) :])
+        return x.reshape(self.chunking.row_count, *x.shape[len(self.leading) :])
 
-    def _joined(self, by_chunk: Sequence[Gradients]) -> Gradients:
-        return [
-            None if parts[0] is None else torch.cat(parts).view(*self.leading, *parts[0].shape[1:])
-            for parts in zip(*by_chunk, strict=True)
-        ]
+    def _with_leading(self, x: Tensor) -> Tensor:
+        return x.view((*self.leading, *x.shape[1:]))
+
+    def _joined(self, by_chunk: Gradients) -> Tensor | None:
+        parts = [x for x in by_chunk if x is not None]
+        return self._with_leading(torch.cat(parts)) if parts else None
 
 
 def _finished(sums: Sums, tensors: Values, inputs: Sequence[int], factor: Tensor | None) -> Values:
@@ -158,7 +185,3 @@ def _finished(sums: Sums, tensors: Values, inputs: Sequence[int], factor: Tensor
         else:
             grads[n] = total if factor is None else scaled(total, factor, tensors[n].dtype)
     return tuple(map(grads.get, inputs))
-
-
-def _rows_of(grads: Gradients, chunk: Chunk) -> Values:
-    return tuple(None if grad is None else grad[chunk.rows] for grad in grads)

@@ -5,6 +5,7 @@ every other input that comes by rows. A transpose moves there too, and swaps the
 input with its weight. What is left is an ordinary graph over matrices, of one chunk.
 """
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ from torch import Tensor
 from ...capture.graph import AtenCall, AtenGraph
 from ...capture.operation import Operation, TensorArgument, tensors_of
 from ...capture.recorded import RecordedCall
+from ...compat.dispatcher import no_autocast
 from ...compiler.ir.tensors import TensorSpec
 from ..function import FusedFunction
 from ..regions.cache import unless_a_size
-from .executor import call_last, run_by_chunks
+from .executor import call_last, run_row_function
 from .loop import Projection
-from .observed import through_logits
+from .observed import LogitsHistory
+from .recording import RecordingCache, RowFunction
 from .reductions import Combination, per_row
 from .rows import REARRANGING, Role, RowAnalysis
 
@@ -78,6 +81,21 @@ class ChunkedPass:
         self.results = [x for call in reductions for x in call.results]
         wide = (x for x in self.made if x in rows.wide)
         self.held = [x for x in wide if graph.held[x] and graph.specs[x].requires_grad]
+        self.recordings = RecordingCache()
+
+    @functools.cached_property
+    def combinations(self) -> list[Combination]:
+        """Those that have gradients come first."""
+        others = set(self.others.values())
+        found = [
+            Combination(call, self.rows.roles[call], [n for n in own.inputs if n in others])
+            for call, own in self.reductions.items()
+        ]
+        return sorted(found, key=lambda combination: not combination.is_tracked)
+
+    @functools.cached_property
+    def _logits_history(self) -> LogitsHistory:
+        return LogitsHistory(AtenGraph(self.calls), self.inputs, self.held, self.results)
 
     def is_transposed_by(self, views: Views) -> bool:
         return bool(views) and self.rows.roles[views[0]] is Role.TRANSPOSE
@@ -141,16 +159,22 @@ class ChunkedPass:
 
     def __call__(self, *given: Any) -> Sequence[Tensor]:
         each = iter(given)
-        inputs, held, scalars, specs = (
-            dict(zip(numbers, each, strict=False))
-            for numbers in (self.inputs, self.held, self.scalars, self.made)
-        )
-        device = specs[self.made[0]].device
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            results = _Run(self, inputs, scalars, specs).results(device)
-            if held and any(x.requires_grad for x in results.values()):
-                return through_logits(AtenGraph(self.calls), inputs, held, scalars, results)
-        return list(results.values())
+        inputs = dict(zip(self.inputs, each, strict=False))
+        held = dict(zip(self.held, each, strict=False))
+        scalars = dict(zip(self.scalars, each, strict=False))
+        specs = dict(zip(self.made, each, strict=True))
+        with torch.set_grad_enabled(True), no_autocast():
+            results = _Run(self, inputs, scalars, specs).results()
+            if held and any(x.requires_grad for x in results):
+                return self._logits_history.attach(inputs, held, scalars, results)
+        return results
+
+    def of_chunk(self, scalars: Mapping[int, float], *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The reductions' values for each row, from a chunk of each head and the other inputs."""
+        given = dict(zip([*self.heads.values(), *self.others.values()], tensors, strict=True))
+        made = self.chunk_graph.run(given, scalars)
+        ends = (self.reductions[each.call].results for each in self.combinations)
+        return tuple(made[x] for results in ends for x in results)
 
 
 class _Run(NamedTuple):
@@ -161,44 +185,41 @@ class _Run(NamedTuple):
     scalars: Mapping[int, float]
     specs: Mapping[int, TensorSpec]
 
-    def results(self, device: torch.device) -> dict[int, Tensor]:
-        chunked = self.chunked
+    def results(self) -> list[Tensor]:
+        chunked, scalars = self.chunked, self.scalars
         others = {n: self._other_input(other) for other, n in chunked.others.items()}
-        split = [n for other, n in chunked.others.items() if other.views is not None]
-        combinations = [self._combination(call, others) for call in chunked.reductions]
-        combinations.sort(key=lambda combination: not combination.is_tracked)
-        first, *rest = combinations
+        projections = [self._projection(head) for head in chunked.heads]
+        x = projections[0].input
+        first, *rest = chunked.combinations
         # If only one total has a gradient, the executor makes that while the logits exist.
-        is_lone_total = first.is_tracked and not any(each.is_tracked for each in rest)
-        divisor = first.divisor(device) if is_lone_total else None
-        ends = [x for each in combinations for x in chunked.reductions[each.call].results]
-
-        def of_chunk(*tensors: Tensor) -> tuple[Tensor, ...]:
-            given = dict(zip([*chunked.heads.values(), *split], tensors, strict=True))
-            made = chunked.chunk_graph.run(others | given, self.scalars)
-            return tuple(made[x] for x in ends)
-
-        projections = list(map(self._projection, chunked.heads))
-        args = (*(others[n] for n in split), of_chunk)
+        divisor = None
+        if first.is_tracked and not (rest and rest[0].is_tracked):
+            divisor = first.divisor(others, scalars, self._rows_read_by(first), x.device)
         # To find ignored rows, the host waits. That pays for padded tokens, and not for a batch.
         has_tokens = any(head.call.operation.name == "linear" for head in chunked.heads)
-        ignored = first.ignored_rows if has_tokens and not rest else None
-        by_row = iter(run_by_chunks(_fused_chunk, projections, args, divisor, ignored))
+        ignored = first.ignored_rows(others, scalars) if has_tokens and not rest else None
+        function = self._row_function(others)
+        by_row = iter(run_row_function(function, projections, x.shape[:1], divisor, ignored))
+
         results = dict[int, Tensor]()
-        for combination in combinations:
+        for combination in chunked.combinations:
             values: Sequence[Tensor] = [next(by_row) for _ in combination.call.results]
             if combination is not first or divisor is None:
-                values = combination.combine(values)
-            for x, value in zip(combination.call.results, values, strict=True):
-                results[x] = value.to(self.specs[x].dtype).reshape(self.specs[x].shape)
-        return {x: results[x] for x in chunked.results}
+                rows = self._rows_read_by(combination)
+                values = combination.combine(values, others, scalars, rows)
+            for operand, value in zip(combination.call.results, values, strict=True):
+                results[operand] = _as_spec(value, self.specs[operand])
+        return [results[operand] for operand in chunked.results]
 
-    def _combination(self, call: RecordedCall, others: Mapping[int, Tensor]) -> Combination:
-        rows = self.chunked.rows
-        own = [others[n] for n in self.chunked.reductions[call].inputs if n in others]
-        scalars = [self.scalars[n] for n in call.scalars]
-        shape = self._rows_of(rows.sources[call][0])
-        return Combination(call, rows.roles[call], shape, own, scalars)
+    def _row_function(self, others: Mapping[int, Tensor]) -> RowFunction:
+        chunked = self.chunked
+        args = *others.values(), functools.partial(chunked.of_chunk, self.scalars)
+        by_row = [n for n, other in enumerate(chunked.others) if other.views is not None]
+        key = repr(self.scalars)  # which tells 1 from 1.0, and 0.0 from -0.0
+        return RowFunction(_fused_chunk, args, by_row, chunked.recordings, key)
+
+    def _rows_read_by(self, combination: Combination) -> tuple[int, ...]:
+        return self._rows_of(self.chunked.rows.sources[combination.call][0])
 
     def _projection(self, head: Head) -> Projection:
         logits, tensors = head.call.metadata.results[0], (self.inputs[x] for x in head.call.inputs)
@@ -214,11 +235,12 @@ class _Run(NamedTuple):
         if other.is_transposed:
             x = torch.atleast_2d(x).T
         if other.views is None:
-            return x.flatten() if x.ndim > 1 else x
+            # Always a new tensor, or a recording could take two inputs for one.
+            return x.flatten() if x.ndim > 1 else x.view_as(x)
         if other.has_columns:
             return self._viewed(x.expand(*rows, x.shape[-1]), other.views)
         if not other.views:
-            return x.expand(rows).reshape(-1)
+            return (x if x.shape == rows else x.expand(rows)).flatten()
         return self._viewed(x.expand(rows).unsqueeze(-1), other.views).squeeze(-1)
 
     def _rows_of(self, operand: int) -> tuple[int, ...]:
@@ -238,3 +260,8 @@ class _Run(NamedTuple):
             else:
                 x = x.reshape(*self._rows_of(view.results[0]), x.shape[-1])
         return x.reshape(-1, x.shape[-1])
+
+
+def _as_spec(x: Tensor, spec: TensorSpec) -> Tensor:
+    x = x.to(spec.dtype)
+    return x if x.shape == spec.shape else x.reshape(spec.shape)

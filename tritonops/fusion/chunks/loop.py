@@ -1,6 +1,10 @@
-"""One loop over the chunks, with one chunk's logits alive at a time. It sums the gradients."""
+"""One loop over the chunks, with one chunk's logits alive at a time. It sums the gradients.
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+This file allocates its buffers. The loop itself is C++, in csrc/launch/chunk_loop.cpp, which reads
+these records' fields by name.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,13 +14,23 @@ from torch.nn import functional
 from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import RESULT
 from ...runtime.plan import Values
-from ..function import FusedFunction
+from ..native import native
 from ..regions.op import RegionOp
+from ..regions.planning import overwriting
+from . import weight_sum
 from .weight_sum import WeightSum
 
+Gradients = Sequence[Tensor | None]
 Sums = dict[int, Tensor | WeightSum]  # of gradients, by the index of their tensor
-_LOGITS = (0,)  # the first head's, among a chunk's values. Their gradient takes their memory
-_column_sums = FusedFunction(lambda x, dtype: x.sum(0, dtype=dtype))
+_LOGITS = 0  # the first head's, among a chunk's values. Their gradient takes their memory
+
+
+class LogitsBuffer(NamedTuple):
+    """One chunk's logits, which all chunks share, and the layer in their dtype."""
+
+    weight: Tensor
+    bias: Tensor | None
+    logits: Tensor
 
 
 class Projection(NamedTuple):
@@ -41,6 +55,20 @@ class Projection(NamedTuple):
     def logits(self, rows: slice) -> Tensor:
         return functional.linear(self.input[rows], self.weight, self.bias)
 
+    def empty_logits(self, rows: int) -> Tensor:
+        """Each row is padded to a multiple of 8, since matmuls are fastest with aligned rows."""
+        classes = self.weight.shape[0]
+        padded = self.input.new_empty((rows, -(-classes // 8) * 8), dtype=self.dtype)
+        return padded[:, :classes] if classes % 8 else padded
+
+    def buffer(self, rows: int) -> LogitsBuffer:
+        bias = None if self.bias is None else _cast(self.bias, self.dtype)
+        return LogitsBuffer(_cast(self.weight, self.dtype), bias, self.empty_logits(rows))
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.detach().to(dtype)
+
 
 # Autograd keeps the tensors between forward and backward, so these name them by index in one list.
 
@@ -51,6 +79,7 @@ class ProjectionIndices(NamedTuple):
     bias: int | None
     dtype: torch.dtype
     has_rounded_sum: bool  # its weight's gradient is summed in `dtype`, and not in float32
+    column_sums: RegionOp | None  # gives the bias's gradient from the logits', if it has one
 
     def of(self, tensors: Sequence[Tensor]) -> Projection:
         bias = None if self.bias is None else tensors[self.bias]
@@ -59,142 +88,149 @@ class ProjectionIndices(NamedTuple):
 
 class TensorIndex(NamedTuple):
     value: int
+    has_rows: bool  # so each chunk reads its own rows of it
 
 
-class Chunk(NamedTuple):
-    rows: slice
+class ChunkGroup(NamedTuple):
+    """Consecutive chunks of one length, for which the function was recorded once."""
+
+    length: int
+    repeats: int
     op: RegionOp
     arguments: Values  # its op's values after the logits, with a `TensorIndex` for each tensor
     results: Sequence[TensorSpec]
 
-    def values(self, logits: Iterable[Tensor], tensors: Sequence[Tensor]) -> Values:
-        return *logits, *(tensors[x.value] if type(x) is TensorIndex else x for x in self.arguments)
+    def values(self, logits: Iterable[Tensor], tensors: Sequence[Tensor], rows: slice) -> Values:
+        def value_of(x: object) -> object:
+            if type(x) is not TensorIndex:
+                return x
+            return tensors[x.value][rows] if x.has_rows else tensors[x.value]
+
+        return *logits, *map(value_of, self.arguments)
 
 
 class Chunking(NamedTuple):
     projections: list[ProjectionIndices]
-    chunks: list[Chunk]
+    groups: list[ChunkGroup]
+    row_count: int
+
+    def chunks(self) -> Iterator[tuple[ChunkGroup, slice]]:
+        first = 0
+        for group in self.groups:
+            for _ in range(group.repeats):
+                yield group, slice(first, first + group.length)
+                first += group.length
+
+    @property
+    def input_count(self) -> int:
+        """Of the tensors that the chunks' op takes."""
+        return len(self.groups[0].op.region.kinds)
 
     def sources(self, position: int) -> list[int]:
         """The indices of the tensors that an input of the chunks' op is made from."""
         if position < len(self.projections):
             each = self.projections[position]
             return [n for n in (each.input, each.weight, each.bias) if n is not None]
-        return [chunk.arguments[position - len(self.projections)].value for chunk in self.chunks]
+        return [group.arguments[position - len(self.projections)].value for group in self.groups]
+
+    def buffers(self, tensors: Sequence[Tensor]) -> list[LogitsBuffer]:
+        return [each.of(tensors).buffer(self.groups[0].length) for each in self.projections]
 
 
-def empty_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Tensor:
-    """Each row is padded to a multiple of 8, since matmuls are fastest with aligned rows."""
-    return like.new_empty((rows, -(-classes // 8) * 8), dtype=dtype)[:, :classes]
+class WantedGradients(NamedTuple):
+    """The gradients that a loop computes. They stop at some results, and it returns those too."""
+
+    tensors: Collection[int] = ()
+    positions: Sequence[int] = ()  # among the op's inputs and results. The stops come last
+    stop_count: int = 0
+    options: Sequence[int] = ()  # for the op's `backward_kernels`
+    options_with_results: Sequence[int] = ()  # for one kernel that gives the results too
+
+    @classmethod
+    def of(
+        cls, chunking: Chunking, tensors: Sequence[int], stops: Sequence[int] = ()
+    ) -> "WantedGradients":
+        indices, count = set(tensors), chunking.input_count
+        positions = [n for n in range(count) if not indices.isdisjoint(chunking.sources(n))]
+        positions += [count + n for n in stops]
+        if _LOGITS not in positions:
+            return cls(indices, positions, len(stops), positions)
+        in_place, results = overwriting(_LOGITS), [RESULT] * len(chunking.groups[0].results)
+        with_results = [*positions, *results, in_place]
+        return cls(indices, positions, len(stops), [*positions, in_place], with_results)
 
 
-def _accumulate(sums: Sums, index: int, grad: Tensor) -> None:
-    total = sums.get(index)
-    if isinstance(total, Tensor):
-        sums[index] = total.to(torch.promote_types(total.dtype, torch.float32)) + grad
-    else:
-        sums[index] = grad.clone()
+class ProjectionLoop(NamedTuple):
+    """What one projection's matmuls read and write, forward and backward."""
+
+    input: Tensor
+    buffer: LogitsBuffer
+    input_gradient: Tensor | None
+    weight_sums: Sequence[Tensor]
+    column_sums: RegionOp | None
+    bias_index: int | None
 
 
-class _ProjectionLoop:
-    """One projection's matmuls, forward and backward. All its chunks share one buffer."""
-
-    def __init__(
-        self,
-        indices: ProjectionIndices,
-        tensors: Sequence[Tensor],
-        size: int,
-        wanted: Collection[int],
-    ) -> None:
-        self.input, weight, bias, dtype = indices.of(tensors)
-        self.weight = weight.to(dtype)
-        self.bias = None if bias is None else bias.to(dtype)
-        self.buffer = empty_logits(self.input, size, len(weight), dtype)
-        self.indices, self.sum_dtype = indices, torch.promote_types(dtype, torch.float32)
-        self.wants_bias = indices.bias in wanted
-        self.sums: Sums = {}
-        if indices.input in wanted:
-            self.sums[indices.input] = self.input.new_empty(self.input.shape, dtype=dtype)
-        if indices.weight in wanted:
-            sum_dtype = dtype if indices.has_rounded_sum else self.sum_dtype
-            self.sums[indices.weight] = WeightSum(weight, sum_dtype, size < len(self.input))
-        self.wants_gradient = bool(self.sums) or self.wants_bias
-
-    def logits(self, rows: slice) -> Tensor:
-        self.chunk_input = self.input[rows].to(self.weight.dtype)
-        logits = self.buffer[: len(self.chunk_input)]
-        if self.bias is None:
-            return torch.mm(self.chunk_input, self.weight.T, out=logits)
-        return torch.addmm(self.bias, self.chunk_input, self.weight.T, out=logits)
-
-    def add_gradients(self, rows: slice, grad: Tensor) -> None:
-        if isinstance(input_grad := self.sums.get(self.indices.input), Tensor):
-            torch.mm(grad, self.weight, out=input_grad[rows])
-        if isinstance(weight_sum := self.sums.get(self.indices.weight), WeightSum):
-            weight_sum.add(grad.T, self.chunk_input)
-        if self.wants_bias and self.indices.bias is not None:
-            _accumulate(self.sums, self.indices.bias, _column_sums(grad, self.sum_dtype))
+class LoopResults(NamedTuple):
+    results: list[Tensor]  # for all rows. Backward has none
+    kept: Sequence[Gradients]  # for each chunk, by its kernels
+    sums: Sums
+    at_stops: Gradients
 
 
-class ChunkLoop:
-    """Iterating gives each chunk with its op's values. `wanted` indexes the tensors."""
+class ChunkLoop(NamedTuple):
+    """Forward, unless it is given what forward `kept`. With `grads`, it goes backward too."""
 
-    def __init__(
-        self, chunking: Chunking, tensors: Sequence[Tensor], wanted: Collection[int]
-    ) -> None:
-        self.chunks, self.tensors, self.wanted = chunking.chunks, tensors, wanted
-        size = self.chunks[0].rows.stop
-        self.projections = [_ProjectionLoop(x, tensors, size, wanted) for x in chunking.projections]
-        self._other_sums: Sums = {}
+    groups: Sequence[ChunkGroup]
+    tensors: Sequence[Tensor]
+    projections: Sequence[ProjectionLoop]
+    wanted: WantedGradients
+    grads: Gradients  # of the results, for all rows
+    kept: Sequence[Gradients] | None
+    has_first_logits: bool  # the buffers hold the first chunk's already
+    add_matmul: Callable[[Tensor, Tensor, Tensor, int], bool]
 
-    def __iter__(self) -> Iterator[tuple[Chunk, Values]]:
-        for chunk in self.chunks:
-            logits = [projection.logits(chunk.rows) for projection in self.projections]
-            yield chunk, chunk.values(logits, self.tensors)
 
-    def sums(self) -> Sums:
-        return self._other_sums | {n: x for each in self.projections for n, x in each.sums.items()}
+def run_loop(
+    chunking: Chunking,
+    tensors: Sequence[Tensor],
+    wanted: WantedGradients,
+    grads: Gradients,
+    *,
+    kept: Sequence[Gradients] | None = None,
+    first_logits: Sequence[LogitsBuffer] = (),
+) -> LoopResults:
+    sums: Sums = {}
+    projections = list[ProjectionLoop]()
+    has_several_chunks = chunking.groups[0].length < chunking.row_count
+    buffers = first_logits or chunking.buffers(tensors)
+    for indices, buffer in zip(chunking.projections, buffers, strict=True):
+        x, dtype = tensors[indices.input], indices.dtype
+        input_gradient, weight_sums = None, list[Tensor]()
+        if indices.input in wanted.tensors:
+            input_gradient = sums[indices.input] = x.new_empty(x.shape, dtype=dtype)
+        if indices.weight in wanted.tensors:
+            sum_dtype = dtype if indices.has_rounded_sum else widened_dtype(dtype)
+            total = WeightSum(tensors[indices.weight], sum_dtype, has_several_chunks)
+            sums[indices.weight], weight_sums = total, total.parts
+        column_sums = indices.column_sums if indices.bias in wanted.tensors else None
+        projections.append(
+            ProjectionLoop(x, buffer, input_gradient, weight_sums, column_sums, indices.bias)
+        )
+    loop = ChunkLoop(
+        chunking.groups,
+        tensors,
+        projections,
+        wanted,
+        grads,
+        kept,
+        bool(first_logits),
+        weight_sum.add_matmul,
+    )
+    results, by_chunk, other_sums, at_stops = native().run_chunk_loop(loop)
+    sums.update((n, total) for n, total in enumerate(other_sums) if total is not None)
+    return LoopResults(results, by_chunk, sums, at_stops)
 
-    def forward(self, chunk: Chunk, values: Values, scale: Tensor | None) -> tuple[Values, Values]:
-        """The chunk's results, and what its kernels keep for backward.
 
-        A `scale` is the gradient of each row of the first result, and backward is then run too.
-        """
-        first, op, count = chunk.results[0], chunk.op, len(chunk.results)
-        if scale is not None:
-            grads = scale.to(first.dtype).expand(first.shape), *[None] * (count - 1)
-            given, wanted = (*values, *grads, *[None] * count), self._wanted_values(chunk)
-            # One kernel may give the gradients and the results, and so read the logits once.
-            if both := op.gradients_by_kernels(given, (*wanted, *[RESULT] * count), _LOGITS):
-                self._add_gradients(chunk, values, both[:-count])
-                return both[-count:], ()
-        made = op.forward_kernels((*values, *chunk.results), ()) or tuple(op.region.run(values))
-        results, kept = made[:count], made[count:]
-        if scale is not None:
-            self.backward(chunk, values, grads, kept, ())
-        return results, kept
-
-    def backward(
-        self, chunk: Chunk, values: Values, grads: Values, kept: Values, stops: Sequence[int]
-    ) -> Sequence[Tensor | None]:
-        """Gradients stop at the results in `stops`, and this returns what reaches those."""
-        op, inputs = chunk.op, self._wanted_values(chunk)
-        wanted = inputs + tuple(len(op.region.kinds) + n for n in stops)
-        given = *values, *grads, *[None] * len(grads), *kept
-        found = op.gradients(given, wanted, _LOGITS)
-        self._add_gradients(chunk, values, found[: len(inputs)])
-        return found[len(inputs) :]
-
-    def _wanted_values(self, chunk: Chunk) -> tuple[int, ...]:
-        needs = [projection.wants_gradient for projection in self.projections]
-        needs += [type(x) is TensorIndex and x.value in self.wanted for x in chunk.arguments]
-        return tuple(n for n, is_needed in enumerate(needs) if is_needed)
-
-    def _add_gradients(self, chunk: Chunk, values: Values, grads: Sequence[Tensor | None]) -> None:
-        count = len(self.projections)
-        for n, grad in zip(self._wanted_values(chunk), grads, strict=True):
-            if n < count:
-                grad = torch.zeros_like(values[n]) if grad is None else grad
-                self.projections[n].add_gradients(chunk.rows, grad)
-            elif grad is not None:
-                _accumulate(self._other_sums, chunk.arguments[n - count].value, grad)
+def widened_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

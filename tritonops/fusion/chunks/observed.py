@@ -19,29 +19,43 @@ from ..regions.op import Connect
 ByOperand = Mapping[int, Tensor]
 
 
-def through_logits(
-    graph: AtenGraph[RecordedCall],
-    inputs: ByOperand,
-    held: ByOperand,
-    scalars: Mapping[int, float],
-    results: ByOperand,
-) -> list[Tensor]:
-    """The results again, with nodes that point at the `held` logits too, as eager's would.
+class LogitsHistory:
+    """Gives a pass's results nodes that point at the held logits too, as eager's would.
 
     The nodes' inputs are the pass's inputs, the logits, and the results that the chunks gave.
     """
-    given = [*inputs.values(), *held.values(), *results.values()]
-    shared, nodes = [*inputs, *held], list[OutputNode]()
-    for n, (operand, result) in enumerate(results.items(), len(shared)):
-        if result.requires_grad:
-            reached = _reached_by_gradient(graph, operand)
-            edges = [m for m, x in enumerate(shared) if x in reached and given[m].requires_grad] + [
-                n
-            ]
-            nodes.append(OutputNode([n + len(results)], edges, [], edges))
-    choice = _GradientChoice(graph, scalars, list(inputs), list(held), list(results), held)
-    backward = RegionBackward(nodes, (), range(len(inputs)), (), None, choice.gradients)
-    return native().attach_backward(backward, given, [x.detach() for x in results.values()])
+
+    def __init__(
+        self, graph: AtenGraph[RecordedCall], inputs: list[int], wide: list[int], results: list[int]
+    ) -> None:
+        self.graph, self.inputs, self.wide, self.results = graph, inputs, wide, results
+        self._nodes: dict[tuple[bool, ...], list[OutputNode]] = {}  # by what requires grad
+
+    def attach(
+        self,
+        inputs: ByOperand,
+        held: ByOperand,
+        scalars: Mapping[int, float],
+        results: Sequence[Tensor],
+    ) -> list[Tensor]:
+        given = [*inputs.values(), *held.values(), *results]
+        tracked = tuple([x.requires_grad for x in given])
+        if tracked not in self._nodes:
+            self._nodes[tracked] = self._output_nodes(tracked)
+        choice = _GradientChoice(self.graph, scalars, self.inputs, self.wide, self.results, held)
+        nodes = self._nodes[tracked]
+        backward = RegionBackward(nodes, (), range(len(inputs)), (), None, choice.gradients)
+        return native().attach_backward(backward, given, [x.detach() for x in results])
+
+    def _output_nodes(self, tracked: Sequence[bool]) -> list[OutputNode]:
+        shared, nodes = self.inputs + self.wide, list[OutputNode]()
+        for n, operand in enumerate(self.results, len(shared)):
+            if tracked[n]:
+                reached = _reached_by_gradient(self.graph, operand)
+                edges = [m for m, x in enumerate(shared) if x in reached and tracked[m]]
+                edges.append(n)
+                nodes.append(OutputNode([n + len(self.results)], edges, [], edges))
+        return nodes
 
 
 def _reached_by_gradient(graph: AtenGraph[RecordedCall], result: int) -> set[int]:

@@ -1,9 +1,8 @@
 """A row reduction in two halves: one reduces each row of a chunk, and one combines all the rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +10,11 @@ from torch import Tensor
 from ...capture.operation import Operation, tensors_of
 from ...capture.recorded import RecordedCall
 from .cross_entropy import fused_count, token_losses, widened
-from .executor import IgnoredRows
+from .ignored_rows import IgnoredRows
 from .rows import SUMS, Role
 
+Tensors = Mapping[int, Tensor]
+Scalars = Mapping[int, float]
 _NONE, _MEAN, _SUM = range(3)  # ATen's values of `reduction`
 
 
@@ -56,39 +57,43 @@ def _total_of(call: RecordedCall, role: Role) -> object:
     return call.operation.constants("reduction")[0]
 
 
-class Combination(NamedTuple):
-    """The second half, for one run."""
+class Combination:
+    """The second half. Its methods take the chunk's other inputs and the scalars, by number."""
 
-    call: RecordedCall
-    role: Role
-    rows: tuple[int, ...]  # the shape of its input's leading dimensions
-    others: Sequence[Tensor]  # its inputs that do not come from a head, such as the targets
-    scalars: Sequence[float]
+    def __init__(self, call: RecordedCall, role: Role, others: Sequence[int]) -> None:
+        """`others` are the call's inputs that do not come from a head, such as the targets."""
+        self.call, self.role, self.others = call, role, others
+        self.total = _total_of(call, role)
+        self.is_tracked = any(result.requires_grad for result in call.metadata.results)
+        is_class_loss = role is Role.CLASS_LOSS
+        self.has_indices = is_class_loss and not call.metadata.kinds[1].dtype.is_floating_point
 
-    @property
-    def is_tracked(self) -> bool:
-        return any(result.requires_grad for result in self.call.metadata.results)
-
-    @property
-    def ignored_rows(self) -> IgnoredRows | None:
-        if self.role is not Role.CLASS_LOSS or self.call.metadata.kinds[1].dtype.is_floating_point:
+    def ignored_rows(self, others: Tensors, scalars: Scalars) -> IgnoredRows | None:
+        if not self.has_indices:
             return None
-        return IgnoredRows(self.others[0], int(self.scalars[0]))
+        return IgnoredRows(others[self.others[0]], int(scalars[self.call.scalars[0]]))
 
-    def divisor(self, device: torch.device) -> Tensor | None:
-        """The result is the sum of the rows' values over this. None if it is no such total."""
-        total = _total_of(self.call, self.role)
-        if total == _NONE:
+    def divisor(
+        self, others: Tensors, scalars: Scalars, rows: tuple[int, ...], device: torch.device
+    ) -> Tensor | None:
+        """The result is the sum of the rows' values over this. None if it is no such total.
+
+        `rows` is the shape of the input's leading dimensions.
+        """
+        if self.total == _NONE:
             return None
-        if total == _MEAN and (ignored := self.ignored_rows):
-            weight = self.others[1] if len(self.others) > 1 else None
+        if self.total == _MEAN and (ignored := self.ignored_rows(others, scalars)):
+            weight = others[self.others[1]] if len(self.others) > 1 else None
             return fused_count(ignored.target, weight, ignored.ignore_index)  # type: ignore[no-any-return]
-        count = math.prod(self.rows) if total == _MEAN else 1
+        count = math.prod(rows) if self.total == _MEAN else 1
         return torch.full((), count, dtype=torch.float64, device=device)
 
-    def combine(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def combine(
+        self, values: Sequence[Tensor], others: Tensors, scalars: Scalars, rows: tuple[int, ...]
+    ) -> Sequence[Tensor]:
         """The call's results from those of each row, but for their shapes and dtypes."""
         if self.role is Role.REDUCTION:
-            return tensors_of(self.call.operation([values[0].reshape(*self.rows, 1)], self.scalars))
-        divisor = self.divisor(values[0].device)
+            own_scalars = [scalars[n] for n in self.call.scalars]
+            return tensors_of(self.call.operation([values[0].reshape(*rows, 1)], own_scalars))
+        divisor = self.divisor(others, scalars, rows, values[0].device)
         return values if divisor is None else [values[0].sum() / divisor]

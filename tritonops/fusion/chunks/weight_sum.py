@@ -16,21 +16,22 @@ _NO_WIDE_RESULT = re.compile(
 )
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """`total = beta * total + a @ b`, where `total` may be the wider."""
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> bool:
+    """`total = beta * total + a @ b`, where `total` may be the wider. True if that was one call."""
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=beta)
-        return
+        return True
     if total.is_cuda and total.dtype == torch.float32 and a.dtype == b.dtype:
         try:
             torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
-            return
+            return True
         except RuntimeError as error:
             if not _NO_WIDE_RESULT.search(str(error)):
                 raise
     wide = b.to(total.dtype)
     for part, rows in zip(total.split(2048), a.split(2048), strict=True):
         part.addmm_(rows.to(total.dtype), wide, beta=beta)
+    return False
 
 
 def _times(x: Tensor, factor: Tensor | float) -> Tensor:
@@ -61,6 +62,11 @@ class WeightSum:
         if self.half:
             self.gradient = weight.new_empty(weight.shape)
             self.first = self.gradient[: 2 * self.half].view(-1).view(dtype).view(self.half, width)
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """The sums of consecutive rows, for a caller that adds to them itself."""
+        return [self.first, self.rest] if self.half else [self.rest]
 
     def add(self, a: Tensor, b: Tensor) -> None:
         if self.half:

@@ -5,6 +5,7 @@
 //   launch/    native plans, and the fast path that replays them
 //   recorder/  lazy tensors: recording calls into graphs, running those, and their gradients
 //   safety/    a unit for each of the recorder's four invariants
+#include "launch/chunk_loop.h"
 #include "launch/fast_path.h"
 #include "launch/replay.h"
 #include "recorder/backward.h"
@@ -127,6 +128,12 @@ void define_gradients(py::module_& module) {
   module.def("is_observed", is_gradient_observed);
 }
 
+// For fusion/chunks/.
+void define_chunks(py::module_& module) {
+  module.def("run_chunk_loop", wrap_pybind_function(run_chunk_loop));
+  module.def("compute_logits", wrap_pybind_function(compute_logits));
+}
+
 // For capture/safety/.
 void define_safety(py::module_& module) {
   module.def("set_state_functions", set_state_functions);
@@ -157,5 +164,6 @@ PYBIND11_MODULE(tritonops_native, module) {
   tritonops::define_fast_path(module);
   tritonops::define_scopes(module);
   tritonops::define_gradients(module);
+  tritonops::define_chunks(module);
   tritonops::define_safety(module);
 }
