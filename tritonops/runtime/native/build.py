@@ -1,16 +1,18 @@
 """usage: python -P build.py SOURCES LIBRARY {unity,incremental} FLAG ...
 
 Builds the C++ module, unless another process has built it or failed to. It runs as a process of its
-own, and so imports nothing of ours.
+own, and so imports nothing of ours. Nor does it import PyTorch, of which it needs only the folder.
 
-Most of the time goes on PyTorch's headers. The *unity* build, which users get, reads them once, by
+PyTorch's headers take seconds to read. The *unity* build, which users get, reads them once, by
 compiling all units as one. The *incremental* build is for those who edit the C++. It precompiles
 the headers, and keeps an object for each unit.
 """
 
 import hashlib
+import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,11 +23,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
-import ninja
-import torch
-from torch.utils import cpp_extension
 
-TRANSIENT_CAUSES = "Killed", "No space left"  # after which the next process does try again
+# After these, the next process does try again.
+TRANSIENT_CAUSES = "Killed", "ended with -9", "No space left"
 PRELUDE = "base/prelude.h"  # which includes all the headers that are not ours
 
 
@@ -39,20 +39,31 @@ def write_unity_source(sources: Path, folder: Path) -> Path:
     return unity
 
 
-def build_as_one(sources: Path, built: Path, flags: Sequence[str]) -> None:
-    unity = write_unity_source(sources, built.parent)
-    cpp_extension.load(built.stem, [str(unity)], list(flags), build_directory=str(built.parent))
+def torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
 
 
 def header_flags() -> list[str]:
     """PyTorch's and Python's headers are system headers, in which compilers raise no warnings."""
-    folders = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    headers = torch_folder() / "include"
+    folders = headers, headers / "torch/csrc/api/include", sysconfig.get_path("include")
     return [f"-isystem{folder}" for folder in folders]
 
 
 def run_compiler(*arguments: object) -> bytes:
     command = [os.environ.get("CXX", "c++"), *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    done = subprocess.run(command, capture_output=True)
+    if done.returncode != 0:
+        errors = done.stderr.decode(errors="replace")
+        raise RuntimeError(f"{shlex.join(command)} ended with {done.returncode}:\n{errors}")
+    return done.stdout
+
+
+def link(inputs: Sequence[Path], built: Path, flags: Sequence[str]) -> None:
+    libraries = f"-L{torch_folder() / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"
+    run_compiler(*flags, "-shared", *inputs, *libraries, "-o", built)
 
 
 def compile_once(source: Path, output: Path, flags: Sequence[object]) -> None:
@@ -75,7 +86,7 @@ def contents_digest(source: Path) -> str:
 
 def precompile_prelude(sources: Path, cache: Path, flags: Sequence[str]) -> Path:
     """Gives the header to `-include`, in a folder that only equal builds share."""
-    versions = run_compiler("--version"), torch.__version__, torch.version.git_version
+    versions = run_compiler("--version"), (torch_folder() / "version.py").read_text()
     key = repr((versions, flags, contents_digest(sources / PRELUDE)))
     folder = cache / f"tritonops-objects-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +99,6 @@ def precompile_prelude(sources: Path, cache: Path, flags: Sequence[str]) -> Path
 
 
 def build_incrementally(sources: Path, built: Path, flags: Sequence[str], cache: Path) -> None:
-    flags = [*flags, "-fPIC", *header_flags()]
     prelude = precompile_prelude(sources, cache, flags)
 
     def object_of(unit: Path) -> Path:
@@ -98,29 +108,25 @@ def build_incrementally(sources: Path, built: Path, flags: Sequence[str], cache:
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(object_of, units_in(sources)))
-    folders = [f"-L{folder}" for folder in cpp_extension.library_paths()]
-    libraries = "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"
-    run_compiler("-shared", *objects, *folders, *libraries, "-o", built)
+    link(objects, built, flags)
 
 
 def build(sources: Path, library: Path, kind: str, flags: Sequence[str]) -> None:
-    # The loader's own lock outlives a process that is killed, so it gets a folder to itself.
+    flags = [*flags, "-fPIC", *header_flags()]
     with tempfile.TemporaryDirectory(dir=library.parent) as work:
         built = Path(work, library.name)
         if kind == "incremental":
             build_incrementally(sources, built, flags, cache=library.parents[1])
         else:
-            build_as_one(sources, built, flags)
+            link([write_unity_source(sources, built.parent)], built, flags)
         code = built.read_bytes()
-        stamped = built.with_suffix(".stamped")  # a new file, since the built one may be mapped
-        stamped.write_bytes(code + hashlib.sha256(code).digest())
-        stamped.rename(library)
+        built.write_bytes(code + hashlib.sha256(code).digest())
+        built.rename(library)
 
 
 if __name__ == "__main__":
     sources, library = map(Path, sys.argv[1:3])
     failure = library.with_suffix(".failed")
-    os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # in case the environment is not activated
     with filelock.FileLock(f"{library}.lock"):
         try:
             if not library.exists() and not failure.exists():

@@ -21,7 +21,7 @@ from ... import progress
 from ..forking import at_fork
 
 SOURCES = Path(__file__).parents[1] / "csrc"
-BUILDING = "building its C++ module, which takes about a minute, and is kept"
+BUILDING = "building its C++ module, which takes up to a minute, and is kept"
 # Hidden symbols let the compiler inline across units, and reach thread-local variables quickly.
 FLAGS = ["-std=c++20", "-fvisibility=hidden", "-g0", "-w", "-DNDEBUG"]
 

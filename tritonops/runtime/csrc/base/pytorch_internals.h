@@ -14,6 +14,16 @@
 #define TRITONOPS_HAS_MATERIALIZER 0
 #endif
 
+// These are from <ATen/autocast_mode.h>, which would bring in all of PyTorch's ops and double the
+// time that the headers take. If one changes, the module fails to link.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+TORCH_API void set_autocast_dtype(DeviceType device_type, ScalarType dtype);
+TORCH_API bool is_autocast_cache_enabled();
+TORCH_API void set_autocast_cache_enabled(bool enabled);
+TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
+}  // namespace at::autocast
+
 namespace tritonops {
 
 // ---- Tensors and storages. None of these materialises a lazy tensor or fires a write hook.
