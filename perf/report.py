@@ -348,10 +348,13 @@ def recorder(results):
 def first_call(results):
     return Table(
         "The first call",
-        "The time to trace and compile a GELU, or a narrow Llama's training step, with no kernel "
-        "in the cache. The C++ module is already built.",
-        ["through", "seconds"],
-        [[name, f"{row['seconds']:.1f}"] for name, row in results["first call"].items()],
+        "Seconds in a new process, `fuse_model` included, for a GELU or a narrow Llama. A cold "
+        "start has only the C++ module, and a restart has all that the cold start left on disk.",
+        ["work", "cold", "restart", "plain PyTorch"],
+        [
+            [name, *cells(row, ["cold", "restart", "plain"], "{:.2f}".format)]
+            for name, row in results["first call"].items()
+        ],
     )
 
 
@@ -480,11 +483,16 @@ SUMMARY = {
         "a step at a new length: Llama",
         "a step in which nothing fuses",
         "a decoded token: Llama",
+        "a decoded token: Llama, with a static cache",
         "fuse: RMSNorm, and backward",
         "fuse: SwiGLU",
     ],
     "host": ["add", "add, through the switch", "AdamW's step"],
-    "first call": ["tritonops.fuse", "torch.compile", "fuse_model, a step of 32 layers"],
+    "first call": [
+        "building the C++ module",
+        "a training step of 4 layers",
+        "48 calls of `generate`",
+    ],
 }
 
 

@@ -15,7 +15,7 @@ from tritonops.runtime.native import fast_path
 
 from .case import DEVICE
 from .cases import gelu
-from .timing import first_call_seconds, host_ratio
+from .timing import host_ratio
 
 pytestmark = pytest.mark.benchmark(group="host time of a call")
 
@@ -99,12 +99,3 @@ def test_host_time_without_the_fast_path(benchmark, save):
     with mock.patch.object(fast_path, "native_module", lambda waits=False: None):
         figures = host_ratio(benchmark, lambda: op(x, y), plain, 200)
     save("host", "a user's op, without the C++ fast path", **figures)
-
-
-# Without a GPU torch.compile would build C++, which is other work.
-@pytest.mark.parametrize(
-    "wrapper", ["tritonops.fuse", pytest.param("torch.compile", marks=pytest.mark.gpu)]
-)
-@pytest.mark.benchmark(group="first call")
-def test_first_call_with_cold_caches(benchmark, wrapper, tmp_path, save):
-    save("first call", wrapper, seconds=first_call_seconds(benchmark, tmp_path, "gelu", wrapper))

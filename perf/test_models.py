@@ -19,7 +19,7 @@ from .families import FAMILIES
 from .hollow import Hollow
 from .list_cases import gpt2
 from .memory import peak_bytes
-from .timing import first_call_seconds, host_ratio
+from .timing import host_ratio
 from .training import LOSSES
 
 
@@ -42,13 +42,6 @@ def test_step(name, way, save):
 def test_step_of_another_family(name, way, save):
     printed = subprocess.check_output([sys.executable, "-m", "perf.steps", name, way], text=True)
     save("families", name, **{way: json.loads(printed.splitlines()[-1])})
-
-
-@pytest.mark.parametrize("layers", [2, 32])
-@pytest.mark.benchmark(group="first call")
-def test_first_step_with_cold_caches(benchmark, layers, tmp_path, save):
-    seconds = first_call_seconds(benchmark, tmp_path, "llama", str(layers))
-    save("first call", f"fuse_model, a step of {layers} layers", seconds=seconds)
 
 
 @pytest.mark.simulator

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 import tritonops
 from tritonops import simulator
+from tritonops.fusion.chunks import executor
 
 from .case import DEVICE
 from .cases import gelu
@@ -108,24 +109,25 @@ def test_a_training_step_of_another_family(benchmark, name, save):
     save("families", name, host=figures["ratio"])
 
 
-def decoder(model):
+def decoder(model, is_static=False):
     """Each call decodes a token, and the cache grows for as long as it is called."""
-    token, cache = torch.zeros(1, 1, dtype=torch.long, device=DEVICE), transformers.DynamicCache()
+    token = torch.zeros(1, 1, dtype=torch.long, device=DEVICE)
+    cache = transformers.StaticCache(model.config, 64) if is_static else transformers.DynamicCache()
     takes = inspect.signature(model.forward).parameters
     keyword = "cache" if "cache" in takes else "past_key_values"
     return torch.no_grad()(lambda: model(token, **{keyword: cache}))
 
 
-@pytest.mark.parametrize("name", ["Llama", "Qwen3"])
-def test_a_decoded_token(benchmark, name, save):
+@pytest.mark.parametrize("name, is_static", [("Llama", False), ("Qwen3", False), ("Llama", True)])
+def test_a_decoded_token(benchmark, name, is_static, save):
     models = [model.eval() for model in pair(name)]
     with simulator.dry():
-        earlier = decoder(models[0])
+        earlier = decoder(models[0], is_static)
         for _ in range(50):  # another sequence has compiled the kernels
             earlier()
-    fused, plain = map(decoder, models)
+    fused, plain = (decoder(model, is_static) for model in models)
     figures = host_ratio(benchmark, fused, plain, 2, warm_ups=0)
-    save("recorder", f"a decoded token: {name}", **figures)
+    save("recorder", f"a decoded token: {name}" + ", with a static cache" * is_static, **figures)
 
 
 @tritonops.fuse_under
@@ -254,3 +256,14 @@ def test_host_memory(save):
                 model(tokens[:length]).sum().backward()
             sizes.append(int(Path("/proc/self/statm").read_text().split()[1]))
     save("recorder", "host memory after 10,000 lengths, over 5,000", ratio=sizes[1] / sizes[0])
+
+
+def test_a_training_step_with_a_head_of_several_chunks(benchmark, monkeypatch, save):
+    chunks, rows = 8, 3
+    monkeypatch.setattr(executor, "CHUNK_ROWS", rows)
+    monkeypatch.setattr(executor, "CHUNK_BYTES", 1)
+    # One token in a sequence has no next one. Of more than 16, that is too few to be skipped.
+    lengths = itertools.repeat(chunks * rows)
+    steps = [stepper("Llama", model, lengths) for model in pair("Llama")]
+    label = f"a training step: Llama, with a head of {chunks} chunks"
+    save("recorder", label, **host_ratio(benchmark, *steps, 2))

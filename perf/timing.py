@@ -120,13 +120,15 @@ def host_ratio(benchmark, ours, theirs, calls, *, context=nullcontext, warm_ups=
 
 
 def first_call_seconds(benchmark, folder, *arguments):
-    """Time `perf.first_call` in a new process, whose caches in `folder` hold no kernel.
+    """Time `perf.first_call` in a new process, whose caches are in `folder`.
 
-    They do hold the C++ module, which a machine builds only once.
+    The C++ module is put there, since a machine builds that only once.
     """
     fast_path.native_module(waits=True)
-    shutil.copytree(extension.library.parent, folder / extension.library.parent.name)
+    built = extension.library.parent
+    shutil.copytree(built, folder / built.name, dirs_exist_ok=True)
     caches = dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(folder))
+    caches["TRITONOPS_CACHE_MB"] = ""  # its default
     command = [sys.executable, "-m", "perf.first_call", *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=os.environ | caches, text=True, **pipes) as process:

@@ -34,8 +34,8 @@ class Compilation:
 
     def __str__(self) -> str:
         return (
-            f"{self.seconds:.1f} s, {self.kernels_compiled} kernels compiled, {self.traces} traces, "
-            f"{self.plans} plans made, {self.plans_from_disk} read from disk"
+            f"{self.seconds:.1f} s, {self.kernels_compiled} kernels compiled, "
+            f"{self.traces} traces, {self.plans} plans made, {self.plans_from_disk} read from disk"
         )
 
 

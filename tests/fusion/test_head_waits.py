@@ -121,9 +121,9 @@ def test_python_adds_only_the_first_chunk_to_a_float32_sum():
     def eager(x, weight, target):
         return F.cross_entropy(F.linear(x, weight).double(), target)
 
-    with mock.patch.object(weight_sum, "add_matmul", wraps=weight_sum.add_matmul) as add_matmul:
-        with launches():
-            found = gradients(ours, *inputs)
+    spy = mock.patch.object(weight_sum, "add_matmul", wraps=weight_sum.add_matmul)
+    with spy as add_matmul, launches():
+        found = gradients(ours, *inputs)
     is_refused = torch.version.hip or torch.cuda.get_device_capability() < (8, 0)
     assert add_matmul.call_count == 1 or is_refused
     exact = gradients(eager, *(x.double() for x in inputs))

@@ -116,7 +116,11 @@ class ConcreteCall(NamedTuple):
         dtypes = {name: self.specs[index].dtype for name, index in self._tensors.items()}
         if "index" in dtypes:
             sources = {dtypes[name] for name in ("self", "source", "src") if name in dtypes}
-            return dtypes["index"] not in (torch.int32, torch.int64) or len(sources) > 1
+            takes_int32 = not self.name.startswith(("index_copy", "index_fill"))
+            is_index = dtypes["index"] == torch.int64 or (
+                takes_int32 and dtypes["index"] == torch.int32
+            )
+            return not is_index or len(sources) > 1
         if self.name.startswith(("cross_entropy", "nll_loss")):
             target = dtypes["target"]
             has_probabilities = target.is_floating_point and self.name == "cross_entropy_loss"

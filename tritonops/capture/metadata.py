@@ -67,6 +67,7 @@ class OutputMetadata:
     is_view: bool = False  # of its first input
     view_creation: int | None = None  # autograd's `CreationMeta`, if it tracks the view
     writes: bool = False  # its first input
+    writes_by_index: bool = False  # some of that input's elements. A policy fills this in
     updates: tuple[int, ...] = ()  # the inputs that its last results overwrite
     is_random: bool = False
     # A model's policy fills these in. The partitioner reads them all, and C++ the first three.

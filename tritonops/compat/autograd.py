@@ -1,7 +1,8 @@
 """Autograd's state on this thread, and what it knows of views."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ _engine = torch._C._autograd
 retains_graph = _engine._get_current_graph_task_keep_graph
 backward_pass = torch._C._current_graph_task_id  # a number for each, or -1
 hide_saved_tensor_hooks = _engine._saved_tensors_hooks_set_tracing  # and says if they were hidden
+
+
+def before_each_backward_pass(notify: Callable[[Sequence[object]], None]) -> None:
+    """It is given the tensors or edges that `backward` or `autograd.grad` begins at."""
+    run = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def notify_and_run(roots: Sequence[object], *args: object, **kwargs: object) -> object:
+        notify(roots)
+        return run(roots, *args, **kwargs)
+
+    vars(torch.autograd)["_engine_run_backward"] = notify_and_run
 
 
 def creation_of(tensor: Tensor) -> int | None:

@@ -1,7 +1,7 @@
 """Fake tensors, Dynamo and export. What takes seconds to import is imported on first use."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import fx
@@ -26,6 +26,11 @@ def never_compiled(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def without_dynamo(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, which imports Dynamo at once. This does at the first call."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 def is_exporting() -> bool:

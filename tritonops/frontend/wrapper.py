@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -32,6 +33,11 @@ class Forward:
     """
 
     _call: Caller | None = None
+    # As a method has them. With `__getattr__`, Python would look up all attributes more slowly.
+    __name__ = property(operator.attrgetter("_bound.__name__"))
+    __code__ = property(operator.attrgetter("_bound.__code__"))
+    __self__ = property(operator.attrgetter("_bound.__self__"))
+    __globals__ = property(operator.attrgetter("_bound.__globals__"))
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class Forward:
         self._install_protocols()
 
     def _install_protocols(self) -> None:
+        self.__qualname__ = f"{type(self.module).__qualname__}.forward"
         vars(self.module).update(zip(_UNSTORED, (self.module_state, self.for_script), strict=True))
         for name in (name for name in STEPS if hasattr(type(self.module), name)):
             vars(self.module).setdefault(name, _TrainerStep(self, name))
@@ -153,11 +160,6 @@ class Forward:
             return own(*args, **kwargs)
 
         return unbound
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__self__", "__globals__"):
-            return getattr(self._bound, name)
-        raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_chunked and not is_dynamo_compiling() and (call := self._call or self._start()):

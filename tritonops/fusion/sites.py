@@ -1,13 +1,16 @@
 """Starts the recorder on first need, and makes the sites through which code is recorded."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from ..capture.safety import intercepts, thread_state
+from ..compat.autograd import before_each_backward_pass
 from ..compat.dispatcher import hide_key_from_higher_order_ops
+from ..compat.tensors import materialise
 from ..runtime.device import device_type
 from ..runtime.native import fast_path
 from ..runtime.native.module import extension, recorder, warn_of_running_plain
@@ -31,10 +34,18 @@ def _is_sound(module: ModuleType) -> bool:
     )
     intercepts.hand_over_exports(module)
     checkpoint_scopes.install()
+    before_each_backward_pass(functools.partial(_compute_lazy_roots, module.is_lazy))
     hide_key_from_higher_order_ops(RECORDER)
     if broken := probes.broken_reliance(module):
         warn_of_running_plain(f"this does not hold in torch {torch.__version__}: {broken}")
     return broken is None
+
+
+def _compute_lazy_roots(is_lazy: Callable[[Tensor], bool], roots: Sequence[object]) -> None:
+    """Once the pass has begun, their nodes must keep their edges, and so could not be fused."""
+    for root in roots:
+        if type(root) is Tensor and is_lazy(root):
+            materialise(root)
 
 
 def why_plain() -> str:

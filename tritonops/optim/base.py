@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..compat.tensors import foreach_add_
+from ..compat.tracers import without_dynamo
 from ..compiler.schedule.builder import PLAIN_TENSORS
 from ..frontend.fuse import fuse
 from ..frontend.lists import foreach_alike
@@ -79,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
                 new.setdefault(name, old[name])
         super().__setstate__(state)
 
-    @torch.compiler.disable
+    @without_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         uninterrupted(self._step)

@@ -1,12 +1,16 @@
 """Compiles kernels on other threads, before they are needed.
 
-Triton lets go of the GIL in its compiler's passes, and runs its assembler as a process. These
-threads touch neither a device nor autograd, so a call may wait for them on any thread.
+Triton lets go of the GIL in its compiler's passes, and runs its assembler as a process. Its front
+end is Python, which the caller waits for. That costs little, since it holds the GIL anyway, and in
+Python 3.11.7 two threads that parse source at once can raise `SystemError`.
+
+These threads touch neither a device nor autograd, so a call may wait for them on any thread.
 """
 
 import concurrent.futures
 import functools
 import os
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from triton.backends.compiler import GPUTarget
@@ -17,16 +21,22 @@ from ..compiler.codegen.variant import Variant
 from .compiler import compile_variant
 from .forking import at_fork
 
+THREADS_A_CORE = 3
+MOST_THREADS = 16
 UNCLAIMED_LIMIT = 64  # a kernel that nothing has asked for by then was a wrong guess
 
 _started: dict[tuple[Variant, GPUTarget], Future[CompiledKernel]] = {}
 
 
+def _thread_count() -> int:
+    """The ranks on a machine share its cores. Each has a few threads, so that few starts fail."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return min(THREADS_A_CORE * max(len(os.sched_getaffinity(0)) // ranks, 1), MOST_THREADS)
+
+
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    """The ranks on a machine share its cores."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // ranks, 1), "tritonops")
+    return ThreadPoolExecutor(_thread_count(), "tritonops")
 
 
 def _forget_threads() -> None:
@@ -36,28 +46,35 @@ def _forget_threads() -> None:
 
 def wait_for_all() -> None:
     """Before a fork, since a compiler that is halfway holds locks."""
-    concurrent.futures.wait([future for future in list(_started.values()) if not future.cancel()])
+    concurrent.futures.wait(list(_started.values()))
 
 
 at_fork(before=wait_for_all, after_in_child=_forget_threads)
 
 
 def start(variant: Variant, target: GPUTarget) -> None:
-    if (variant, target) in _started:
+    """It does nothing if all threads are busy."""
+    running = sum(not future.done() for future in list(_started.values()))
+    if (variant, target) in _started or running >= _thread_count():
         return
-    for key in list(_started)[:-UNCLAIMED_LIMIT]:
-        _started.pop(key, None)
+    for key, future in list(_started.items())[:-UNCLAIMED_LIMIT]:
+        if future.done():
+            _started.pop(key, None)
+    parsed = threading.Event()
     try:
-        _started[variant, target] = _pool().submit(compile_variant, variant, target)
+        future = _pool().submit(compile_variant, variant, target, parsed.set)
     except RuntimeError:  # the interpreter is shutting down, or can start no more threads
         return
+    _started[variant, target] = future
+    future.add_done_callback(lambda _: parsed.set())
+    with progress.waiting():
+        parsed.wait()
 
 
 def compiled(variant: Variant, target: GPUTarget) -> CompiledKernel:
-    """The caller compiles it if no other thread has begun to. So it does if that one has failed."""
+    """The caller compiles it unless another thread has begun to, and does not fail."""
     with progress.waiting():
-        future = _started.pop((variant, target), None)
-        if future is not None and not future.cancel():
+        if (future := _started.pop((variant, target), None)) is not None:
             while concurrent.futures.wait([future], timeout=1).not_done:
                 progress.still_waiting()
             if future.exception() is None:

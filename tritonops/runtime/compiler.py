@@ -4,6 +4,8 @@ Triton's JIT would derive them from each call's arguments. That costs host time 
 and recompiles when an integer happens to be 1 or a multiple of 16.
 """
 
+from collections.abc import Callable
+
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
@@ -16,14 +18,20 @@ class SourceError(TypeError):
     """A fault in a user's function, raised from inside Triton's front end."""
 
 
-class _CountedSource(triton.compiler.ASTSource):  # type: ignore[misc]
+class _ReportingSource(triton.compiler.ASTSource):  # type: ignore[misc]
+    after_front_end: Callable[[], None]
+
     def make_ir(self, *args: object, **kwargs: object) -> object:
         """Triton calls this only for a kernel that is not in its cache."""
         progress.count("kernels_compiled")
-        return super().make_ir(*args, **kwargs)
+        module = super().make_ir(*args, **kwargs)
+        self.after_front_end()
+        return module
 
 
-def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
+def compile_variant(
+    variant: Variant, target: GPUTarget, after_front_end: Callable[[], None] = lambda: None
+) -> CompiledKernel:
     kernel = variant.function().jitted()
     signature = dict(zip(kernel.arg_names, variant.argument_types, strict=True))
     attributes = {
@@ -41,7 +49,8 @@ def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
         options["maxnreg"] = variant.registers
-    source = _CountedSource(kernel, signature, {}, attributes)
+    source = _ReportingSource(kernel, signature, {}, attributes)
+    source.after_front_end = after_front_end
     try:
         return triton.compile(source, target=target, options=options)
     except triton.CompilationError as error:

@@ -6,8 +6,8 @@ or gives the integers that the planner would have found.
 
 program.py records such a program, template.py runs it in Python, and the C++ module runs it too.
 
-PyTorch's fake kernels need `SymInt`s instead. symbols.py gives them some, and algebra.py records what
-they do with those as a *size formula* (formula.py), which can be computed on `Size`s later.
+PyTorch's fake kernels need `SymInt`s instead. symbols.py gives them some, and algebra.py records
+what they do with those as a *size formula* (formula.py), which can be computed on `Size`s later.
 """
 
 from .program import Size, SizeProgram, gcd, pinned

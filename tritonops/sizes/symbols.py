@@ -57,7 +57,7 @@ class Symbols:
     def _wrapped(self, number: Number) -> int | torch.SymInt:
         if self._algebra.is_constant(number):
             return cast(int, number.value)
-        return torch.SymInt(_Node(self._algebra, number))
+        return torch.SymInt(_Node(self._algebra, number))  # type: ignore[arg-type]
 
 
 class _Node(SymbolicNode):

@@ -109,14 +109,15 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class ScatterAdded:
-    """As `torch.scatter_add`, which asserts the same."""
+class Scattered:
+    """As `torch.scatter_add`, or `torch.scatter` unless it `adds`. Both assert the same."""
 
     base: View
     dim: int
     index: View
     source: View
     message: str
+    adds: bool = True
 
 
 # Each reduction, and how many accumulators it has. An extreme's second is its position, and the
@@ -191,14 +192,14 @@ Node = (
     | Joined
     | Checked
     | Gathered
-    | ScatterAdded
+    | Scattered
     | Reduced
     | Scanned
     | Opaque
 )
 # These add floats up in an order that is not ours to repeat. Inductor has kernels for them too.
-Standalone = Opaque | Scanned | ScatterAdded
-Kept = Opaque | ScatterAdded  # by forward if backward needs them, however large they are
+Standalone = Opaque | Scanned | Scattered
+Kept = Opaque | Scattered  # by forward if backward needs them, however large they are
 
 
 def operands_of(node: Node) -> list[View | Scalar]:
@@ -212,7 +213,7 @@ def operands_of(node: Node) -> list[View | Scalar]:
             return list(node.sources)
         case Gathered():
             return [node.source, node.index]
-        case ScatterAdded():
+        case Scattered():
             return [node.base, node.index, node.source]
     return [node.source]
 

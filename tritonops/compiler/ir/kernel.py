@@ -120,6 +120,7 @@ class Store(NamedTuple):
     adds: bool = False  # atomically, to what is there
     partial: Fold | None = None  # that reduces a program's share, whose result is what is stored
     stride: int = 0  # between the partial results of neighbouring programs
+    scatters: bool = False  # by an index, so that several points may meet in one element
 
     @property
     def is_linear(self) -> bool:

@@ -51,7 +51,9 @@ def _node(node: g.Node) -> str:
             return f"torch.{node.op}({sources})"
         case g.Scanned():
             return f"cum{node.op}({sources}, {node.dim})"
-    names = {g.Joined: "cat", g.Gathered: "gather", g.ScatterAdded: "scatter_add"}
+        case g.Scattered(adds=True):
+            return f"scatter_add({sources}, {node.dim})"
+    names = {g.Joined: "cat", g.Gathered: "gather", g.Scattered: "scatter"}
     return f"{names[type(node)]}({sources}, {node.dim})"
 
 

@@ -51,7 +51,7 @@ def verify_graph(graph: g.Graph) -> None:
                 _require(list(siblings) == expected, f"%{n}", "accumulators must be neighbours")
             case g.Joined() | g.Opaque():
                 _require(len({x.dtype for x in node.sources}) == 1, f"%{n}", "dtypes must agree")
-            case g.Gathered() | g.ScatterAdded():
+            case g.Gathered() | g.Scattered():
                 _require(not node.index.dtype.is_floating_point, f"%{n}", "an index is an integer")
     for result in filter(None, graph.results):
         verify_use(result.value, len(graph.nodes))
@@ -88,8 +88,8 @@ def verify_kernel(kernel: k.Kernel, memories: Mapping[int, View]) -> None:
         _require(0 <= store.value < len(kernel.instructions), where, "no such value")
         _require(not store.partial or kernel.share, where, "a partial result needs a share")
         verify_index(store.offset, where, store.memory)
-        if not store.adds:
-            _require(not store.offset.terms, where, "only a store that adds may scatter")
+        if not store.scatters:
+            _require(not store.offset.terms, where, "only a scatter's store may have an index")
             pairs = zip(kernel.sizes, store.offset.strides, strict=True)
             moving = [(size, abs(stride)) for size, stride in pairs if stride]
             sizes, strides = [size for size, _ in moving], [stride for _, stride in moving]

@@ -1,8 +1,8 @@
 """From a region of ATen calls to the IR, for its results or for their gradients.
 
 The region is run on fake tensors, with symbols for their sizes, and with a marker for each scalar
-that is an input. Where PyTorch does more with a scalar than pass it on, the trace is *pinned* to that
-scalar's value.
+that is an input. Where PyTorch does more with a scalar than pass it on, the trace is *pinned* to
+that scalar's value.
 """
 
 import contextlib

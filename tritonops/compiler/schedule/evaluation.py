@@ -82,7 +82,7 @@ class Evaluation:
             return self.indexing.count(flattened(where, value.shape, self.rank))
         if n in sized.stored:
             return self._read(sized.stored[n], where, mask)
-        if isinstance(node, g.Opaque | g.ScatterAdded):
+        if isinstance(node, g.Opaque | g.Scattered):
             return self._read(sized.buffer(n), where, mask)
         is_apart = len(self.kernel.instructions) > INSTRUCTION_LIMIT or n in sized.computed_once
         if sized.runs.get(n, self.run) < self.run or (is_apart and n != self.root):

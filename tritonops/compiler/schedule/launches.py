@@ -175,12 +175,15 @@ class Launches:
     ) -> Put:
         whole = self.memories[store.memory]
         is_summed = bool(store.partial and kernel.share and kernel.share.of_rows)
-        by_col = is_summed or store.adds or any(store.offset.strides[axis] for axis in cols)
+        by_col = is_summed or store.scatters or any(store.offset.strides[axis] for axis in cols)
         # A partial result's only term is the number of its program's share.
         offset = (
             store.offset._replace(terms=((-1, store.stride),)) if store.partial else store.offset
         )
-        argument = operands.walk(whole, offset, not is_summed, by_col, store.adds)
+        varies_by_col = kernel.variation()[1]
+        is_scattered = store.adds or any(varies_by_col[n] for n in store.offset.instructions)
+        is_scattered |= store.scatters and not any(store.offset.strides[axis] for axis in cols)
+        argument = operands.walk(whole, offset, not is_summed, by_col, is_scattered)
         if store.dtype != whole.dtype:
             argument = replace(argument, rounded_to=FORMATS[store.dtype])
         return Put(argument, store.value, store.offset.instructions, store.adds, store.partial)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...refusals import require
 from ..ir import graph as g
 from ..ir.index import along
 from ..ir.kernel import Kernel, Share, Store
@@ -84,17 +85,21 @@ class Filler:
         cols = stay if share.of_rows else frozenset(node.dims)
         return self._kernels(n, shape, store, cols, share)
 
-    def additions(self, n: int, target: View) -> list[Kernel]:
+    def scattered(self, n: int, target: View) -> list[Kernel]:
         """Of a scatter, to a target that holds its base."""
         node = self.sized.nodes[n]
-        assert isinstance(node, g.ScatterAdded)
+        assert isinstance(node, g.Scattered)
+        is_exact = node.adds and not target.dtype.is_floating_point
+        is_allowed = is_exact or not torch.are_deterministic_algorithms_enabled()
+        order = "sums" if node.adds else "writes"
+        require(is_allowed, f"{order} in an order that changes, in deterministic mode")
 
         def store(evaluation: Evaluation, place: Coordinates) -> Store:
-            evaluation.may_reduce = False  # a row's axes would repeat each addition
+            evaluation.may_reduce = False  # a row's axes would repeat each store
             picked = evaluation.picked(node.base, node.dim, node.index, node.message, place, None)
             value = evaluation.at(node.source.value_index, place)
             offset = evaluation.offset(target, picked)
-            return Store(target.value_index, offset, value, target.dtype, adds=True)
+            return Store(target.value_index, offset, value, target.dtype, node.adds, scatters=True)
 
         return self._kernels(n, self.sized.values[node.index.value_index].shape, store)
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from ...refusals import require
 from ...runtime.device import sizes_of
 from ...strides import dense_strides
@@ -104,12 +102,15 @@ class Planner:
         self, results: Sequence[g.Result], views: Sequence[View], kept: Collection[int]
     ) -> dict[int, Filling]:
         sized, filler = self.sized, Filler(self.sized, kept)
-        roots = [result.value.value_index for result in results]
+        roots = [self._scatter_or_itself(result.value.value_index) for result in results]
         sized.cut_into_runs(roots)
         fillings, matmuls = dict[int, Filling](), self._matmuls_memories(roots)
         self.homes.clear()
         for n, view, result in zip(roots, views, results, strict=True):
-            if (memory := self._buffer_in(view, n, matmuls)) is not None:
+            if self._scatters_in_place(n, view, roots, kept):
+                kernels = filler.scattered(n, view)
+                fillings[view.value_index] = Filling(kernels, (), self._overwritten_by(view))
+            elif (memory := self._buffer_in(view, n, matmuls)) is not None:
                 self.homes[memory] = view
                 fillings[memory] = self._filling(filler, memory)
             else:
@@ -177,9 +178,30 @@ class Planner:
             sized.in_memory(x).value_index for n in matmuls for x in (n, *g.sources_of(nodes[n]))
         }
 
+    def _scatter_or_itself(self, n: int) -> int:
+        """A scatter has to be in memory, so a result that only copies one can be that memory."""
+        source = self.sized.before_copies(n)
+        is_scatter = isinstance(self.graph.nodes[source], g.Scattered)
+        return source if is_scatter and source not in self.sized.stored else n
+
+    def _scatters_in_place(
+        self, n: int, result: View, roots: Sequence[int], kept: Container[int]
+    ) -> bool:
+        """Whether the result is the scatter's own base, and nothing else reads either of them."""
+        node = self.graph.nodes[n]
+        if not isinstance(node, g.Scattered) or n in kept or n in self.sized.stored:
+            return False
+        if self.sized.buffer(n).dtype != result.dtype:
+            return False
+        base = self.sized.before_copies(node.base.value_index)
+        if self.sized.stored.get(base) != result:
+            return False
+        others = [x for x in roots if x != n] + [node.index.value_index, node.source.value_index]
+        return roots.count(n) == 1 and base not in self.graph.needed(others)
+
     def _buffer_in(self, view: View, n: int, matmuls: Container[int]) -> int | None:
         """The buffer that a new result can be, of a node that needs one anyway."""
-        is_scatter = isinstance(self.graph.nodes[n], g.ScatterAdded)
+        is_scatter = isinstance(self.graph.nodes[n], g.Scattered)
         if view.value_index < len(self.builder.values) or not (is_scatter or matmuls):
             return None
         own = self.sized.buffer(n) if is_scatter else self.sized.in_memory(n)
@@ -197,12 +219,9 @@ class Planner:
         if isinstance(node, g.Opaque):
             operands = tuple(map(self.sized.in_memory, g.sources_of(node)))
             return Filling([Matmul(node.op, operands, view, node.window)])
-        if isinstance(node, g.ScatterAdded) and view == self.sized.buffer(n):
-            is_exact = not view.dtype.is_floating_point
-            is_allowed = is_exact or not torch.are_deterministic_algorithms_enabled()
-            require(is_allowed, "sums in an order that changes, in deterministic mode")
+        if isinstance(node, g.Scattered) and view == self.sized.buffer(n):
             base = filler.values(node.base.value_index, view, view.dtype)
-            return Filling(base, filler.additions(n, view))
+            return Filling(base, filler.scattered(n, view))
         return Filling(filler.values(n, view, view.dtype))
 
 

@@ -16,6 +16,7 @@ from ...strides import (
     dimension_order,
     is_contiguous,
 )
+from ..codegen.scalars import IDENTITY
 from ..ir import graph as g
 from ..ir import views
 from ..ir.kernel import Share
@@ -133,12 +134,13 @@ class SizedGraph:
         if isinstance(node, g.Opaque):
             return self.rounded_buffer(n)
         shape, order = value.shape, dimension_order(value.shape, value.strides)
-        by_rows &= n not in self.computed_once and not isinstance(node, g.ScatterAdded)
+        by_rows &= n not in self.computed_once and not isinstance(node, g.Scattered)
         strides = contiguous_strides(shape) if by_rows else dense_strides(shape, order)
         if share:
             assert isinstance(node, g.Reduced)
             shape, strides = self._partial_layout(node, shape, order, share)
-        dtype = torch.float32 if is_narrow(value.dtype) else value.dtype
+        only_assigns = isinstance(node, g.Scattered) and not node.adds
+        dtype = torch.float32 if is_narrow(value.dtype) and not only_assigns else value.dtype
         return self._buffer(n, View(-1, dtype, shape, strides), share)
 
     def _partial_layout(
@@ -182,6 +184,18 @@ class SizedGraph:
             view = self._buffered[key] = replace(layout, value_index=-2 - len(self.buffers))
             self.buffers[view.value_index] = Buffer(n, view, share)
         return self._buffered[key]
+
+    def before_copies(self, n: int) -> int:
+        """The node whose elements this one has, with no cast and no broadcast on the way."""
+        node, value = self.nodes[n], self.values[n]
+        if not isinstance(node, g.Apply) or node.function != IDENTITY or not node.operands:
+            return n
+        source = node.operands[0].value_index
+        is_copy = (self.values[source].dtype, self.values[source].shape) == (
+            value.dtype,
+            value.shape,
+        )
+        return self.before_copies(source) if is_copy else n
 
     def in_memory(self, n: int) -> View:
         """As a view that PyTorch can be given, with no copy if it is a view of a stored tensor."""

@@ -121,7 +121,7 @@ def _column_sums_op(dtype: torch.dtype, device: torch.device) -> RegionOp:
 
 
 class _ChunkRecorder:
-    """Collects the loop's tensors: the projections', the arguments, and any others that are read."""
+    """Collects the loop's tensors: the projections', the arguments, and others that are read."""
 
     def __init__(self, function: RowFunction, projections: Sequence[Projection]) -> None:
         self.function, self.projections, self.cache = function, projections, function.cache

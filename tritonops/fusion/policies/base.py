@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ... import progress
 from ...capture.analysis import Failure, analysis_of
@@ -9,11 +10,13 @@ from ...capture.call import ConcreteCall
 from ...capture.call_info import Action, CallInfo, TracedCall, at_any_size
 from ...capture.metadata import OutputMetadata
 from ...capture.recorded import CallFromCpp, RecordedGraph
+from ...compiler.ir.graph import Graph, Scattered
 from ...compiler.ir.tensors import TensorSpec
 from ...runtime.device import device_type
 from ...runtime.plan import Values
 from ...runtime.torch_state import is_composite
 from ...sizes.formula import SizeFormula
+from ...strides import has_self_overlap
 from ..program import Program
 
 
@@ -33,6 +36,8 @@ class Policy(abc.ABC):
         if not all(map(can_be_read, call.specs)) or call.has_wrong_index_dtypes:
             return at_any_size(Action.RUN)
         if any(0 in spec.shape for spec in call.specs):
+            return traced.guarded(Action.RUN)
+        if call.writes and has_self_overlap(traced.specs[0].shape, traced.specs[0].strides):
             return traced.guarded(Action.RUN)
         if not call.is_recordable:
             return self.decide_unrecordable(call)
@@ -85,6 +90,11 @@ class Policy(abc.ABC):
     @abc.abstractmethod
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         """If the graph has a head, the op `reader` wants the memory of the `requested` operands."""
+
+
+def with_kind_of_write(metadata: OutputMetadata, lowered: Graph) -> OutputMetadata:
+    assigns = any(isinstance(node, Scattered) and not node.adds for node in lowered.nodes)
+    return replace(metadata, writes_by_index=metadata.writes and assigns)
 
 
 def can_be_read(spec: TensorSpec) -> bool:

@@ -25,7 +25,7 @@ from ..output_nodes import OutputNode, output_nodes_of
 from ..program import Program, sizes_with_totals
 from ..regions.cache import LiteralRule, RegionCache, ScalarUse
 from ..regions.op import RegionOp
-from .base import Policy
+from .base import Policy, with_kind_of_write
 
 _PACKAGE = Path(__file__).parents[2]
 _CALLER = str(_PACKAGE / "fusion" / "function.py")
@@ -81,12 +81,12 @@ class FunctionPolicy(Policy):
         self, traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
     ) -> CallInfo:
         try:
-            lowered_alone(metadata, traced.call)
+            lowered = lowered_alone(metadata, traced.call)
         except NoKernel as refusal:
             raise self._error(f"it calls {refusal}: {NO_KERNEL}") from None
         except Unsupported:
             return traced.guarded(Action.RUN)
-        return traced.deferred(metadata, layouts)
+        return traced.deferred(with_kind_of_write(metadata, lowered), layouts)
 
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         return ProgramBuilder(graph, self.regions).finish()

@@ -14,7 +14,7 @@ from ...capture.metadata import OutputMetadata
 from ...capture.recorded import RecordedCall, RecordedGraph
 from ...compat.autograd import function_nodes, wrap_backward
 from ...compat.dispatcher import pytree, schema_of
-from ...compiler.ir.graph import Gathered, Graph, Load, Opaque, Scanned, ScatterAdded
+from ...compiler.ir.graph import Gathered, Graph, Load, Opaque, Scanned, Scattered
 from ...compiler.passes.tracing import NoKernel
 from ...refusals import NO_KERNEL, REFUSED, Unsupported
 from ...report import Tally, label_of
@@ -29,7 +29,7 @@ from ..program import Program
 from ..regions.cache import RegionCache, unless_a_size
 from ..sites import can_record, new_policy, new_site, why_plain
 from ..stretches.steps import plan_stretches
-from .base import Policy
+from .base import Policy, with_kind_of_write
 from .matmuls import CONVOLUTIONS, MATMULS, decide_matmul
 
 ALONE = "it is alone, and one pass in PyTorch too"
@@ -92,10 +92,10 @@ class ModelPolicy(Policy):
             is_reported = reason not in (UNREPORTED, REFUSED)
             return traced.guarded(Action.RUN, label_of(call.name, reason) if is_reported else 0)
         metadata = replace(
-            metadata,
+            with_kind_of_write(metadata, lowered),
             reduces=bool(lowered.costly),
             is_pointwise=lowered.is_pointwise,
-            sums_by_index=lowered.has(ScatterAdded),
+            sums_by_index=lowered.has(Scattered),
         )
         has_indices = not all(spec.dtype.is_floating_point for spec in call.specs)
         if lowered.has(Gathered) and has_indices and call.name not in CLASS_LOSSES:
@@ -123,7 +123,7 @@ def _deferred(traced: TracedCall, metadata: OutputMetadata, layouts: SizeFormula
     name = traced.call.name
     has_floats = any(spec.dtype.is_floating_point and spec.shape for spec in traced.call.specs)
     is_free = name in _FREE_VIEWS or (metadata.is_view and not metadata.results[0].requires_grad)
-    if is_free or not has_floats:
+    if is_free or not has_floats or metadata.writes_by_index:
         info = traced.deferred(metadata, layouts, Needs.LAZY_INPUT)
         return info._replace(always_needs_lazy_input=name in _FREE_VIEWS)
     info = traced.deferred(metadata, layouts)
@@ -143,8 +143,6 @@ def _is_autocast(call: ConcreteCall) -> bool:
 
 
 def _reads_only_a_layout(call: ConcreteCall) -> bool:
-    if call.name == "ones_like" and call.specs[0].requires_grad:
-        return False  # `backward` begins with it, which is the last chance to fuse the loss
     return len(call.specs) == 1 and (call.name.startswith("new_") or call.name.endswith("_like"))
 
 
@@ -173,7 +171,7 @@ def _reason_to_leave(traced: TracedCall, lowered: Graph) -> str | None:
     if sum(isinstance(node, Gathered) for node in nodes) > MOST_GATHERS:
         return "its windows are large"
     is_fill = not any(isinstance(node, Load) for node in nodes)
-    # A fill is never deferred: `backward()` makes its `ones_like` just before it walks the nodes.
+    # A fill is mostly made to be written to, or handed to PyTorch, as `backward()` does with one.
     return UNREPORTED if is_fill else None
 
 

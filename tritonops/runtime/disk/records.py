@@ -42,7 +42,7 @@ def from_text(text: str) -> Any:
 
 
 def _plain(value: object) -> object:
-    kind = type(value)
+    kind: type = type(value)
     if value is None or kind in (int, bool, str, float):
         return value
     name = _name_of(kind)

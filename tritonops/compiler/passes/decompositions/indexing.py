@@ -6,11 +6,27 @@ import torch
 from torch import Tensor
 
 from ..checks import checked_index
+from ..randomness import in_place
 from .positions import positions_along
 from .table import decomposes, restates
 
 aten = torch.ops.aten
 SCATTER_LIMIT = 16  # indices a row, up to which each is compared with every position
+_ADDING = Tensor.scatter_add, Tensor.scatter_add_
+
+
+@torch.library.custom_op("tritonops::assigned", mutates_args=())
+def assigned(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`scatter`, as a store by index. PyTorch's own op is a pass over all of `x`: see below."""
+    return x.scatter(dim, index, source)
+
+
+@assigned.register_fake
+def _(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return torch.empty_like(x)
+
+
+ASSIGNED = torch.ops.tritonops.assigned.default
 
 
 @decomposes(aten.gather.default)
@@ -76,23 +92,44 @@ def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, in
 
 
 @decomposes(aten.index_put.default)
-@decomposes(aten.index_put_.default, aten._index_put_impl_.default, in_place=True)
-def added_at(
+@decomposes(aten.index_put_.default, aten._index_put_impl_.default, writes=True)
+def index_put(
     x: Tensor,
     indices: Sequence[Tensor | None],
     values: Tensor,
     accumulates: bool = False,
     *_: bool,
-    in_place: bool = False,
+    writes: bool = False,
 ) -> Tensor:
-    """The gradient of `x[index]`."""
-    if not accumulates or values.device != x.device or not (found := _flat_index(x, indices)):
+    """`x[index] = values`. If it accumulates, it is the gradient of `x[index]`."""
+    if values.dtype != x.dtype or (values.device != x.device and values.ndim):
         return NotImplemented
-    flat, first, last = found
-    before, after = x.shape[:first], x.shape[last + 1 :]
-    terms = values.expand(*before, *flat.shape, *after).reshape(*before, flat.numel(), *after)
-    total = x.flatten(first, last).index_add(first, flat.reshape(-1), terms).reshape(x.shape)
-    return x.copy_(total) if in_place else aten.copy(x, total)
+    values = values.to(x.device)
+    if (mask := _only_mask(x, indices)) is not None and not accumulates:
+        if values.numel() != 1 or values.requires_grad:  # their gradient has the mask's count
+            return NotImplemented
+        result = torch.where(mask, values.view(()), x)
+    elif found := _flat_index(x, indices):
+        flat, first, last = found
+        before, after = x.shape[:first], x.shape[last + 1 :]
+        terms = values.expand(*before, *flat.shape, *after).reshape(*before, flat.numel(), *after)
+        put = Tensor.index_add if accumulates else Tensor.index_copy
+        result = put(x.flatten(first, last), first, flat.reshape(-1), terms)
+        result = result if first == last else result.reshape(x.shape)
+    else:
+        return NotImplemented
+    return x.copy_(result) if writes else aten.copy(x, result)
+
+
+def _only_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """If a mask is the only index, it is given here so that it broadcasts against `x`."""
+    *whole_dims, mask = indices
+    if mask is None or mask.dtype != torch.bool or any(each is not None for each in whole_dims):
+        return None
+    end = len(whole_dims) + mask.ndim
+    if mask.device != x.device or mask.shape != x.shape[len(whole_dims) : end]:
+        return None
+    return mask.view((*mask.shape, *[1] * (x.ndim - end)))
 
 
 @decomposes(aten.index.Tensor)
@@ -123,7 +160,9 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, adds:
 
 @decomposes(aten.index_add.default, scatter=Tensor.scatter_add)
 @decomposes(aten.index_add_.default, scatter=Tensor.scatter_add_)
-def index_add(
+@decomposes(aten.index_copy.default, scatter=assigned)
+@decomposes(aten.index_copy_.default, scatter=in_place(assigned))
+def scatter_slices(
     x: Tensor,
     dim: int,
     index: Tensor,
@@ -132,8 +171,10 @@ def index_add(
     alpha: float = 1,
     scatter: Callable[..., Tensor],
 ) -> Tensor:
-    if not x.ndim and not source.ndim and index.numel() == 1:
+    if not x.ndim and not source.ndim and index.numel() == 1 and scatter in _ADDING:
         return scatter(x, dim, index.long().view(()), source if alpha == 1 else source * alpha)
+    if not x.ndim:
+        return NotImplemented
     others = [size for n, size in enumerate(x.shape) if n != dim % x.ndim]
     source = source if source.ndim else source.view(1)
     is_plain = x.ndim == source.ndim and index.ndim <= 1 and not index.is_floating_point()
@@ -143,3 +184,12 @@ def index_add(
         index.long().view(index.numel(), *[1] * (x.ndim - 1 - dim % x.ndim)).expand(source.shape)
     )
     return scatter(x, dim, spread, source if alpha == 1 else source * alpha)
+
+
+@decomposes(aten.index_fill.int_Scalar)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    """The gradient of `index_copy`."""
+    if not x.ndim or index.ndim > 1 or index.dtype != torch.int64:
+        return NotImplemented
+    indices = [*[None] * (dim % x.ndim), index]
+    return index_put(x, indices, x.new_full((), value))

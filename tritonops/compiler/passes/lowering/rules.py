@@ -24,6 +24,7 @@ from ...ir.promotion import is_narrow
 from ...ir.scalar_function import ScalarFunction
 from ...ir.tensors import Constant, Input, View
 from ..checks import OUT_OF_RANGE
+from ..decompositions.indexing import ASSIGNED
 from ..randomness import RANDOM_WORD
 from .builder import GraphBuilder, NotFusable, Operand
 
@@ -295,15 +296,17 @@ def _gather(site: LoweringContext, x: fx.Node, dim: int, index: fx.Node, **_: ob
     return site.add(g.Gathered(site.tensor(x), dim, site.tensor(index), site.message()))
 
 
-@_lowers(aten.scatter_add.default, aten.scatter_add_.default)
-def _scatter_add(
-    site: LoweringContext, x: fx.Node, dim: int, index: fx.Node, source: fx.Node
+@_lowers(aten.scatter_add.default, aten.scatter_add_.default, adds=True)
+@_lowers(ASSIGNED, adds=False)
+def _scatter(
+    site: LoweringContext, x: fx.Node, dim: int, index: fx.Node, source: fx.Node, *, adds: bool
 ) -> View:
     base, places, terms = map(site.tensor, (x, index, source))
-    if base.dtype not in _HAVE_ATOMICS and not is_narrow(base.dtype):  # which sums in float32
+    has_atomics = base.dtype in _HAVE_ATOMICS or is_narrow(base.dtype)  # which sums in float32
+    if adds and not has_atomics:
         raise NotFusable(f"{site.node.target} of {base.dtype}")
     require(len(base.shape) == len(places.shape) == len(terms.shape))
-    result = site.add(g.ScatterAdded(base, dim % len(base.shape), places, terms, site.message()))
+    result = site.add(g.Scattered(base, dim % len(base.shape), places, terms, site.message(), adds))
     site.graph.costly.append(result.value_index)
     return result
 

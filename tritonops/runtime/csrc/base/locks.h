@@ -43,29 +43,33 @@ class ReleasedGil : NonCopyable {
 class RecorderLock : NonCopyable {
  public:
   RecorderLock() {
-    depth_++;
-    if (locked_->try_lock()) {
+    if (depth_++ > 0) {
       return;
     }
-    // The thread that has the lock may need the GIL before it can finish.
-    ReleasedGil released(Py_IsInitialized() && PyGILState_Check());
-    locked_->lock();
+    locked_ = mutex_;
+    if (!locked_->try_lock()) {
+      // The thread that has the lock may need the GIL before it can finish.
+      ReleasedGil released(Py_IsInitialized() && PyGILState_Check());
+      locked_->lock();
+    }
   }
 
   ~RecorderLock() {
-    locked_->unlock();
     depth_--;
+    if (locked_) {
+      locked_->unlock();
+    }
   }
 
   static bool is_owned_by_this_thread() { return depth_ > 0; }
 
   // In the child, the old mutex may belong to a thread that no longer exists.
-  static void renew_after_fork() { mutex_ = new std::recursive_mutex; }
+  static void renew_after_fork() { mutex_ = new std::mutex; }
 
  private:
-  static inline std::recursive_mutex* mutex_ = new std::recursive_mutex;
+  static inline std::mutex* mutex_ = new std::mutex;
   static inline constinit thread_local int depth_ = 0;
-  std::recursive_mutex* locked_ = mutex_;
+  std::mutex* locked_ = nullptr;  // unless an outer block has it
 };
 
 }  // namespace tritonops

@@ -125,6 +125,7 @@ OutputMetadata read_metadata(py::handle given) {
       .is_view = field<bool>(given, "is_view"),
       .view_creation = read_view_creation(given.attr("view_creation")),
       .writes = field<bool>(given, "writes"),
+      .writes_by_index = field<bool>(given, "writes_by_index"),
       .updates = field<std::vector<int>>(given, "updates"),
       .is_random = field<bool>(given, "is_random"),
       .gets_gradient = field<std::vector<bool>>(given, "gets_gradient"),

@@ -81,6 +81,7 @@ struct OutputMetadata {
   bool is_view = false;                                   // of its first input
   std::optional<autograd::CreationMeta> view_creation{};  // if autograd tracks the view
   bool writes = false;                                    // its first input
+  bool writes_by_index = false;                           // some of that input's elements
   std::vector<int> updates{};                             // the inputs that its last results overwrite
   bool is_random = false;                                 // then it has two more inputs, for its key
   std::vector<bool> gets_gradient{};                      // for each input

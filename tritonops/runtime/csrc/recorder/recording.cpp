@@ -104,6 +104,11 @@ std::optional<Tensors> Recording::defer(Slot slot) {
     run_graph(scope_.graphs[0]);
   }
   materialise_unusable_inputs(stream);
+  bool writes_at_once = metadata().writes && !can_write_wait();
+  if (writes_at_once && !prepare_to_write_at_once()) {
+    return std::nullopt;
+  }
+  must_run_at_once_ = writes_at_once;
   if (!is_worth_deferring() || !can_read_inputs() || !can_write_targets()) {
     return std::nullopt;
   }
@@ -243,11 +248,38 @@ bool Recording::can_read_inputs() const {
   return true;
 }
 
-bool Recording::can_write_targets() const {
-  if (metadata().writes) {
-    if (!can_overwrite(input(0))) {
+// A write to a few elements does not wait, since a later call in its graph would need them all.
+bool Recording::can_write_wait() const {
+  return can_overwrite(input(0)) && (!metadata().writes_by_index || find_lazy(input(0)));
+}
+
+// A write that cannot wait can still join the graph that computes its values, if that then runs at once.
+// Such a write is to a view or by index, as into a cache of keys. False if PyTorch is to make it.
+bool Recording::prepare_to_write_at_once() {
+  const Tensor& target = input(0);
+  bool has_history = target.requires_grad() || sized_->results[0].requires_grad;
+  if (has_history || target.is_inference() != c10::InferenceMode::is_enabled()) {
+    return false;
+  }
+  materialise(impl_of(target), &op_);
+  before_write(target);
+  c10::StorageImpl* storage = storage_of(target);
+  if (find_lazy(target) || is_foreign(target) || is_shared_parameter(target) || has_our_write_hook(storage)) {
+    return false;
+  }
+  for (size_t n = 1; n < input_count(); n++) {
+    const LazyTensor* lazy = find_lazy(input(n));
+    // A graph with logits puts off all that nobody has asked for.
+    bool may_be_put_off = lazy && (lazy->graph()->logits.has_head() || lazy->graph()->logits.outlives_scope());
+    if (may_be_put_off || storage_of(input(n)) == storage) {
       return false;
     }
+  }
+  return has_input_for(Needs::LAZY_INPUT);
+}
+
+bool Recording::can_write_targets() const {
+  if (metadata().writes) {
     for (size_t n = 1; n < input_count(); n++) {
       if (metadata().saves_input[n] && input(n).is_same(input(0))) {
         return false;  // This is as in `x.mul_(x)`, whose backward raises.

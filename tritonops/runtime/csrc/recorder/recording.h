@@ -38,6 +38,8 @@ class Recording {
   bool can_read_lazily(const Tensor& tensor, const LazyTensor& lazy, c10::Stream stream) const;
   bool is_worth_deferring() const;
   bool can_read_inputs() const;
+  bool can_write_wait() const;
+  bool prepare_to_write_at_once();
   bool can_write_targets() const;
   bool can_overwrite(const Tensor& target) const;
 
