@@ -352,7 +352,7 @@ def first_call(results):
         "start has only the C++ module, and a restart has all that the cold start left on disk.",
         ["work", "cold", "restart", "plain PyTorch"],
         [
-            [name, *cells(row, ["cold", "restart", "plain"], "{:.2f}".format)]
+            [name, *cells(row["seconds"], ["cold", "restart", "plain"], "{:.2f}".format)]
             for name, row in results["first call"].items()
         ],
     )

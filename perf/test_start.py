@@ -19,7 +19,7 @@ def test_the_build(benchmark, tmp_path, save):
     command = [sys.executable, "-P", script, SOURCES, library, *build_options()]
     seconds = seconds_per_call(benchmark, lambda: subprocess.run(command, check=True))
     assert is_whole(library)
-    save("first call", "building the C++ module", cold=seconds)
+    save("first call", "building the C++ module", seconds={"cold": seconds})
 
 
 CALLS = {
@@ -50,4 +50,4 @@ def test_a_first_call(benchmark, name, start, caches, save):
     if start == "restart" and not os.listdir(caches[name]):
         pytest.skip("it needs the cold start to have run")
     seconds = first_call_seconds(benchmark, caches[name], kind, way, *others)
-    save("first call", name, **{start: seconds})
+    save("first call", name, seconds={start: seconds})

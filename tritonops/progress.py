@@ -91,11 +91,11 @@ class _Waits:
             logger.warning("tritonops: %s. So far: %s", activity, so_far)
 
 
-class _Thread(threading.local):
+class _WaitingThread(threading.local):
     counted_until: float | None = None  # None unless the thread is waiting
 
 
-_waits, _thread = _Waits(), _Thread()
+_waits, _thread = _Waits(), _WaitingThread()
 COMPILING = "tracing and compiling for code or sizes that are new to it"
 
 

@@ -51,7 +51,8 @@ def test_a_program_gives_what_its_function_would():
 
 FORMULAS = [
     lambda a, b: a * a * b - 3 * b + (a + 7) // b + a % b,
-    lambda a, b: torch.sym_max(a, 2 * b) - torch.sym_min(a, 5) + abs(a - b),
+    lambda a, b: torch.sym_max(a, 2 * b) - torch.sym_min(a, 30),
+    lambda a, b: abs(a - b),
     lambda a, b: a if a < b or a == 9 else b if a >= 2 * b else -a,
     lambda a, b: math.ceil(a / b) + math.floor(a * 1.5) + math.trunc(b / 2),
     lambda a, b: 2.0 / (a - 1) * torch.sym_sqrt(b),
@@ -79,6 +80,33 @@ def test_symbols_give_what_their_formula_would_and_guard_a_size_program(formula)
             held += found is not None
     assert held >= 45 and evaluate([6, 8, 8, 1]) is not None
     assert sizes((values(6, 8)[0]._replace(strides=(9, 1)),)) is None
+
+
+def test_random_formulas_hold_wherever_their_guards_do():
+    ops = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+    ops += [torch.sym_max, lambda a, b: a if a == b else b - 1, lambda a, b: a if a >= b else 2 * b]
+    ops += [lambda a, b: a * b // b, lambda a, b: a if a * b % a == 0 else b, lambda a, b: a % 2]
+
+    def function(seed, values):
+        rng, values = random.Random(seed), list(values)
+        for _ in range(6):
+            values.append(rng.choice(ops)(*rng.choices(values, k=2)))
+        return tuple(values[-3:])
+
+    rng, held = random.Random(0), 0
+    for seed in range(400):
+        first, *others = (tuple(rng.randint(0, 9) for _ in range(3)) for _ in range(20))
+        symbols = Symbols(first)
+        try:
+            formula = symbols.formula(function(seed, symbols.values))
+        except ZeroDivisionError:
+            continue
+        assert formula(first) == function(seed, first), seed
+        for other in others:
+            if (found := formula(other)) is not None:
+                assert found == function(seed, other), seed
+                held += 1
+    assert held > 500
 
 
 def rope(x, w):

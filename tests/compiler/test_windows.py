@@ -74,9 +74,7 @@ def test_with_its_neighbours(name, memory_format):
     assert all(re.search("mm|empty|detach|alias|view", x) for x in forward.names + backward.names)
 
 
-def test_a_partition_into_windows_is_traced_for_its_own_sizes(traces):
-    """With symbols for them, the trace would take minutes."""
-
+def test_a_partition_into_windows_is_traced_once_for_all_sizes(traces):
     def windows(x, side):
         batch, height, width, depth = x.shape
         tiles = x.view(batch, height // side, side, width // side, side, depth).transpose(2, 3)
@@ -86,4 +84,4 @@ def test_a_partition_into_windows_is_traced_for_its_own_sizes(traces):
     for x in (rand(2, 6, 9, 8), rand(5, 6, 9, 8)):
         with launches():
             torch.testing.assert_close(op(x, 3), windows(x, 3))
-    assert traces.call_count == 2
+    assert traces.call_count == 1

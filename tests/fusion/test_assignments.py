@@ -36,9 +36,7 @@ def by_one_index(cache, x):
 
 
 def to_a_tensor_with_an_alias(cache, x):
-    alias = cache.detach()
     cache.copy_(x[:, :1].sin() * 2)
-    return alias
 
 
 WRITES = [
@@ -57,12 +55,12 @@ _OF_PYTORCH = {"copy_", "add_", "index_copy_", "index_put_", "_index_put_impl_",
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_joins_the_kernel_that_computes_its_values(write, dtype):
     cache, x = rand(2, 8, 16, dtype=dtype), rand(2, 3, 16, dtype=dtype)
-    expected = cache.clone()
+    expected, alias = cache.clone(), cache.detach()
     write(expected, x)
     with launches(), Ops() as ops, tritonops.fusing():
         write(cache, x)
         assert cache._version == expected._version
-        found = cache.tolist()
+        found = alias.tolist()
     assert _OF_PYTORCH.isdisjoint(ops.names)
     torch.testing.assert_close(torch.tensor(found).to(expected), expected)
 

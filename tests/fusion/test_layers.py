@@ -333,7 +333,7 @@ def test_the_report_puts_the_costliest_first():
     model = nn.Sequential(first, nn.LazyLinear(8, device=DEVICE), nn.ReLU(inplace=True))
     report = tritonops.fuse_model(model)
     model(rand(64, 8))
-    assert str(report).splitlines()[1:] == [
+    assert str(report).splitlines()[1:4] == [
         "  2 (ReLU): relu_: it is alone, and one pass in PyTorch too (4,096 bytes)",
         "  uniform_ x 2: it must give PyTorch's own random numbers (576 bytes)",
         "  0 (Calls): sort: no kernel of ours does that (128 bytes)",

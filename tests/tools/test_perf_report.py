@@ -81,7 +81,7 @@ CHANGES = [
     (["recorder", "a training step: Llama", "ratio"], 1.2, MOVED),
     (["recorder", "a training step: Llama", "seconds"], 2, SAME),
     (["families", "DiT", "host"], 0.8, MOVED),
-    (["first call", "tritonops.fuse", "seconds"], 1.5, MOVED),
+    (["first call", "a fused GELU", "seconds", "cold"], 1.5, MOVED),
 ]
 
 

@@ -42,11 +42,11 @@ def for_tracing(operation: Operation, tensor_count: int, is_random: bool) -> Ope
         "host_key": TensorArgument(tensor_count + 1),
     }
     arguments = (*operation.arguments, *keys.items())
-    return replace(operation, function=Keyed(function), arguments=arguments)
+    return replace(operation, function=WithRandomKey(function), arguments=arguments)
 
 
 @dataclass(frozen=True)
-class Keyed:
+class WithRandomKey:
     """The key is taken from PyTorch's generator at the call, so backward finds the same numbers."""
 
     function: Function

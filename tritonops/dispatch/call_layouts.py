@@ -11,19 +11,19 @@ from ..runtime.device import runs_on
 from ..runtime.plan import Values
 
 
-class Memory(NamedTuple):
+class TensorInMemory(NamedTuple):
     """A tensor that a plan may read, as opposed to a spec that only gives a layout."""
 
     spec: TensorSpec
     misalignment: int | None  # from 16 bytes. None if it has no memory, or is a subclass
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Memory":
+    def of(cls, tensor: Tensor) -> "TensorInMemory":
         address = tensor.data_ptr() if type(tensor) in PLAIN_TENSORS else 0
         return cls(TensorSpec.of(tensor).detached(), address % 16 if address else None)
 
 
-Described = Memory | TensorSpec | float | None
+Described = TensorInMemory | TensorSpec | float | None
 
 
 class CallLayouts(NamedTuple):
@@ -32,7 +32,9 @@ class CallLayouts(NamedTuple):
 
     @classmethod
     def of(cls, values: Values, options: tuple[int, ...]) -> "CallLayouts":
-        return cls(tuple(Memory.of(x) if isinstance(x, Tensor) else x for x in values), options)
+        return cls(
+            tuple(TensorInMemory.of(x) if isinstance(x, Tensor) else x for x in values), options
+        )
 
     def launching_device(self) -> torch.device | None:
         devices = (spec.device for spec in map(_spec_of, self.values) if spec)
@@ -65,13 +67,13 @@ class CallLayouts(NamedTuple):
 
 
 def _spec_of(value: Described) -> TensorSpec | None:
-    if isinstance(value, Memory):
+    if isinstance(value, TensorInMemory):
         return value.spec
     return value if isinstance(value, TensorSpec) else None
 
 
 def _without_sizes(value: Described) -> object:
-    if isinstance(value, Memory):
+    if isinstance(value, TensorInMemory):
         return _without_sizes(value.spec), value.misalignment
     if isinstance(value, TensorSpec):
         return value.dtype, value.device, len(value.shape)

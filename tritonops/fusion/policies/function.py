@@ -1,5 +1,6 @@
 """A fused function defers every call, as one region. A call that no kernel holds is an error."""
 
+import contextlib
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,7 @@ from .base import Policy, with_kind_of_write
 
 _PACKAGE = Path(__file__).parents[2]
 _CALLER = str(_PACKAGE / "fusion" / "function.py")
-_LIBRARIES = torch.__path__[0], str(_PACKAGE)
+_LIBRARIES = torch.__path__[0], str(_PACKAGE), contextlib.__file__
 
 
 class CapturedRegion(NamedTuple):

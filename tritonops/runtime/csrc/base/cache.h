@@ -17,15 +17,13 @@ int64_t tagged(Tag tag, int64_t low_bits = 0) {
   return (static_cast<int64_t>(tag) + 1) << 56 | low_bits;
 }
 
-struct KeyHash {
-  size_t operator()(const Key& key) const {
-    size_t hash = 0;
-    for (int64_t word : key) {
-      hash = (hash ^ word) * 0x9e3779b97f4a7c15 + (hash >> 29);
-    }
-    return hash;
+inline size_t hash_of(const Key& key) {
+  size_t hash = 0;
+  for (int64_t word : key) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15 + (hash >> 29);
   }
-};
+  return hash;
+}
 
 // Any thread may use it. Entries are destroyed only after the lock has been let go, since that may
 // take the GIL: so each `dropped` below is declared before its guard.
@@ -33,22 +31,24 @@ template <class Entry>
 class Cache {
  public:
   std::shared_ptr<Entry> find(const Key& key) {
+    size_t hash = hash_of(key);
     std::lock_guard guard(cache_lock);
-    auto found = entries_.find(key);
-    return found == entries_.end() ? nullptr : found->second;
+    auto found = entries_.find(hash);
+    bool is_there = found != entries_.end() && std::ranges::equal(found->second.key, key);
+    return is_there ? found->second.entry : nullptr;
   }
 
+  // It takes the place of any entry whose key has the same hash.
   void keep(const Key& key, std::shared_ptr<Entry> entry) {
     std::vector<std::shared_ptr<Entry>> dropped;
     std::lock_guard guard(cache_lock);
     if (entries_.size() >= ENTRY_LIMIT || words_ >= WORD_LIMIT) {
       drop_a_quarter(dropped);
     }
-    auto [position, is_new] = entries_.try_emplace(key);
-    if (is_new) {
-      words_ += key.size();
-    }
-    dropped.push_back(std::exchange(position->second, std::move(entry)));
+    Item& item = entries_[hash_of(key)];
+    words_ += key.size() - item.key.size();
+    item.key.assign(key.begin(), key.end());
+    dropped.push_back(std::exchange(item.entry, std::move(entry)));
   }
 
   void clear() {
@@ -59,7 +59,12 @@ class Cache {
   }
 
  private:
-  using Entries = std::unordered_map<Key, std::shared_ptr<Entry>, KeyHash>;
+  // A `Key` has room for many words, so a lookup among those would touch more of the CPU's cache.
+  struct Item {
+    std::vector<int64_t> key;
+    std::shared_ptr<Entry> entry;
+  };
+  using Entries = std::unordered_map<size_t, Item>;  // by the key's hash
   static constexpr size_t ENTRY_LIMIT = 2048;
   static constexpr size_t WORD_LIMIT = 2'000'000;
 
@@ -72,8 +77,8 @@ class Cache {
         ++entry;
         continue;
       }
-      words_ -= entry->first.size();
-      dropped.push_back(std::move(entry->second));
+      words_ -= entry->second.key.size();
+      dropped.push_back(std::move(entry->second.entry));
       entry = entries_.erase(entry);
     }
   }

@@ -41,7 +41,7 @@ std::shared_ptr<NativePlan> find_plan(FastPath& fast_path, const Guards& guards,
   }
   plan = join_member_plans(fast_path.plans, values, options, guards.values.size());
   // A joined plan is cached only once the list has stopped changing.
-  size_t hash = KeyHash()(guards.key);
+  size_t hash = hash_of(guards.key);
   if (plan && std::exchange(fast_path.last_joined, hash) == hash) {
     fast_path.plans.keep(guards.key, plan);
   }

@@ -270,7 +270,8 @@ bool Recording::prepare_to_write_at_once() {
   for (size_t n = 1; n < input_count(); n++) {
     const LazyTensor* lazy = find_lazy(input(n));
     // A graph with logits puts off all that nobody has asked for.
-    bool may_be_put_off = lazy && (lazy->graph()->logits.has_head() || lazy->graph()->logits.outlives_scope());
+    bool may_be_put_off =
+        lazy && (lazy->graph()->logits.has_head() || lazy->graph()->logits.outlives_scope());
     if (may_be_put_off || storage_of(input(n)) == storage) {
       return false;
     }
