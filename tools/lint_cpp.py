@@ -39,7 +39,7 @@ def is_formatted() -> bool:
 
 def is_tidy(folder: Path) -> bool:
     """It reads all units as one, which also shows that no two of their private names clash."""
-    unity = build.write_unity_source(SOURCES, folder)
+    unity = build.write_unity_source(build.units_in(SOURCES), folder / "unity.cpp")
     options = "--quiet", "--experimental-custom-checks", f"--config-file={ROOT / '.clang-tidy'}"
     return passes([TOOLS / "clang-tidy", *options, unity, "--", *FLAGS, "-Wcomma"])
 

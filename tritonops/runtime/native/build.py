@@ -3,9 +3,9 @@
 Builds the C++ module, unless another process has built it or failed to. It runs as a process of its
 own, and so imports nothing of ours. Nor does it import PyTorch, of which it needs only the folder.
 
-PyTorch's headers take seconds to read. The *unity* build, which users get, reads them once, by
-compiling all units as one. The *incremental* build is for those who edit the C++. It precompiles
-the headers, and keeps an object for each unit.
+PyTorch's headers take a third of the time. The *unity* build, which users get, reads them only
+twice: it compiles the units as two halves, side by side. The *incremental* build is for those who
+edit the C++. It precompiles the headers, and keeps an object for each unit.
 """
 
 import hashlib
@@ -33,9 +33,8 @@ def units_in(sources: Path) -> list[Path]:
     return sorted(sources.rglob("*.cpp"))
 
 
-def write_unity_source(sources: Path, folder: Path) -> Path:
-    unity = folder / "unity.cpp"
-    unity.write_text("".join(f'#include "{unit}"\n' for unit in units_in(sources)))
+def write_unity_source(units: Sequence[Path], unity: Path) -> Path:
+    unity.write_text("".join(f'#include "{unit}"\n' for unit in units))
     return unity
 
 
@@ -64,6 +63,21 @@ def run_compiler(*arguments: object) -> bytes:
 def link(inputs: Sequence[Path], built: Path, flags: Sequence[str]) -> None:
     libraries = f"-L{torch_folder() / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"
     run_compiler(*flags, "-shared", *inputs, *libraries, "-o", built)
+
+
+def build_in_halves(sources: Path, built: Path, flags: Sequence[str]) -> None:
+    """They take about as long as each other, and recording a call stays within the first."""
+    units = units_in(sources)
+    first = [x for x in units if x.parent.name in ("recorder", "safety") or "internals" in x.name]
+    halves = {"first": first, "second": [x for x in units if x not in first]}
+
+    def object_of(name: str) -> Path:
+        unity = write_unity_source(halves[name], built.with_name(f"{name}.cpp"))
+        run_compiler(*flags, "-c", unity, "-o", unity.with_suffix(".o"))
+        return unity.with_suffix(".o")
+
+    with ThreadPoolExecutor(len(halves)) as pool:
+        link(list(pool.map(object_of, halves)), built, flags)
 
 
 def compile_once(source: Path, output: Path, flags: Sequence[object]) -> None:
@@ -118,7 +132,7 @@ def build(sources: Path, library: Path, kind: str, flags: Sequence[str]) -> None
         if kind == "incremental":
             build_incrementally(sources, built, flags, cache=library.parents[1])
         else:
-            link([write_unity_source(sources, built.parent)], built, flags)
+            build_in_halves(sources, built, flags)
         code = built.read_bytes()
         built.write_bytes(code + hashlib.sha256(code).digest())
         built.rename(library)

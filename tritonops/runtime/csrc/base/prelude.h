@@ -1,6 +1,6 @@
 // The headers of PyTorch, Python and the standard library that the module uses.
 //
-// They take most of a build's time, so the incremental build precompiles this file. It holds
+// They take much of a build's time, so the incremental build precompiles this file. It holds
 // nothing of ours, and has a guard macro because `#pragma once` does not carry over to a copy.
 #ifndef TRITONOPS_PRELUDE_H
 #define TRITONOPS_PRELUDE_H
