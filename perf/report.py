@@ -484,7 +484,6 @@ SUMMARY = {
         "a step in which nothing fuses",
         "a decoded token: Llama",
         "a decoded token: Llama, with a static cache",
-        "fuse: RMSNorm, and backward",
         "fuse: SwiGLU",
     ],
     "host": ["add", "add, through the switch", "AdamW's step"],

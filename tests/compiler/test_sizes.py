@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_matches_eager, leaves, rand
 from tritonops import fuse
+from tritonops.capture import analysis
 from tritonops.compiler.ir.tensors import TensorSpec
 from tritonops.compiler.schedule.sized_builder import Traced
 from tritonops.dispatch.sized import SizedOp
@@ -172,3 +173,19 @@ def test_no_size_outlives_its_plan():
         )
     assert_matches_eager(fuse(swapped), swapped, rand(6, 4, 64, dtype=torch.int16).transpose(0, 1))
     assert not sizes().keys() - before
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.pad(x, (0, 1), value=-1.0).sin(),
+        lambda x: torch.lerp(x, x[:1], x[:, :1]).sin(),
+        lambda x: F.interpolate(x[None, None], scale_factor=2.0).sin(),
+    ],
+)
+def test_an_op_whose_cpp_kernel_takes_no_symbols_is_analysed_for_all_sizes(function, monkeypatch):
+    op, analysed, analyse = fuse(function), [], analysis._analyse
+    op(rand(4, 24))
+    monkeypatch.setattr(analysis, "_analyse", lambda call: analysed.append(call) or analyse(call))
+    assert_matches_eager(op, function, rand(6, 40), forward=None)
+    assert [call.name for call in analysed] == []

@@ -268,3 +268,22 @@ def test_include_and_exclude():
             tritonops.fuse_model(llama(), **options)
     with pytest.raises(TypeError, match=r"nn\.Module"):
         tritonops.fuse_model(torch.sin)
+
+
+@pytest.mark.slow
+@pytest.mark.simulator
+def test_new_lengths_of_a_recurrence_compile_nothing():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "state_size": 16, "vocab_size": 96}
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))
+    tritonops.fuse_model(model)
+
+    def kernels_for(lengths):
+        with compilations() as compiled, launches(), tritonops.simulator.dry():
+            for length in lengths:
+                tokens = torch.zeros(2, length, dtype=torch.long)
+                model(tokens, labels=tokens, use_cache=False).loss.backward()
+        return compiled
+
+    assert kernels_for([301, 256, 412])
+    assert not kernels_for([333, 487, 365, 500, 448, 277])

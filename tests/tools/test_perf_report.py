@@ -24,14 +24,13 @@ def test_the_page_has_at_most_60_table_rows():
 
 
 def test_every_chosen_row_is_published():
-    needs_a_gpu = [("first call", "torch.compile")]
     absent = [
         (table, name)
         for table, names in report.SUMMARY.items()
         for name in names
         if table != "kernels" and name not in PUBLISHED[table]
     ]
-    assert absent == needs_a_gpu
+    assert absent == []
 
 
 @pytest.mark.simulator

@@ -3,12 +3,13 @@
 Each answer comes with a size formula, whose guards say for which other sizes it holds.
 """
 
+import contextlib
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from .. import progress
-from ..compat.tracers import DATA_DEPENDENT
+from ..compat.tracers import DATA_DEPENDENT, python_kernels
 from ..compiler.ir.graph import Graph
 from ..compiler.ir.tensors import TensorKind
 from ..compiler.passes.tracing import NoKernel, Request, trace_once
@@ -89,13 +90,20 @@ def _analyse(call: ConcreteCall) -> CallAnalysis:
     metadata, layouts = _metadata_or_failure(call)
     if metadata is Failure.DATA_DEPENDENT:
         return CallAnalysis(SizeFormula(), metadata)
-    if metadata is not Failure.RAISED:
+    sizes = SizeFormula.only_for(call.values, layouts)
+    if metadata is Failure.RAISED:
+        return CallAnalysis(sizes, metadata)
+    # Some C++ kernels, such as padding's, take no symbols. Python's own for them do.
+    for kernels in (contextlib.nullcontext, python_kernels):
         symbols = Symbols(call.values)
-        symbolic, formulas = _metadata_or_failure(call.with_values(symbols.values))
+        with kernels():
+            symbolic, formulas = _metadata_or_failure(call.with_values(symbols.values))
         general = symbols.formula(formulas)
         if symbolic == metadata and _agree(metadata, general(call.values), layouts):
-            return CallAnalysis(general, metadata)
-    return CallAnalysis(SizeFormula.only_for(call.values, layouts), metadata)
+            sizes = general
+            if not symbols.has_pinned_any():
+                break
+    return CallAnalysis(sizes, metadata)
 
 
 def _metadata_or_failure(call: ConcreteCall) -> tuple[OutputMetadata | Failure, list[int]]:

@@ -18,7 +18,7 @@ hide_saved_tensor_hooks = _engine._saved_tensors_hooks_set_tracing  # and says i
 
 def before_each_backward_pass(notify: Callable[[Sequence[object]], None]) -> None:
     """It is given the tensors or edges that `backward` or `autograd.grad` begins at."""
-    run = torch.autograd._engine_run_backward
+    run = vars(torch.autograd)["_engine_run_backward"]
 
     @functools.wraps(run)
     def notify_and_run(roots: Sequence[object], *args: object, **kwargs: object) -> object:

@@ -22,6 +22,10 @@ class SymbolicNode(abc.ABC):
     def is_constant(self) -> bool: ...
 
     @abc.abstractmethod
+    def pin(self) -> None:
+        """What follows holds for its present value only."""
+
+    @abc.abstractmethod
     def wrap(self, value: float) -> Self: ...
 
     @abc.abstractmethod
@@ -69,7 +73,7 @@ class SymbolicNode(abc.ABC):
     # Its value
 
     def guard(self, *location: object) -> float:
-        self.apply("eq", self.wrap(self.hint))
+        self.pin()
         return self.hint
 
     int_ = bool_ = guard_int = guard_float = guard_bool = expect_true = guard

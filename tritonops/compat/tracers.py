@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 __all__ = ["FakeTensorMode", "decomposition_table", "get_decompositions"]
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+python_kernels = torch._C._EnablePythonDispatcher  # in a block, where an op has one
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -30,7 +31,7 @@ def never_compiled(function: _Function) -> _Function:
 
 def without_dynamo(function: _Function) -> _Function:
     """As `torch.compiler.disable`, which imports Dynamo at once. This does at the first call."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, torch._compile._disable_dynamo(function))
 
 
 def is_exporting() -> bool:

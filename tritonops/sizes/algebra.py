@@ -29,6 +29,7 @@ class Number(NamedTuple):
 class Algebra:
     def __init__(self, integers: Sequence[int]) -> None:
         self._values: list[float] = list(integers)  # of each variable
+        self.has_pinned_any = False
         self._free: list[int] = []
         self._derived: dict[Derived, int] = {}
         self._guards: dict[Guard, None] = {}
@@ -94,12 +95,11 @@ class Algebra:
     def _integer_op(self, function: str, a: Polynomial, b: Polynomial) -> Polynomial:
         if function in _RING_OPS:
             return _RING_OPS[function](a, b)
+        self._add_guard(b, "ne")
         quotient = polynomials.exact_quotient(a, b)
         if quotient is None:
             value = self._value_of(a) // self._value_of(b)
             quotient = self._variable_for(Derived("floordiv", (a, b)), value)
-        else:
-            self._add_guard(b, "ne")
         if function == "floordiv":
             return quotient
         return polynomials.subtract(a, polynomials.multiply(quotient, b))

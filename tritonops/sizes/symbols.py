@@ -28,6 +28,10 @@ class Symbols:
         """It gives these for other calls, and has the guards of all that was done so far."""
         return self._algebra.formula([_number_of(result) for result in results])
 
+    def has_pinned_any(self) -> bool:
+        """Whether some code has asked for a symbol's value, as opposed to comparing it."""
+        return self._algebra.has_pinned_any
+
     def _symbolic(self, value: object) -> object:
         if is_layout(value):
             return self._symbolic_layout(value)
@@ -66,6 +70,10 @@ class _Node(SymbolicNode):
 
     def is_constant(self) -> bool:
         return self.algebra.is_constant(self.number)
+
+    def pin(self) -> None:
+        self.algebra.has_pinned_any |= not self.is_constant()
+        self.apply("eq", self.wrap(self.hint))
 
     def wrap(self, value: float) -> "_Node":
         return _Node(self.algebra, Number.of(value))
