@@ -1,9 +1,11 @@
 """Run a step of real size with no GPU: large tensors are allocated, and hardly any is computed."""
 
 import contextlib
+from collections import Counter
 from unittest import mock
 
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -11,12 +13,14 @@ from tritonops import fuse_under
 from tritonops.fusion.chunks import weight_sum as sums
 from tritonops.simulator.arguments import flatten
 from tritonops.simulator.driver import Launcher
-from tritonops.simulator.limits import sampled
+from tritonops.simulator.gpus import GPUS
+from tritonops.simulator.limits import limits_of
 
 from .case import distinct_bytes
 from .counts import moves_bytes
 
 LARGE = 2**18  # elements
+LONGEST_CACHED_ROW = 2**15  # of which an H100's cache holds one for each program in flight
 PRODUCTS = "mm", "attention", "convolution"
 
 
@@ -24,17 +28,18 @@ PRODUCTS = "mm", "attention", "convolution"
 class Hollow(TorchDispatchMode):
     """`bytes` are moved outside matmuls, convolutions and attention, or are a matmul's addend.
 
-    For ATen, that is the size of each op's tensors. For a Triton kernel, it is the simulator's
-    count for its first programs, scaled to the grid. Matmuls that have `classes` among their sizes
-    or strides are the head's, and all that they move is in `head_bytes`. `products` counts the
-    multiplications of the other matmuls.
+    Those are the bytes that get past the cache. For a Triton kernel, the simulator counts them for a
+    sample of its programs. For ATen, they are the size of each op's tensors, and of those that its
+    CUDA kernels read again. Matmuls that have `classes` among their sizes or strides are the head's,
+    and all that they move is in `head_bytes`. `products` counts the multiplications of the other
+    matmuls, and `launches` has the limits of each Triton launch.
     """
 
     def __init__(self, classes=None):
         super().__init__()
         self.classes = range(classes, classes + 64) if classes else ()  # rows may be padded
-        self.launches = {}
-        self.bytes = self.head_bytes = self.head_products = self.products = 0
+        self.known = {}  # the limits of each launch, by its key
+        self.start_again()
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -65,13 +70,14 @@ class Hollow(TorchDispatchMode):
             *addend, a, b = args[: 2 if name == "mm" else 3]
             self.count_matmul(a, b, result, addend if kwargs.get("beta", 1) else [])
         elif name == "convolution_backward":  # whose bias takes a sum of its own on a GPU
-            self.bytes += args[0].nbytes * args[-1][2]
+            self.count(name, args[0].nbytes * args[-1][2])
         elif moves_bytes(func) and not any(word in func.name() for word in PRODUCTS):
             is_fill = any(word in func.name() for word in ("zero", "fill_", "copy_"))
             read = tensors[1:] if is_fill else tensors
             if func is torch.ops.aten.embedding.default:
                 read = result  # a row of the table for each token
-            self.bytes += distinct_bytes([read, tree_leaves(result)])
+            again = read_again(name, args)
+            self.count(name, distinct_bytes([read, again, tree_leaves(result)]))
         return result
 
     def quantised(self, func, args, kwargs):
@@ -89,7 +95,7 @@ class Hollow(TorchDispatchMode):
             self.head_bytes += a.nbytes + b.nbytes + result.nbytes + added
             self.head_products += a.numel() * b.shape[1]
         else:
-            self.bytes += added
+            self.count("addmm", added)
             self.products += a.numel() * b.shape[1]
 
     def add_matmul(self, total, a, b, beta=1):
@@ -103,17 +109,41 @@ class Hollow(TorchDispatchMode):
 
     @contextlib.contextmanager
     def sampling(self):
-        def run(launcher, grid, *rest):
-            key = launch_key(launcher, grid, *rest[:2])
-            is_whole = may_make_indices(launcher, rest[1])
-            if key not in self.launches or is_whole:
-                done, scale = sampled(launcher, grid, *rest, is_whole=is_whole)
-                sectors = done.loads.launch_sectors + done.stores.launch_sectors
-                self.launches[key] = round(32 * scale * sectors)
-            self.bytes += self.launches[key]
+        gpu = GPUS[triton.runtime.driver.active.name]
+
+        def run(launcher, grid, arguments, memory, find_more):
+            key = launch_key(launcher, grid, arguments, memory)
+            is_whole = may_make_indices(launcher, memory)
+            if key not in self.known or is_whole:
+                self.known[key] = limits_of(
+                    launcher, gpu, grid, arguments, memory, find_more, is_whole
+                )
+            self.launches.append(self.known[key])
+            self.count(self.known[key].name, round(self.known[key].bytes))
 
         with mock.patch.object(Launcher, "run", run):
             yield
+
+    def count(self, name, size):
+        self.by_name[name] += size
+
+    @property
+    def bytes(self):
+        return self.by_name.total()
+
+    def start_again(self):
+        self.by_name, self.launches = Counter(), []
+        self.head_bytes = self.head_products = self.products = 0
+
+
+def read_again(name, args):
+    """The tensors of an ATen op that a GPU takes two passes over, with no room for them in between."""
+    if "batch_norm" in name or "group_norm" in name:  # statistics, and then each element
+        return args[: 2 if "backward" in name else 1]
+    if name == "native_layer_norm_backward":  # the weight's gradient has a kernel of its own
+        return args[:2]
+    is_long_softmax = "softmax" in name and args[0].shape[-1] > LONGEST_CACHED_ROW
+    return args[:1] if is_long_softmax else []
 
 
 def launch_key(launcher, grid, arguments, memory):

@@ -22,8 +22,8 @@ H100 = hints.DeviceProperties("cpu", None, 132, 90, 9, 65536, 2048, 1024, 32)
 def cost(*, fn, **_):
     costs = []
 
-    def run(*launch):
-        done, scale = sampled(*launch)
+    def run(launcher, *launch):
+        done, scale = sampled(launcher.program, *launch)
         sides = done.loads, done.stores
         costs.extend(scale * (side.requests + side.request_sectors) for side in sides)
 
@@ -33,7 +33,7 @@ def cost(*, fn, **_):
 
 
 def for_hollow_steps():
-    """There a kernel writes only the start of its result, so the rest must be a valid index.
+    """There a kernel writes only some of its result, so the rest must be a valid index.
 
     A pointwise kernel moves the same bytes in any configuration, and is compiled in one.
     """

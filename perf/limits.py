@@ -29,7 +29,7 @@ LARGE = 2**23  # bytes of a launch, below which its latency is the limit
 
 @contextlib.contextmanager
 def limits():
-    """Collect those of a block's launches, of which only the first programs run."""
+    """Collect those of a block's launches, of which only a sample of programs runs."""
     found, known, gpu = [], {}, GPUS[triton.runtime.driver.active.name]
 
     def run(launcher, grid, arguments, memory, find_more):
@@ -86,9 +86,9 @@ def of_step(name, who):
     with hollow.as_on_a_gpu():
         with hollow.sampling():
             step()
-        with limits() as found:
+            hollow.start_again()
             step()
-    return found
+    return hollow.launches
 
 
 def main(who, pattern=""):

@@ -112,7 +112,7 @@ def figures(name, way):
     with hollow.as_on_a_gpu():
         with hollow.sampling():
             step()  # torch.compile tunes its kernels in the first
-            hollow.bytes = hollow.head_bytes = 0
+            hollow.start_again()
             step()
         moved = {"bytes": hollow.bytes, "head": hollow.head_bytes}
         with simulator.dry():

@@ -24,7 +24,7 @@ bf16 = torch.bfloat16
 
 
 def both_ways(function, *shapes):
-    """The limits of its largest launch each way. Only their first programs run."""
+    """The limits of its largest launch each way. Only a sample of their programs runs."""
     args = [torch.zeros(shape, dtype=bf16, requires_grad=True) for shape in shapes]
     with limits() as forward:
         result = fuse(function)(*args)

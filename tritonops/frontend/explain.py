@@ -76,7 +76,7 @@ def _describe(
 
 
 def _limits(builder: PlanBuilder, call: KernelCall) -> str:
-    """From its first programs, which the simulator runs on memory of their own."""
+    """From a sample of its programs, which the simulator runs on memory of their own."""
     if INTERPRETED:
         return "# No limits are known under Triton's interpreter"
     values, target = (*builder.specs, *builder.extras), target_of(builder.device)

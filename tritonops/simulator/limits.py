@@ -14,7 +14,7 @@ from .arguments import encode, flatten
 from .assembly import Issued, amd_instructions, resources_of, with_costs
 from .driver import Launcher
 from .gpus import Gpu
-from .machine import Extent, LaunchRequest, map_nothing
+from .machine import Extent, HostProgram, LaunchRequest, map_nothing
 
 MOST_SAMPLED = 128  # programs that run, or a 256th of them if that is fewer
 MOST_RESIDENT = 32
@@ -73,8 +73,9 @@ def limits_of(
     arguments: bytes,
     memory: Sequence[Extent],
     find_more: Any = map_nothing,
+    is_whole: bool = False,
 ) -> Limits:
-    """It runs the launch's first programs."""
+    """It runs a sample of the launch's programs, from all over its grid, unless it `is_whole`."""
     meta, programs = launcher.metadata, math.prod(grid)
     resources, threads = _resources(launcher), meta.num_warps * gpu.target.warp_size
     by_registers = gpu.registers // (threads * -(-resources["REG"] // 8) * 8)
@@ -82,7 +83,8 @@ def limits_of(
         gpu.threads // threads, by_registers, gpu.shared // max(meta.shared, 1), MOST_RESIDENT
     )
     share = gpu.cache // min(programs, resident * gpu.multiprocessors)
-    done, scale = sampled(launcher, grid, arguments, memory, find_more, cache_share=share)
+    program = _counting_program(launcher)
+    done, scale = sampled(program, grid, arguments, memory, find_more, is_whole, share)
     least = 32 * scale * max(done.loads.launch_sectors + done.stores.launch_sectors, 1)
     issued = Issued(scale * done.issued, scale * done.special)
     if meta.target.backend == "hip":
@@ -119,30 +121,27 @@ def _resources(launcher: Launcher) -> dict[str, int]:
 
 
 @functools.cache
-def _costed(launcher: Launcher) -> str:
-    return with_costs(launcher.file(".ptx").read_text(), launcher.binary)
+def _counting_program(launcher: Launcher) -> HostProgram:
+    """For NVIDIA, it also counts the machine instructions of each PTX instruction that it runs."""
+    if launcher.metadata.target.backend == "hip":
+        return launcher.program
+    ptx = with_costs(launcher.file(".ptx").read_text(), launcher.binary)
+    return launcher.program_of(translate.code_of(ptx))
 
 
 def sampled(
-    launcher: Launcher,
+    program: HostProgram,
     grid: Grid,
     arguments: bytes,
     memory: Sequence[Extent],
     find_more: Any,
-    *,
     is_whole: bool = False,
     cache_share: int = 0,
 ) -> tuple[LaunchRequest, float]:
-    """The counts of its first programs, and how many times as many the launch has."""
-    count = grid[0] if is_whole else min(MOST_SAMPLED, math.ceil(grid[0] / 256))
-    if launcher.metadata.target.backend == "hip":
-        program = launcher.program
-    else:
-        ptx = _costed(launcher) if cache_share else launcher.file(".ptx").read_text()
-        # A kernel that strides by the size of its grid must see the whole one's.
-        program = launcher.program_of(_code_of(ptx.replace("%nctaid.x", str(grid[0]))))
-    done = program.run((count, 1, 1), arguments, memory, find_more, True, cache_share)
-    return done, math.prod(grid) / count
-
-
-_code_of = functools.lru_cache(256)(translate.code_of)
+    """The counts of some of its programs, and how many times as many the launch has."""
+    programs = math.prod(grid)
+    count = programs if is_whole else min(MOST_SAMPLED, math.ceil(programs / 256))
+    done = program.run(
+        grid, arguments, memory, find_more, True, cache_share, count * (not is_whole)
+    )
+    return done, programs / count
