@@ -312,7 +312,7 @@ def test_what_cannot_fuse_is_named(message):
     x = rand(4)
     before = x.clone()
     with launches(0), pytest.raises((RuntimeError, TypeError), match=message):
-        fuse(REFUSED[message])(x)
+        fuse(REFUSED[message], strict=True)(x)
     assert_same(x, before)
 
 

@@ -1,4 +1,4 @@
-"""What a fused call would launch. None of it runs on the device."""
+"""What a fused call would launch. If the call is one region, none of it runs on the device."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from ..compiler.ir.printer import graph_text, kernel_text
 from ..compiler.ir.tensors import TensorSpec, View
 from ..compiler.schedule.builder import KernelCall, PlanBuilder
 from ..compiler.schedule.planner import Planner
-from ..fusion.function import CapturedCall, FinishedCall
+from ..fusion.function import CapturedCall
 from ..fusion.saving import read_by_backward
 from ..refusals import Unsupported
 from ..report import Report, Tally
@@ -22,11 +22,17 @@ from ..simulator.limits import Blank, limits_on_blanks
 from ..strides import span
 
 
-def explain(name: str, call: CapturedCall | FinishedCall) -> Report:
-    tally, report = Tally(), Report(lambda: tally)
-    if isinstance(call, FinishedCall):
+def explain_parts(name: str, before: Tally, after: Tally) -> Report:
+    """For a call that is not one region, and so has been run. The tallies are from around it."""
+    tally = Tally(after.fused - before.fused, after.left - before.left)
+    tally.bytes_left = after.bytes_left - before.bytes_left
+    if not tally.left:
         tally.left["forward", name, "see 'What does not fuse' in docs/fusion.md"] = 1
-        return report
+    return Report(lambda: tally)
+
+
+def explain(name: str, call: CapturedCall) -> Report:
+    tally, report = Tally(), Report(lambda: tally)
     region, plans, direction = call.captured.op.region, call.captured.op.plans, "forward"
     try:
         forward = plans.schedule_forward(builder := PlanBuilder(name, call.values, is_direct=False))

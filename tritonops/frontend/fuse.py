@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from ..dispatch.foreach import by_output, members_of
 from ..dispatch.outs import as_out_lists
@@ -14,25 +14,36 @@ from ..fusion.regions.op import RegionOp
 from ..report import Report
 from ..runtime.plan import Values
 from ..runtime.torch_state import requires_grad
-from .explain import explain
+from .explain import explain, explain_parts
 
 
-def fuse(function: Callable[..., Any]) -> "FusedOp":
+@overload
+def fuse(function: Callable[..., Any], *, strict: bool = False) -> "FusedOp": ...
+@overload
+def fuse(*, strict: bool) -> Callable[[Callable[..., Any]], "FusedOp"]: ...
+def fuse(
+    function: Callable[..., Any] | None = None, *, strict: bool | None = None
+) -> Callable[..., Any]:
     """Run a memory-bound function or module as fused kernels, and its backward too.
 
     It may take and read anything, and returns tensors. Backward is left its inputs and a few
     numbers a row. 16-bit intermediates stay in float32 unless it casts them itself.
+
+    PyTorch runs any op that we have no kernel for, between the fused ones. If it is `strict`, such
+    an op is an error. As a decorator, that is `@fuse(strict=True)`.
     """
+    if function is None and strict is not None:
+        return functools.partial(fuse, strict=strict)
     if not callable(function):
         raise TypeError(f"fuse: needs a function, got {function!r}")
-    return FusedOp(function)
+    return FusedOp(function, bool(strict))
 
 
 class FusedOp(FusedFunction):
     """What `fuse` returns. Call it with the function's arguments, and `out=` if wanted."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
+    def __init__(self, function: Callable[..., Any], is_strict: bool = False) -> None:
+        super().__init__(function, is_strict=is_strict)
         # Any other op that a class holds is called as it is, with no object.
         names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
         self._is_method = names[:1] == ["self"]
@@ -43,7 +54,10 @@ class FusedOp(FusedFunction):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The kernels that this call would launch, forward and backward: bytes, IR and source."""
-        return explain(self.name, self.capture(args, kwargs))
+        before, call = self.tally(), self.capture(args, kwargs)
+        if isinstance(call, FinishedCall):
+            return explain_parts(self.name, before, self.tally())
+        return explain(self.name, call)
 
     def foreach(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The op on each member of lists, in one launch for all that are laid out alike."""
@@ -80,7 +94,8 @@ class FusedOp(FusedFunction):
             name.split("."),
             sys.modules.get(self.__module__),
         )
-        return name if named is self else (fuse, (self.function,))
+        maker = functools.partial(fuse, strict=True) if self.is_strict else fuse
+        return name if named is self else (maker, (self.function,))
 
 
 class _Method:

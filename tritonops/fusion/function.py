@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from ..compat.dispatcher import pytree
 from ..compiler.ir.tensors import TensorSpec
 from ..dispatch.outs import Out, as_outs, copy_out, require_no_gradient
+from ..report import Tally
 from ..runtime.plan import Values
 from .native import Caller, Site
 from .policies.function import CapturedRegion, FunctionPolicy
@@ -38,8 +39,15 @@ class FinishedCall(NamedTuple):
 
 
 class FusedFunction:
-    def __init__(self, function: Callable[..., Any], is_literal: LiteralRule | None = None) -> None:
-        self.function, self._is_literal = function, is_literal
+    """PyTorch makes a call that no kernel holds, unless the function `is_strict`: then it raises."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        is_literal: LiteralRule | None = None,
+        is_strict: bool = False,
+    ) -> None:
+        self.function, self._is_literal, self.is_strict = function, is_literal, is_strict
         self.name = getattr(function, "__name__", type(function).__name__)
         self._site: Site | None = None
         self._caller: Caller | None = None
@@ -75,9 +83,14 @@ class FusedFunction:
         leaves, structure = pytree.tree_flatten(call.result)
         return pytree.tree_unflatten(copy_out(self.name, tuple(leaves), outs), structure)
 
+    def tally(self) -> Tally:
+        """Of all its calls so far that ran as they were recorded, as opposed to being captured."""
+        return Tally(counters=[("forward", self._site.counts)] if self._site else []).up_to_date()
+
     def _start(self) -> Site | None:
         if self._site is None:
-            policy = new_policy(FunctionPolicy(self.name, self._is_literal), is_function=True)
+            choices = FunctionPolicy(self.name, self._is_literal, self.is_strict)
+            policy = new_policy(choices, is_function=True)
             if policy is not None:
                 self._site = new_site(policy)
                 self._caller = self._site.function_caller()

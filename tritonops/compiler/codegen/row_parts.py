@@ -125,9 +125,9 @@ class Span:
         if walk.width < 4 or not part.is_wide or self.tiling.transposed:
             return self.offsets(part, walk, indices, "position")
         lanes = self.let("lanes", f"tl.arange(0, {self.tiling.cols.block})[None, :]")
-        fours = part._replace(cols=self.let("fours", f"{part.first} + ({lanes} & -4)"))
-        offsets = self.offsets(fours, walk, indices, "position")
-        return self.let("positions", f"{offsets} | ({lanes} & 3)")
+        firsts = self.let("firsts", f"{part.first} + ({lanes} & -{walk.width})")
+        offsets = self.offsets(part._replace(cols=firsts), walk, indices, "position")
+        return self.let("positions", f"{offsets} | ({lanes} & {walk.width - 1})")
 
     def _run(self, part: RowPart, walk: RowWalk, name: str) -> str:
         """The offsets along the axis that vectors run along."""

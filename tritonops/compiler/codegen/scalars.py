@@ -257,6 +257,13 @@ def random_word(key, serial, first_block, position):
     return word.to(tl.int32, bitcast=True)
 
 
+@triton.jit
+def random_half_word(key, serial, first_block, position):
+    """16 bits, so that one call of Philox serves eight neighbours."""
+    word = random_word(key, serial, first_block, position >> 1).to(tl.uint32, bitcast=True)
+    return tl.where(position & 1 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
+
+
 # The parts of an index that are not linear. See `schedule.indexing`.
 
 

@@ -17,7 +17,7 @@ from ...compat.dispatcher import OpOverload
 from ...dispatch.op import Op
 from ...runtime.plan import Plan, Values
 from ...strides import contiguous_strides
-from ..codegen.scalars import random_word
+from ..codegen.scalars import random_half_word, random_word
 from ..ir.operations import Arithmetic
 from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import LinearIndex
@@ -27,8 +27,9 @@ from .checks import required
 
 aten = torch.ops.aten
 KEYS = 2**52, 2**53  # the range in which C++ makes them too
-RANDOM_WORD = ScalarFunction(random_word)
-PHILOX_WORDS = 4  # in a block
+RANDOM_BITS = {32: ScalarFunction(random_word), 16: ScalarFunction(random_half_word)}  # by count
+_PHILOX_BITS = 128  # in a block
+MOST_IN_A_BLOCK = _PHILOX_BITS // min(RANDOM_BITS)  # elements
 
 
 class _Sequence(NamedTuple):
@@ -40,7 +41,7 @@ class _Sequence(NamedTuple):
 _source = contextvars.ContextVar[_Sequence | None]("source", default=None)
 
 
-def _plan(builder: PlanBuilder, *shape: int) -> Plan:
+def _plan(builder: PlanBuilder, width: int, *shape: int) -> Plan:
     out = builder.allocate(torch.int32, shape, contiguous_strides(shape))
     inputs = (
         builder.operand(0, "key"),
@@ -49,32 +50,34 @@ def _plan(builder: PlanBuilder, *shape: int) -> Plan:
         LinearIndex(0, out.strides),
     )
     calls = pointwise_calls(
-        builder, RANDOM_WORD, inputs, [Output(out, out.dtype)], Arithmetic(torch.int64)
+        builder, RANDOM_BITS[width], inputs, [Output(out, out.dtype)], Arithmetic(torch.int64)
     )
     return builder.plan(calls, out)
 
 
-def _off_device(values: Values, shape: tuple[int, ...]) -> Tensor:
+def _off_device(values: Values, options: tuple[int, ...]) -> Tensor:
+    width, *shape = options
     generator = torch.Generator(values[0].device).manual_seed(int(values[0]) + values[1])
-    return (
-        values[0].new_empty(shape, dtype=torch.int32).random_(-(2**31), 2**31, generator=generator)
-    )
+    bounds = (-(2**31), 2**31) if width == 32 else (0, 2**width)
+    return values[0].new_empty(shape, dtype=torch.int32).random_(*bounds, generator=generator)
 
 
-_RANDOM_BITS = Op("random_bits", _plan, _off_device)
+_OP = Op("random_bits", _plan, _off_device)
 
 
 @torch.library.custom_op("tritonops::random_bits", mutates_args=())
 def random_bits(
-    key: Tensor, serial: int, size: Sequence[int], first_block: Tensor | None = None
+    key: Tensor, serial: int, size: Sequence[int], width: int, first_block: Tensor | None
 ) -> Tensor:
-    """32 bits an element, from the start of the key's sequence or from a later block of it."""
+    """`width` bits an element, from the start of the key's sequence or from a later block of it."""
     values = key, serial, 0 if first_block is None else first_block
-    return _RANDOM_BITS.untracked(values, tuple(size))
+    return _OP.untracked(values, (width, *size))
 
 
 @random_bits.register_fake
-def _(key: Tensor, serial: int, size: Sequence[int], first_block: Tensor | None = None) -> Tensor:
+def _(
+    key: Tensor, serial: int, size: Sequence[int], width: int, first_block: Tensor | None
+) -> Tensor:
     return key.new_empty(size, dtype=torch.int32)
 
 
@@ -83,7 +86,7 @@ def keyed_by(key: Tensor, first_row: Tensor | None = None) -> Iterator[None]:
     """In a block, the ops below share one key. Elsewhere each takes a new one.
 
     With `first_row`, their tensors are the rows of larger ones from that row on. The length of a
-    row must then be a multiple of `PHILOX_WORDS`.
+    row must then be a multiple of `MOST_IN_A_BLOCK`.
     """
     token = _source.set(_Sequence(key, itertools.count(), first_row))
     try:
@@ -97,10 +100,11 @@ def _bits(like: Tensor, count: int) -> Tensor:
     if count > 31:
         return _bits(like, count - 31).long() << 31 | _bits(like, 31)
     source = _source.get() or _Sequence(torch.randint(*KEYS, (), device=like.device), iter([0]))
-    first_block = None
+    width, first_block = min(width for width in RANDOM_BITS if width >= count), None
     if source.first_row is not None:
-        first_block = source.first_row * (like.shape[-1] // PHILOX_WORDS)
-    return random_bits(source.key, next(source.serials), like.shape, first_block) & (2**count - 1)
+        first_block = source.first_row * (like.shape[-1] // (_PHILOX_BITS // width))
+    bits = random_bits(source.key, next(source.serials), like.shape, width, first_block)
+    return bits if count == width else bits & (2**count - 1)
 
 
 def _uniform(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -145,10 +149,17 @@ def in_place(decomposition: Callable[..., object], *defaults: object) -> Callabl
     return write
 
 
+def _kept(x: Tensor, rate: Tensor) -> Tensor:
+    """For a 16-bit tensor the rate is rounded to 16 bits too, which halves the calls of Philox."""
+    if x.itemsize > 2:
+        return _uniform(x) >= rate
+    return _bits(x, 16) >= (rate * 2**16).round().int()
+
+
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _uniform(x) >= p
+    kept = _kept(x, torch.scalar_tensor(p, dtype=torch.float32, device=x.device))
     return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
@@ -172,4 +183,4 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     rate = torch.scalar_tensor(p, dtype=wide, device=x.device)
     scale = torch.where(rate < 1, (1 - rate).reciprocal(), 0)
-    return (x.to(wide) * (_uniform(x) >= rate.float()) * scale).to(x.dtype)
+    return (x.to(wide) * _kept(x, rate.float()) * scale).to(x.dtype)

@@ -1,4 +1,4 @@
-"""A fused function defers every call, as one region. A call that no kernel holds is an error."""
+"""A fused function defers every call that a kernel can hold, and makes one region of each graph."""
 
 import contextlib
 import linecache
@@ -18,6 +18,7 @@ from ...capture.recorded import CallFromCpp, RecordedGraph
 from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import NoKernel
 from ...refusals import NO_KERNEL, Unsupported
+from ...report import label_of
 from ...runtime.plan import Values
 from ...sizes import SizeProgram
 from ...sizes.formula import SizeFormula
@@ -49,8 +50,8 @@ class CapturedRegion(NamedTuple):
 
 
 class FunctionPolicy(Policy):
-    def __init__(self, name: str, is_literal: LiteralRule | None) -> None:
-        self.name = name
+    def __init__(self, name: str, is_literal: LiteralRule | None, is_strict: bool) -> None:
+        self.name, self.is_strict = name, is_strict
         self.regions = RegionCache(name, is_literal or self._is_literal)
         self._numbers_in_source = set[str]()
 
@@ -70,12 +71,14 @@ class FunctionPolicy(Policy):
     def decide_unrecordable(self, call: ConcreteCall) -> CallInfo:
         is_tagged = torch.Tag.data_dependent_output in call.operation.op.tags
         if is_tagged or call.name in ("item", "is_nonzero"):
-            raise self._error(f"{call.name} reads a tensor's data. For a branch, use torch.where")
+            reason = f"{call.name} reads a tensor's data. For a branch, use torch.where"
+            return at_any_size(Action.RUN, self._leave(call, reason))
         return at_any_size(Action.RUN)
 
     def decide_failed(self, traced: TracedCall, failure: Failure) -> CallInfo:
         if failure is Failure.DATA_DEPENDENT:
-            raise self._error(f"{traced.call.operation.op} depends on a tensor's data")
+            reason = f"{traced.call.operation.op} depends on a tensor's data"
+            return traced.guarded(Action.RUN, self._leave(traced.call, reason))
         return super().decide_failed(traced, failure)
 
     def decide(
@@ -84,9 +87,10 @@ class FunctionPolicy(Policy):
         try:
             lowered = lowered_alone(metadata, traced.call)
         except NoKernel as refusal:
-            raise self._error(f"it calls {refusal}: {NO_KERNEL}") from None
-        except Unsupported:
-            return traced.guarded(Action.RUN)
+            reason = f"it calls {refusal}: {NO_KERNEL}"
+            return traced.guarded(Action.RUN, self._leave(traced.call, reason))
+        except Unsupported as refusal:
+            return traced.guarded(Action.RUN, label_of(traced.call.name, _with_line(str(refusal))))
         return traced.deferred(with_kind_of_write(metadata, lowered), layouts)
 
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
@@ -106,14 +110,20 @@ class FunctionPolicy(Policy):
         nodes = output_nodes_of(graph, use)
         return CapturedRegion(sizes_with_totals(graph), use.op, use.inputs, use.scalars, nodes)
 
-    def _error(self, reason: str) -> RuntimeError:
-        for frame in _frames_of_function():
-            file, number = frame.f_code.co_filename, frame.f_lineno
-            if not file.startswith(_LIBRARIES):
-                line = linecache.getline(file, number).strip()
-                reason = f"{file}, line {number} ({line}): {reason}"
-                break
-        return RuntimeError(f"{self.name} cannot be fused: {reason}")
+    def _leave(self, call: ConcreteCall, reason: str) -> int:
+        """The label of a call that no kernel holds. For a strict function, that is an error."""
+        if self.is_strict:
+            raise RuntimeError(f"{self.name} cannot be fused: {_with_line(reason)}")
+        return label_of(call.name, _with_line(reason))
+
+
+def _with_line(reason: str) -> str:
+    """The innermost line of the user's code that leads to the present call."""
+    for frame in _frames_of_function():
+        file, number = frame.f_code.co_filename, frame.f_lineno
+        if not file.startswith(_LIBRARIES):
+            return f"{file}, line {number} ({linecache.getline(file, number).strip()}): {reason}"
+    return reason
 
 
 def _frames_of_function() -> Iterator[FrameType]:

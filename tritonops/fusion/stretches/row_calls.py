@@ -11,7 +11,7 @@ from ...capture.graph import AtenCall
 from ...capture.recorded import RecordedCall, RecordedGraph
 from ...compat.dispatcher import schema_of
 from ...compiler.ir.tensors import TensorSpec
-from ...compiler.passes.randomness import PHILOX_WORDS
+from ...compiler.passes.randomness import MOST_IN_A_BLOCK
 from ..chunks.rows import RESHAPES, dims_of
 
 _ROW_NORMS = {"layer_norm", "native_layer_norm", "rms_norm"}
@@ -82,7 +82,7 @@ def _stays_in_its_row(graph: RecordedGraph, call: RecordedCall) -> bool:
     if not any(each[:-1] == shape[:-1] for each in input_shapes):
         return False
     if metadata.is_random:
-        return name in _DROPOUTS and shape[-1] % PHILOX_WORDS == 0
+        return name in _DROPOUTS and shape[-1] % MOST_IN_A_BLOCK == 0
     if name in _ROW_NORMS:
         return sum(argument == "normalized_shape" for argument, _ in call.operation.leaves()) == 1
     if metadata.is_pointwise and not metadata.is_view:

@@ -25,7 +25,7 @@ from ...ir.scalar_function import ScalarFunction
 from ...ir.tensors import Constant, Input, View
 from ..checks import OUT_OF_RANGE
 from ..decompositions.indexing import ASSIGNED
-from ..randomness import RANDOM_WORD
+from ..randomness import RANDOM_BITS
 from .builder import GraphBuilder, NotFusable, Operand
 
 aten = torch.ops.aten
@@ -170,11 +170,12 @@ def _random_bits(
     key: fx.Node,
     serial: int,
     shape: Sequence[SizeArgument],
-    first_block: fx.Node | None = None,
+    width: int,
+    first_block: fx.Node | None,
 ) -> View:
     first = site.read(0 if first_block is None else first_block)
     inputs = site.read(key), site.read(serial), first, site.graph.position(site.sizes(shape))
-    return site.add(g.Apply(RANDOM_WORD, inputs, Arithmetic(torch.int64), torch.int32))
+    return site.add(g.Apply(RANDOM_BITS[width], inputs, Arithmetic(torch.int64), torch.int32))
 
 
 # Copies and fills

@@ -205,7 +205,7 @@ def _width(
     operand: Operand, most: int, along: Stream, across: Stream, leader: Stream | None = None
 ) -> int:
     """Given a `leader`, vectors begin where that one's are aligned."""
-    size = along.itemsize or 4  # a position's low bits then show which elements share random bits
+    size = along.itemsize or 2  # a position's low bits then show which elements share random bits
     width = min(most, VECTOR_BYTES // size)
     steps = [along.start, *across.strides]
     if leader:
