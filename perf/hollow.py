@@ -28,11 +28,11 @@ PRODUCTS = "mm", "attention", "convolution"
 class Hollow(TorchDispatchMode):
     """`bytes` are moved outside matmuls, convolutions and attention, or are a matmul's addend.
 
-    Those are the bytes that get past the cache. For a Triton kernel, the simulator counts them for a
-    sample of its programs. For ATen, they are the size of each op's tensors, and of those that its
-    CUDA kernels read again. Matmuls that have `classes` among their sizes or strides are the head's,
-    and all that they move is in `head_bytes`. `products` counts the multiplications of the other
-    matmuls, and `launches` has the limits of each Triton launch.
+    Those are the bytes that get past the cache. For a Triton kernel, the simulator counts them for
+    a sample of its programs. For ATen, they are the size of each op's tensors, and of those that
+    its CUDA kernels read again. Matmuls that have `classes` among their sizes or strides are the
+    head's, and all that they move is in `head_bytes`. `products` counts the multiplications of the
+    other matmuls, and `launches` has the limits of each Triton launch.
     """
 
     def __init__(self, classes=None):
@@ -137,7 +137,7 @@ class Hollow(TorchDispatchMode):
 
 
 def read_again(name, args):
-    """The tensors of an ATen op that a GPU takes two passes over, with no room for them in between."""
+    """The tensors of an ATen op that a GPU takes two passes over, and has no room to keep."""
     if "batch_norm" in name or "group_norm" in name:  # statistics, and then each element
         return args[: 2 if "backward" in name else 1]
     if name == "native_layer_norm_backward":  # the weight's gradient has a kernel of its own

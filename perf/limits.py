@@ -83,11 +83,10 @@ def of_step(name, who):
     if (prepared := steps.prepared(name, who if who in PEERS else "fuse_model")) is None:
         return None
     hollow, step = prepared
-    with hollow.as_on_a_gpu():
-        with hollow.sampling():
-            step()
-            hollow.start_again()
-            step()
+    with hollow.as_on_a_gpu(), hollow.sampling():
+        step()
+        hollow.start_again()
+        step()
     return hollow.launches
 
 

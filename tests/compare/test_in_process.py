@@ -1,6 +1,7 @@
 """`compare(model, step)` finds real differences and no others, and leaves nothing changed."""
 
 import copy
+import itertools
 import math
 import random
 
@@ -119,6 +120,32 @@ def test_a_model_that_amplifies_rounding_agrees():
     found = compared(model)
     assert found.agrees and found.result_difference > 1e-3, found
     assert "last bit" in str(found)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("tolerance", [None, 1e-3])
+def test_targets_with_no_seed_are_neither_agreement_nor_blame(is_faulty, tolerance):
+    model, x = mlp(if_fused(lambda x: x * 1.5 if is_faulty else x)), rand(4, 16)
+    generator = torch.Generator(DEVICE).manual_seed(1)
+
+    def step():
+        y = model(x)
+        (y - torch.randn(y.shape, generator=generator, device=DEVICE)).square().mean().backward()
+
+    found = tritonops.compare(model, step, tolerance=tolerance)
+    assert found.status == 2 and "Two plain runs differ too" in " ".join(str(found).split())
+
+
+def test_a_model_that_rounding_changes_entirely_is_not_compared():
+    found = compared(mlp(Calls(lambda x: torch.sin(1e9 * x))))
+    assert found.status == 2 and "beyond recognition" in " ".join(str(found).split())
+
+
+def test_integers_that_differ_are_pointed_out():
+    model, x, calls = mlp(), rand(4, 16), itertools.count()
+    with torch.no_grad():
+        found = compared(model, lambda: model(x).argmax(-1) + next(calls))
+    assert found.agrees and "the integers of step() differ" in " ".join(str(found).split())
 
 
 class Squares(nn.Module):

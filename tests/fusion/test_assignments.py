@@ -188,3 +188,13 @@ def test_deterministic_mode_leaves_a_write_by_index_to_pytorch():
         torch.use_deterministic_algorithms(False)
     assert "index_copy_" in ops.names
     torch.testing.assert_close(cache[:, PLACES], x.sin() * 2)
+
+
+@pytest.mark.parametrize("dtype, value", [(torch.float16, -1e9), (torch.int8, 300)])
+def test_index_fill_refuses_a_value_that_overflows(dtype, value):
+    x = torch.ones(8, 4, dtype=dtype, device=DEVICE)
+    with launches(), tritonops.fusing():
+        found = (x.float() * 2).to(dtype).index_fill(0, PLACES, 3) + 1
+    torch.testing.assert_close(found, (x * 2).index_fill(0, PLACES, 3) + 1)
+    with pytest.raises(RuntimeError, match="overflow"), tritonops.fusing():
+        (x.float() * 2).to(dtype).index_fill(0, PLACES, value) + 1

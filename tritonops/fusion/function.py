@@ -39,7 +39,7 @@ class FinishedCall(NamedTuple):
 
 
 class FusedFunction:
-    """PyTorch makes a call that no kernel holds, unless the function `is_strict`: then it raises."""
+    """A call that no kernel holds is left to PyTorch, or raises if the function `is_strict`."""
 
     def __init__(
         self,

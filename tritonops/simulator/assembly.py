@@ -62,8 +62,10 @@ def with_costs(ptx: str, cubin: Path) -> str:
     return "\n".join(lines)
 
 
-def amd_instructions(assembly: str) -> Issued:
+def amd_instructions(assembly: str, name: str) -> Issued:
     """In the kernel's text. Scalar instructions have a unit of their own, and are left out."""
-    opcodes = _AMD_INSTRUCTION.findall(assembly.partition("s_endpgm")[0])
+    # The function that prints a failed assertion comes before it.
+    kernel = assembly.partition(f"\n{name}:")[2].partition("s_endpgm")[0]
+    opcodes = _AMD_INSTRUCTION.findall(kernel)
     special = (re.match(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_", opcode) for opcode in opcodes)
     return Issued(len(opcodes), sum(map(bool, special)))

@@ -31,6 +31,7 @@ class Limits(NamedTuple):
     spills: int  # bytes of a thread's stack
     resident: int  # programs on a multiprocessor
     programs: int
+    prefetches: bool  # so that a program loads while it reduces
 
     @property
     def busy(self) -> float:
@@ -53,7 +54,7 @@ class Limits(NamedTuple):
         name, load = max(self.loads.items(), key=lambda pair: pair[1])
         if self.busy * load < 0.9:
             return "idle multiprocessors"
-        return name if self.resident > 1 else "one resident program"
+        return name if self.resident > 1 or self.prefetches else "one resident program"
 
     def __str__(self) -> str:
         loads = ", ".join(f"{name} {load:.2f}" for name, load in self.loads.items())
@@ -89,12 +90,11 @@ def limits_of(
     issued = Issued(scale * done.issued, scale * done.special)
     if meta.target.backend == "hip":
         ratio = scale * done.instructions / amd.steps_in(launcher.file(".llir").read_text())
-        issued = Issued(
-            *(ratio * n for n in amd_instructions(launcher.file(".amdgcn").read_text()))
-        )
+        in_text = amd_instructions(launcher.file(".amdgcn").read_text(), meta.name)
+        issued = Issued(*(ratio * n for n in in_text))
     moved = least, least + 32 * scale * done.forgotten_sectors
     held = resources["REG"], resources["STACK"], resident
-    return Limits(meta.name, gpu, *moved, issued, *held, programs)
+    return Limits(meta.name, gpu, *moved, issued, *held, programs, _prefetches(launcher))
 
 
 class Blank(NamedTuple):
@@ -113,6 +113,12 @@ def limits_on_blanks(
     arguments = b"".join(encode(*pair) for pair in pairs) + bytes(16)
     memory = [(places[n], len(own)) for n, own in maps.items()]
     return limits_of(launcher, gpu, (programs, 1, 1), arguments, memory)
+
+
+@functools.cache
+def _prefetches(launcher: Launcher) -> bool:
+    is_nvidia = launcher.metadata.target.backend == "cuda"
+    return is_nvidia and "prefetch.global" in launcher.file(".ptx").read_text()
 
 
 @functools.cache

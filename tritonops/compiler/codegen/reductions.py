@@ -1,5 +1,6 @@
 """Reductions: each has one or more accumulators, and a rule by which two sets of them combine."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -81,7 +82,10 @@ class Reduction:
         self.source.line(f"{', '.join(x.template for x in self.looped)} = {', '.join(texts)}")
 
     def total(self) -> Accumulators:
-        first, *others = (self._reduced(tile, self.axis) for tile in self.tiles)
+        tiles = self.tiles
+        if self.span.tiling.pieces > 1:  # a thread combines its own, so that threads meet once
+            tiles = [functools.reduce(self._combined, reversed(tiles))]
+        first, *others = (self._reduced(tile, self.axis) for tile in tiles)
         for other in others:
             first = self._combined(first, other)
         return tuple(x.named(self.source, self.fold.op) for x in first)
@@ -131,6 +135,10 @@ class Reduction:
 class Moments(Reduction):
     """Of single elements. A lane has had one in each turn so far, or else has had its last."""
 
+    def __init__(self, span: Span, fold: Fold) -> None:
+        super().__init__(span, fold)
+        self.elements: list[Value] = []  # of each piece of rows that stay in registers
+
     def start(self, down: bool = False) -> None:
         super().start(down)
         one = f"tl.full((), 0, {spelled(self.neutrals[0].dtype)})"
@@ -147,15 +155,17 @@ class Moments(Reduction):
         return mean + step, variance, where(mask, turns, count)
 
     def _first(self, values: Sequence[Value], mask: Value) -> Accumulators:
-        self.whole = values[0], mask
+        self.elements.append(values[0])
+        self.mask = mask
         return super()._first(values, mask)
 
     def total(self) -> Accumulators:
-        if self.looped or len(self.tiles) > 1:
+        if self.looped or len(self.tiles) > self.span.tiling.pieces:
             return super().total()
-        (x, mask), name = self.whole, self.source.refer("moments", scalars.moments_of_rows)
+        x, name = self.elements[0], self.source.refer("moments", scalars.moments_of_rows)
+        pieces = "".join(f"{piece.text(self.source)}, " for piece in self.elements)
         count = f"{self.span.end_col}.to({spelled(x.dtype)})"
-        found = self.source.let("found", f"{name}({x.text(self.source)}, {mask.template}, {count})")
+        found = self.source.let("found", f"{name}(({pieces}), {self.mask.template}, {count})")
         return tuple(
             Value(f"{found}[{n}]", x.dtype).named(self.source, "moments") for n in range(3)
         )

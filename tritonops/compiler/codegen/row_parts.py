@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from triton import next_power_of_2
+
 from ..ir.tensors import Argument
-from ..ir.tiles import Axis, Groups, RowTiling, RowWalk
+from ..ir.tiles import SECTOR_BYTES, Axis, Groups, RowTiling, RowWalk
+from . import scalars
 from .source import Arguments
 from .values import Value
 
@@ -20,6 +23,7 @@ class RowPart(NamedTuple):
     is_wide: bool = True  # its columns may be taken a vector at a time
     first: str = ""  # of its columns, if they are a run
     vector_mask: str = ""  # `col_mask`, for each vector
+    piece: int = 0  # of a row that has several
 
 
 class Span:
@@ -84,6 +88,34 @@ class Span:
             self.let("vector_mask", f"{starts} < {end}"),
         )
         return lines._replace(cols=cols, col_mask=masks[0], first=first, vector_mask=masks[1])
+
+    def pieces(self, lines: RowPart) -> list[RowPart]:
+        """The tiles of rows that stay in registers. Several have no column to mask."""
+        count, block = self.tiling.pieces, self.tiling.cols.block
+        if count == 1:
+            return [self.middle(lines, self.first_col)]
+        mask = self.let("col_mask", f"tl.full((1, {block}), 1, tl.int1)")
+        pieces = []
+        for n in range(count):
+            cols = self.let("cols", f"({n * block} + tl.arange(0, {block}))[None, :]")
+            pieces.append(lines._replace(cols=cols, col_mask=mask, first=str(n * block), piece=n))
+        return pieces
+
+    def prefetch(self, first_row: str, argument: Argument, name: str) -> None:
+        """A tile's rows of a tensor whose columns are contiguous. It takes one address a sector."""
+        assert argument.format and argument.walk is not None
+        tiling, walk = self.tiling, self.tiling.walks[argument.walk]
+        rows = f"tl.minimum({first_row} + tl.arange(0, {tiling.rows.block}), {self.end_row} - 1)"
+        step = SECTOR_BYTES * 8 // argument.format.storage.primitive_bitwidth
+        sectors = next_power_of_2(-(-tiling.pieces * tiling.cols.block // step))
+        cols = (
+            f"tl.minimum({self.first_col} + {step} * tl.arange(0, {sectors}), {self.end_col} - 1)"
+        )
+        down = self._down(self.let("next_rows", f"{rows}[:, None]"), walk, name)
+        terms = *self._start(walk, name), down, self.let("sectors", f"{cols}[None, :]")
+        pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
+        function = self.arguments.source.refer("prefetch", scalars.prefetch)
+        self.arguments.source.line(f"{function}({pointer} + ({' + '.join(terms)}))")
 
     def ends(self, lines: RowPart) -> RowPart:
         """What lies before each row's first whole vector, and after its last."""
@@ -188,6 +220,10 @@ class Span:
             exists = self.let("row_exists", f"tl.max({part.row_mask}.to(tl.int32), 1) > 0")
             text = f"tl.load({pointer} + tl.max({offsets}, 1), {exists})[:, None]"
         else:
+            if self.tiling.pieces > 1 and walk.by_col and not walk.by_row:
+                # Or Triton would spread so short a vector over all threads, and then share it out.
+                shape = self.tiling.rows.block, self.tiling.cols.block
+                offsets = f"tl.broadcast_to({offsets}, {shape})"
             mask = self.mask(part, walk.by_row, walk.by_col, own)
             text = f"tl.load({pointer} + {offsets}{f', {mask}' if mask else ''})"
         return Value(text, argument.format.storage)

@@ -2,9 +2,11 @@
 
 A row that fits a tile is read in the first pass that needs it, and stays in registers. A longer one
 is looped over in each pass. An unaligned row has two parts: its aligned middle, and its two ends.
+A width such as 768 is several *pieces*, since a tile's is a power of two.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,13 +69,14 @@ class _Writer:
         self.arguments, self.source = arguments, arguments.source
         self.span = Span(arguments, code.tiling)
         self.shape = f"({self.tiling.rows.block}, {self.tiling.cols.block})"
-        self.values: dict[tuple[int, bool], Value] = {}  # by step, and whether for the rows' ends
+        self.values: dict[tuple[int, int], Value] = {}  # see `_key`
         self.carries: dict[int, str] = {}  # of the scans in the loop that is being written
         fetches = [n for n, step in enumerate(self.steps) if isinstance(step, Fetch)]
         self.input_numbers = {n: number for number, n in enumerate(fetches)}
         folds = {n: put.partial for n, put in enumerate(code.body.puts) if put.partial}
-        shared = {(x.op, x.operands): self._reduction(x) for x in folds.values()}
-        self.partials = {n: shared[x.op, x.operands] for n, x in folds.items()}
+        pieces = range(code.tiling.pieces)
+        shared = {(x.op, x.operands): [self._reduction(x) for _ in pieces] for x in folds.values()}
+        self.partials = {n: shared[x.op, x.operands] for n, x in folds.items()}  # for each piece
         self.exponents: dict[int, _Exponent] = {}
         self.levels: list[int] = []  # for each step, the passes that must end before it is known
         for n, step in enumerate(self.steps):
@@ -109,22 +112,35 @@ class _Writer:
     def write(self) -> None:
         span, puts = self.span, self.code.body.puts
         lines = span.lines(span.first_row)
-        middle = span.middle(lines, span.first_col)
-        for reduction in dict.fromkeys(self.partials.values()):
+        pieces = span.pieces(lines)
+        for reduction in dict.fromkeys(itertools.chain(*self.partials.values())):
             reduction.start(down=self.tiling.sums_rows)
         if self.tiling.sums_rows:
-            self._compute([n for n, varies in enumerate(self.code.by_row) if not varies], middle)
+            for piece in pieces:
+                self._compute([n for n, varies in enumerate(self.code.by_row) if not varies], piece)
             block = self.tiling.rows.block
             with self._loop(f"for row in range({span.first_row}, {span.end_row}, {block}):"):
+                self._prefetch(f"row + {block}")
                 self._passes(span.lines("row"))
         else:
             self._passes(lines)
-        part = middle if self.tiling.sums_rows else lines
-        for n, reduction in self.partials.items():
+        share = [Value(span.share, self.arguments.index_dtype)]
+        for n, reductions in self.partials.items():
             fold = puts[n].partial
             assert fold
-            total = reduction.total()[fold.result]
-            self._put(n, puts[n], part, total, [Value(span.share, self.arguments.index_dtype)])
+            parts = pieces if self.tiling.sums_rows else [lines]
+            for reduction, part in zip(reductions, parts, strict=True):
+                self._put(n, puts[n], part, reduction.total()[fold.result], share)
+
+    def _prefetch(self, first_row: str) -> None:
+        for n, number in self.input_numbers.items() if self.tiling.prefetches else ():
+            fetch = self.steps[n]
+            assert isinstance(fetch, Fetch)
+            if fetch.operands or fetch.argument.format is None or fetch.argument.walk is None:
+                continue
+            walk = self.tiling.walks[fetch.argument.walk]
+            if walk.by_row and walk.by_col and walk.flat_cols:
+                self.span.prefetch(first_row, fetch.argument, f"in{number}")
 
     def _passes(self, lines: RowPart) -> None:
         puts = dict(enumerate(self.code.body.puts))
@@ -181,7 +197,8 @@ class _Writer:
             ):
                 self._part(span.middle(lines, span.aligned_col("col")), wanted, reductions, puts)
         else:
-            self._part(span.middle(lines, span.first_col), wanted, reductions, puts)
+            for piece in span.pieces(lines):
+                self._part(piece, wanted, reductions, puts)
         for n, reduction in by_step.items():
             if isinstance(reduction, SumOfExponentials):
                 self._compute(self.exponents[n].difference.operands[1:], lines)
@@ -203,7 +220,9 @@ class _Writer:
             if n in self.exponents:
                 values = [self._term(self.exponents[n].difference, 0, part)]
             reduction.add(values, part, self.tiling.is_looped and part.is_wide)
-        for reduction in dict.fromkeys(self.partials[n] for n in puts if n in self.partials):
+        for reduction in dict.fromkeys(
+            self.partials[n][part.piece] for n in puts if n in self.partials
+        ):
             reduction.add([self._value(m, part) for m in reduction.operands], part, part.is_wide)
         self._store({n: put for n, put in puts.items() if not put.partial}, part)
 
@@ -226,8 +245,11 @@ class _Writer:
         (stored,) = to_memory(self.source, (value,), put.argument)
         self.span.store(part, put.argument, indices, stored, put.adds, f"out{n}")
 
-    def _key(self, n: int, part: RowPart) -> tuple[int, bool]:
-        return n, self.code.by_col[n] and not part.is_wide
+    def _key(self, n: int, part: RowPart) -> tuple[int, int]:
+        """A step that changes along the row has a value for each piece, and one for the ends."""
+        if not self.code.by_col[n]:
+            return n, 0
+        return n, part.piece if part.is_wide else -1
 
     def _value(self, n: int, part: RowPart) -> Value:
         return self.values[self._key(n, part)]

@@ -221,11 +221,18 @@ def moments(means, variances, counts, AXIS: tl.constexpr):
 
 
 @triton.jit
-def moments_of_rows(x, mask, count):
-    """The same of single elements, of which each row has `count`."""
-    rough = tl.sum(tl.where(mask, x, 0), 1, keep_dims=True) / count
-    gaps = tl.where(mask, x - rough, 0)
-    return _corrected(rough, tl.reduce((gaps, gaps * gaps), 1, _both_sums, keep_dims=True), count)
+def moments_of_rows(pieces, mask, count):
+    """The same of single elements, of which each row has `count`, in pieces that share a mask."""
+    total = pieces[0]
+    for n in tl.static_range(1, len(pieces)):
+        total += pieces[n]
+    rough = tl.sum(tl.where(mask, total, 0), 1, keep_dims=True) / count
+    gaps = tl.where(mask, pieces[0] - rough, 0)
+    squares = gaps * gaps
+    for n in tl.static_range(1, len(pieces)):
+        gap = tl.where(mask, pieces[n] - rough, 0)
+        gaps, squares = gaps + gap, tl.fma(gap, gap, squares)
+    return _corrected(rough, tl.reduce((gaps, squares), 1, _both_sums, keep_dims=True), count)
 
 
 @triton.jit
@@ -242,25 +249,46 @@ def _both_sums(a, other_a, b, other_b):
 
 
 @triton.jit
+def prefetch(pointers):
+    """Start to load their sectors into the last-level cache. That takes no register."""
+    if target_info.is_cuda():
+        text: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(text, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def rounded(x, DTYPE: tl.constexpr):
     """x with no more precision than DTYPE has."""
     return x.to(DTYPE).to(x.dtype)
 
 
 @triton.jit
+def _philox_word(key, serial, block, lane, ROUNDS: tl.constexpr):
+    """One of a block's four words. The compiler shares the work among neighbours.
+
+    `tl.philox` gives the same, but takes two instructions for each product's two halves.
+    """
+    a, b = block.to(tl.uint32), (block >> 32).to(tl.uint32)
+    c, d = a * 0 + serial.to(tl.uint32), a * 0
+    low_key, high_key = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    for _ in tl.static_range(ROUNDS):
+        of_a, of_c = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, b = (of_c >> 32).to(tl.uint32) ^ b ^ low_key, of_c.to(tl.uint32)
+        c, d = (of_a >> 32).to(tl.uint32) ^ d ^ high_key, of_a.to(tl.uint32)
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
+
+
+@triton.jit
 def random_word(key, serial, first_block, position):
-    """One of the four words that Philox gives. The compiler shares the work among neighbours."""
-    block, lane = first_block + (position >> 2), position & 3
-    low, high = block.to(tl.uint32), (block >> 32).to(tl.uint32)
-    a, b, c, d = tl.philox(key, low, high, low * 0 + serial.to(tl.uint32), low * 0)
-    word = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
+    word = _philox_word(key, serial, first_block + (position >> 2), position & 3, 10)
     return word.to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def random_half_word(key, serial, first_block, position):
-    """16 bits, so that one call of Philox serves eight neighbours."""
-    word = random_word(key, serial, first_block, position >> 1).to(tl.uint32, bitcast=True)
+    """16 bits, for a mask. Seven rounds are the fewest with which Philox passes BigCrush."""
+    word = _philox_word(key, serial, first_block + (position >> 3), (position >> 1) & 3, 7)
     return tl.where(position & 1 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
 
 

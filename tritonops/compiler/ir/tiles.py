@@ -106,6 +106,8 @@ class RowTiling:
     leader: int
     walks: tuple[RowWalk, ...]
     groups: Groups | None = None
+    pieces: int = 1  # if more, a row is exactly so many tiles, which all stay in registers
+    prefetches: bool = False  # each turn of a loop down the rows starts to load the next's
 
     @property
     def width_along(self) -> int:

@@ -183,4 +183,5 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     rate = torch.scalar_tensor(p, dtype=wide, device=x.device)
     scale = torch.where(rate < 1, (1 - rate).reciprocal(), 0)
-    return (x.to(wide) * _kept(x, rate.float()) * scale).to(x.dtype)
+    factors = torch.where(_kept(x, rate.float()), scale, 0)
+    return (x * factors).to(x.dtype)

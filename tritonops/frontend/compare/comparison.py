@@ -4,7 +4,15 @@ import math
 from collections.abc import Callable
 
 from .differences import first_diverging, first_unlike, gradient_differences, tolerance_for
-from .judgement import AGREE, CONTROL_MARGIN, NOT_COMPARED, Judgement, StepComparison, judge
+from .judgement import (
+    AGREE,
+    CONTROL_MARGIN,
+    NOT_COMPARED,
+    Judgement,
+    StepComparison,
+    judge,
+    unless_repeatable,
+)
 from .record import RunRecord, RunRequest
 from .text import cost_lines, median_seconds, step_lines, wrapped
 
@@ -66,13 +74,19 @@ class Comparison:
         plain, fused = map(median_seconds, self._runs)
         return (plain, fused) if plain and fused else None
 
-    def _allow_for_control(self, run: Runner) -> None:
-        """If the difference is only one of size, see whether rounding alone makes one as large."""
+    def _explain_by_reruns(self, run: Runner, may_allow_more: bool) -> None:
+        """If the difference is only one of size, see whether plain runs make one as large."""
         step = self._judgement.differing_step
         if step is None or step.excess is None or step.excess.fault:
             return
         steps = sum(math.isfinite(x.allowed) for x in self._judgement.steps)
-        control = run(RunRequest(False, steps, is_control=True))
+        again = run(RunRequest(False, steps, is_rerun=True))
+        if verdict := unless_repeatable(self._judgement, self._runs[0], again):
+            self._judgement = verdict
+            return
+        if not may_allow_more:
+            return
+        control = run(RunRequest(False, steps, is_control=True, is_rerun=True))
         self._judgement = judge(*self._runs, self._tolerance, control)
         self._judgement.notes.append(
             "A further plain run changed the last bit of each layer's output. Results and "
@@ -156,8 +170,7 @@ def compare_runs(
     plain = run(RunRequest(False, steps))
     fused = run(RunRequest(True, steps))
     comparison = Comparison(plain, fused, tolerance)
-    if may_rerun and tolerance is None:
-        comparison._allow_for_control(run)
     if may_rerun:
+        comparison._explain_by_reruns(run, may_allow_more=tolerance is None)
         comparison._search_modules(run)
     return comparison

@@ -9,6 +9,7 @@ from .differences import Difference, first_unlike, gradient_differences, largest
 from .record import RunRecord, StepRecord
 
 AGREE, DIFFER, NOT_COMPARED = 0, 1, 2  # as exit statuses
+_OPENINGS = "The results agree", "The runs differ", "The runs could not be compared"
 CONTROL_MARGIN = 3  # times the difference that a control run shows
 MOST_UPDATES = 2  # after more, any two roundings of one training run may be far apart
 
@@ -21,6 +22,7 @@ class StepComparison(NamedTuple):
     gradients: Difference | None
     allowed: float  # in results
     allowed_in_gradients: float
+    is_too_sensitive: bool = False  # a control run allows any difference at all
 
     @property
     def excess(self) -> Difference | None:
@@ -48,10 +50,23 @@ def judge(
     if status == NOT_COMPARED and obstacle and not judgement.steps:
         verdict = obstacle
         judgement.notes.pop()
-    opening = ("The results agree", "The runs differ", "The runs could not be compared")[status]
     judgement.status = status
-    judgement.verdict = f"{opening}. {verdict}".strip()
+    judgement.verdict = f"{_OPENINGS[status]}. {verdict}".strip()
     return judgement
+
+
+def unless_repeatable(judgement: Judgement, plain: RunRecord, again: RunRecord) -> Judgement | None:
+    """The verdict, if a second plain run differs from the first. Then nothing can be concluded."""
+    for step, first, second in zip(judgement.steps, plain.steps, again.steps, strict=False):
+        gradients = None if first.is_skipped else largest(gradient_differences(first, second))
+        results = largest(result_differences(first, second))
+        if excess := step._replace(results=results, gradients=gradients).excess:
+            verdict = (
+                f"{_OPENINGS[NOT_COMPARED]}. Two plain runs differ too: in step {step.number}, "
+                f"{excess}. Labels, noise or a loss's weight may come from a source with no seed."
+            )
+            return Judgement(NOT_COMPARED, verdict, judgement.steps, None, judgement.notes)
+    return None
 
 
 def _compare_steps(
@@ -75,6 +90,11 @@ def _compare_steps(
         if step.excess and not step.excess.fault and ours.random_state != theirs.random_state:
             return f"In step {number}, the two runs drew different random numbers."
         judgement.steps.append(step)
+        if name := first_unlike(theirs.integers, ours.integers):
+            judgement.notes.append(
+                f"In step {number}, the integers of {name} differ. That does not count, since "
+                "rounding can change an index or a token."
+            )
         if theirs.is_skipped and not ours.is_skipped:
             return f"In step {number}, gradients overflowed for GradScaler in the plain run only."
         updates += bool(theirs.gradients) and not theirs.is_skipped
@@ -90,9 +110,11 @@ def _with_control(step: StepComparison, plain: StepRecord, control: StepRecord) 
         moved = max((x.relative for x in differences if not x.fault), default=0.0)
         return max(step.allowed, CONTROL_MARGIN * moved)
 
+    in_results = allowed(result_differences(plain, control))
+    in_gradients = allowed(gradient_differences(plain, control))
+    is_too_sensitive = step.excess is not None and max(in_results, in_gradients) >= 1
     return step._replace(
-        allowed=allowed(result_differences(plain, control)),
-        allowed_in_gradients=allowed(gradient_differences(plain, control)),
+        allowed=in_results, allowed_in_gradients=in_gradients, is_too_sensitive=is_too_sensitive
     )
 
 
@@ -124,6 +146,11 @@ def _conclusion(judgement: Judgement, plain: RunRecord, fused: RunRecord) -> tup
         non_finite = (x for x in differing if x.excess and x.excess.is_non_finite)
         step = judgement.differing_step = next(non_finite, differing[0])
         return DIFFER, f"In step {step.number}, {step.excess}."
+    if unbounded := next((step for step in judgement.steps if step.is_too_sensitive), None):
+        return NOT_COMPARED, (
+            f"In step {unbounded.number}, rounding alone changes the model's values beyond "
+            "recognition. Compare it in a wider format."
+        )
     if fused.error and not plain.error:
         return DIFFER, "Only the fused run failed."
     if plain.error:
@@ -142,7 +169,7 @@ def _has_more_triton_launches(plain: RunRecord, fused: RunRecord) -> bool:
 
 
 def _why_nothing_fused(fused: RunRecord) -> str:
-    if fused.gpu:
+    if fused.has_driver:
         return "No kernel of tritonops ran. The report of fuse_model says why."
     remedy = "A model on the CPU needs --simulator, or tritonops.simulator.install()."
     return f"No kernel of tritonops ran. {remedy}"

@@ -14,6 +14,7 @@ class RunRequest(NamedTuple):
     steps: int  # whose values are compared
     watched_step: int | None = None  # the run reads each module's output in this step, and stops
     is_control: bool = False  # it changes last bits, to show how far rounding moves this model
+    is_rerun: bool = False  # so it measures no costs
 
 
 class ModulePoint(NamedTuple):
@@ -30,6 +31,7 @@ class StepRecord:
     weights: Fingerprints = field(default_factory=dict)  # of models that this step first calls
     inputs: Fingerprints = field(default_factory=dict)  # of its first call of a model
     results: Fingerprints = field(default_factory=dict)
+    integers: Fingerprints = field(default_factory=dict)  # among the results
     gradients: Fingerprints = field(default_factory=dict)
     # In the order in which they were computed: forward's, and then backward's.
     modules: dict[ModulePoint, Fingerprint] = field(default_factory=dict)
@@ -52,6 +54,7 @@ class LaunchCount(NamedTuple):
 class RunRecord:
     steps: list[StepRecord] = field(default_factory=list)
     formats: set[str] = field(default_factory=set)  # the floating-point ones that it computes in
+    has_driver: bool = False  # for the model's device, so that kernels can run there
     has_launched: bool = False  # a kernel of ours
     launches: LaunchCount | None = None
     peak: Peak | None = None

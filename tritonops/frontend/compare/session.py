@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...capture.operation import tensors_of
 from ...compat.autograd import backward_pass
 from ...runtime import loading
-from ...runtime.device import name_of
+from ...runtime.device import name_of, runs_on
 from ...runtime.native import fast_path
 from ...runtime.torch_state import unobserved
 from .costs import counting_launches, measuring_memory, timing
@@ -96,7 +96,7 @@ class Session:
         while len(steps) < self.request.steps + min(skipped, MOST_SKIPPED_STEPS):
             yield self._step(self._comparing(watches_modules=False))
             skipped += steps[-1].is_skipped
-        if self.request.is_control:
+        if self.request.is_rerun:
             return
         # These two also compile the kernels that have dropout, before anything is timed.
         yield self._step(counting_launches(self.known, self.record))
@@ -136,6 +136,7 @@ class Session:
         reader.record.random_state = random_checksum(device)
         self.record.steps.append(reader.record)
         self.record.gpu = name_of(device) if device.type == "cuda" else None
+        self.record.has_driver = runs_on(device)
         self.record.has_launched |= before != (fast_path.launch_count(), len(loading.loaded))
 
     def add_model(self, model: nn.Module) -> None:

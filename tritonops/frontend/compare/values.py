@@ -70,6 +70,9 @@ class StepReader:
                 self._unread[name + suffix] = tensor, version_of(tensor)
             else:
                 self._read(self.record.results, name + suffix, tensor)
+        for name, tensor in named_tensors(source, result):
+            if not (tensor.is_floating_point() or tensor.is_complex() or _is_deferred(tensor)):
+                self._read(self.record.integers, name + suffix, tensor)
 
     def read_lazy_results(self) -> None:
         """Once the step is done with them, so that its own loss could still run by chunks."""

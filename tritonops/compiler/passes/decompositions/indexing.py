@@ -192,4 +192,5 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     if not x.ndim or index.ndim > 1 or index.dtype != torch.int64:
         return NotImplemented
     indices = [*[None] * (dim % x.ndim), index]
-    return index_put(x, indices, x.new_full((), value))
+    is_filled = x.new_ones((), dtype=torch.bool)  # `masked_fill` refuses a value that overflows
+    return index_put(x, indices, x.new_zeros(()).masked_fill(is_filled, value))

@@ -1,6 +1,8 @@
 """Ops whose results depend on where an element lies."""
 
 import math
+import operator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -66,6 +68,18 @@ def logspace(
     if not (dtype := dtype or torch.get_default_dtype()).is_floating_point:
         return NotImplemented
     return (base ** linspace(start, end, steps, dtype=torch.float64, **options)).to(dtype)
+
+
+@decomposes(aten.tril.default, keeps=operator.le)
+@decomposes(aten.triu.default, keeps=operator.ge)
+def triangle(x: Tensor, diagonal: int = 0, *, keeps: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """PyTorch's own takes a 64-bit difference for each element."""
+    if x.ndim < 2:
+        return NotImplemented
+    rows, columns = (positions_along(x, dim) for dim in (-2, -1))
+    if x.shape[-2] + x.shape[-1] + abs(diagonal) < 2**31:
+        rows, columns = rows.int(), columns.int()
+    return x.masked_fill(~keeps(columns, rows + diagonal), 0).contiguous()
 
 
 @decomposes(aten.diagonal_scatter.default)

@@ -17,7 +17,7 @@ _log_softmax_backward_data native_layer_norm_backward native_group_norm_backward
 _fused_rms_norm_backward mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss
 smooth_l1_loss_backward binary_cross_entropy_backward soft_margin_loss
 soft_margin_loss_backward binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward
-eye tril triu diagonal_copy _prelu_kernel _prelu_kernel_backward pixel_shuffle pixel_unshuffle
+eye diagonal_copy _prelu_kernel _prelu_kernel_backward pixel_shuffle pixel_unshuffle
 channel_shuffle _euclidean_dist"""
 _ALSO_IN_PLACE = [aten.tril.default, aten.triu.default]
 _ALSO_IN_PLACE += [aten.scatter.src, aten.scatter.value, aten.scatter_add.default]

@@ -81,6 +81,7 @@ class GraphBuilder:
         example: Tensor,
         like: View | None = None,
         memory_format: torch.memory_format | None = None,
+        rounds: bool = True,
     ) -> View:
         """To the example's dtype, and broadcast to the shape of `like`."""
         node = Apply(
@@ -88,7 +89,7 @@ class GraphBuilder:
             (value,),
             Arithmetic(value.dtype, "nothing"),
             example.dtype,
-            is_rounded=value.dtype != example.dtype,
+            is_rounded=rounds and value.dtype != example.dtype,
             like=(like,) if like else (),
             memory_format=memory_format or torch.preserve_format,
         )

@@ -33,6 +33,7 @@ RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
 # What each fills with. Derivatives make constants by empty and fill.
 _FILLS = {"zero": 0, "zeros": 0, "empty": 0, "ones": 1}
 _FILLED_WITH_LAST = {"full", "fill", "scalar_tensor"}
+_EXPLICIT_CASTS = {"to", "_to_copy", "type_as"}
 _HAVE_ATOMICS = torch.int32, torch.int64, torch.float32, torch.float64
 _REINTERPRET = ScalarFunction(reinterpret)
 
@@ -195,7 +196,11 @@ def _copy(
         raise NotFusable(f"{site.node.target} to another device")
     if source.dtype != site.example.dtype and not site.node.meta.get("is_backward"):
         source = site.graph.rounded(source)
-    return site.graph.cast(source, site.example, memory_format=memory_format)
+    # A decomposition's result, like any op's, stays in float32 until it is stored.
+    is_implicit = site.node.meta.get("function") not in _EXPLICIT_CASTS
+    stays_wide = is_implicit and source.dtype == torch.float32 and site.example.itemsize == 2
+    stays_wide &= site.example.is_floating_point()
+    return site.graph.cast(source, site.example, None, memory_format, rounds=not stays_wide)
 
 
 @_lowers(aten.copy.default, aten.copy_.default)

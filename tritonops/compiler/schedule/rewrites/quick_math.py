@@ -7,7 +7,7 @@ import torch
 
 from ...codegen import scalars
 from ...ir.graph import EXTREMES
-from ...ir.kernel import Compute, Fold, Instruction, Kernel, name_of, operands_of
+from ...ir.kernel import Compute, Fold, Instruction, Kernel, Store, name_of, operands_of
 from ...ir.operations import Cast, operation
 from ...ir.promotion import is_narrow
 from ...ir.scalar_function import QUICK, ScalarFunction
@@ -30,8 +30,11 @@ def with_quick_math(kernel: Kernel, is_repeated: bool) -> Kernel:
 
     That must equal one of them, so such a kernel may change only what the other changes too.
     """
-    free = set[int]() if is_repeated else _free_steps(kernel)
-    loose = free & _after_a_reduction(kernel)
+    wide = [store for store in kernel.stores if not _is_rounded_in_the_end(store)]
+    free = set[int]() if is_repeated else _free_steps(kernel, wide)
+    # The last bit of a sum's terms is lost in any case, since their order is ours to choose.
+    ordered = [store for store in wide if not (store.partial and store.partial.op == "sum")]
+    loose = set[int]() if is_repeated else _free_steps(kernel, ordered) & _after_a_reduction(kernel)
     calls = (x for x in kernel.instructions if isinstance(x, Compute))
     if not loose and not any(call.operation.function in QUICK for call in calls):
         return kernel
@@ -97,19 +100,27 @@ def _after_a_reduction(kernel: Kernel) -> set[int]:
     return found
 
 
-def _free_steps(kernel: Kernel) -> set[int]:
-    """Those in float32 or less, whose errors reach nothing but stores of 16 bits."""
+def _is_rounded_in_the_end(store: Store) -> bool:
+    """The partial results of a 16-bit sum are stored in float32."""
+    return is_narrow(store.partial.dtypes[0] if store.partial else store.dtype)
+
+
+def _free_steps(kernel: Kernel, exact_stores: Sequence[Store]) -> set[int]:
+    """Those in float32 or less, whose errors reach none of these stores."""
     if not any(is_narrow(store.dtype) for store in kernel.stores):
         return set()
     steps = list(kernel.instructions)
-    exact = {n for store in kernel.stores if not is_narrow(store.dtype) for n in store.operands}
+    exact = {n for store in exact_stores for n in store.operands}
     for n, step in reversed(list(enumerate(steps))):
         if isinstance(step, Fold) and _is_sum_below_a_peak(steps, step):
             continue
+        is_gradient = name_of(step).endswith("_backward")  # which is linear in its first operand
         is_smooth = name_of(step) in _SMOOTH or (isinstance(step, Fold) and step.op == "sum")
         if isinstance(step, Compute):
             is_smooth &= step.operation.dtype.is_floating_point and not _has_settings(step)
-        if n in exact or not is_smooth:
+        if is_gradient and n not in exact:
+            exact.update(operands_of(step)[1:])
+        elif n in exact or not is_smooth:
             exact.update(operands_of(step))
         elif name_of(step) == "where":
             exact.add(operands_of(step)[0])

@@ -23,6 +23,8 @@ RESIDENT_COLS = 16384  # the longest row that stays in registers
 SUMMED_COLS = 8192  # the same, while sums down the columns build up
 KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter one's cost more
 PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
+PIECE_COUNTS = 3, 5
+LEAST_PIECE = 32  # columns
 ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
 
@@ -144,12 +146,21 @@ def lay_out_rows(
     )
     if needs.rows_a_share:
         block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
+    is_resident = needs.passes and not (is_looped or is_peeled or transposed or needs.is_ordered)
+    pieces = _piece_count(length) if is_resident and width > 1 else 1
+    if pieces > 1:
+        block_cols, threads = _tile_of_a_piece(length, pieces, needs)
+        block_rows = threads * _share_of_a_piece(pieces, needs) // block_cols
+    else:
+        is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
+        is_light &= not (is_looped or is_shared or transposed)
+        threads = _thread_count(block_rows * block_cols, is_light, needs.is_heavy)
     row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
     if not needs.passes and not needs.cols_a_share:
         col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
     across, padded = (
         -(-length // col_step),
-        max(count + row_step + block_rows, length + col_step + block_cols),
+        max(count + row_step + 2 * block_rows, length + col_step + block_cols),
     )
     slots = Slots(32 if max(needs.reach, padded) <= INT32_MAX - RESIDENT_COLS else 64)
 
@@ -174,14 +185,39 @@ def lay_out_rows(
     if needs.group:
         groups = Groups(slots.add(needs.group), slots.add_divisor(shares))
         shares *= count // needs.group
-    tiling = RowTiling(*axes, slots.add_divisor(across), width, *flags, leader, walks, groups)
-    # Each thread does what is done once a row, so a light kernel's take more of the row.
-    is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
-    if is_light and not (is_looped or is_shared or transposed):
-        threads = min(max(block_rows * block_cols // 32, 64), 512)
-    else:
-        threads = min(max(block_rows * block_cols // (8 if needs.is_heavy else 16), 128), 512)
+    # A program that sums rows is long, and has few others on its multiprocessor to hide its loads.
+    prefetches = bool(needs.rows_a_share and needs.passes and width > 1)
+    tiling = RowTiling(
+        *axes, slots.add_divisor(across), width, *flags, leader, walks, groups, pieces, prefetches
+    )
     return tiling, Grid(tuple(slots.values), slots.bits, shares * across, threads // gpu.warp)
+
+
+def _thread_count(elements: int, is_light: bool, is_heavy: bool) -> int:
+    """Each thread does what is done once a row, so a light kernel's take more of the row."""
+    if is_light:
+        return min(max(elements // 32, 64), 512)
+    return min(max(elements // (8 if is_heavy else 16), 128), 512)
+
+
+def _piece_count(length: int) -> int:
+    """Models' widths are often 3 or 5 times a power of two. Padded, they would idle many lanes."""
+    for count in PIECE_COUNTS:
+        piece = _power_of(2, length) // (4 if count == 3 else 8)
+        if piece >= LEAST_PIECE and length == count * piece:
+            return count
+    return 1
+
+
+def _share_of_a_piece(pieces: int, needs: RowNeeds) -> int:
+    """The elements that a thread takes of each, so that it has 12 to 24 of a row."""
+    return 8 if pieces == 3 and not needs.is_heavy else 4
+
+
+def _tile_of_a_piece(length: int, pieces: int, needs: RowNeeds) -> tuple[int, int]:
+    """Its columns, and the program's threads."""
+    cols = _power_of(2, length // pieces)
+    return cols, max(cols // _share_of_a_piece(pieces, needs), 128)
 
 
 def _extent(sizes: Sequence[int], operand: Operand) -> tuple[bool, int]:
