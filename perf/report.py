@@ -348,7 +348,7 @@ def recorder(results):
 def first_call(results):
     return Table(
         "The first call",
-        "Seconds in a new process, `fuse_model` included, for a GELU or a narrow Llama. A cold "
+        "Seconds in a new process, `fuse_model` included, for a narrow Llama. A cold "
         "start has only the C++ module, and a restart has all that the cold start left on disk.",
         ["work", "cold", "restart", "plain PyTorch"],
         [

@@ -107,8 +107,10 @@ def waiting(activity: str = COMPILING) -> Iterator[None]:
         if is_outermost:
             _thread.counted_until = time.monotonic()
             _waits.begin()
-        yield
-        still_waiting(activity)
+        try:
+            yield
+        finally:
+            still_waiting(activity)
     finally:
         if is_outermost:
             _thread.counted_until = None

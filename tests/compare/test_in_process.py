@@ -136,6 +136,27 @@ def test_targets_with_no_seed_are_neither_agreement_nor_blame(is_faulty, toleran
     assert found.status == 2 and "Two plain runs differ too" in " ".join(str(found).split())
 
 
+def test_agreement_names_the_last_step_that_had_the_same_data():
+    model, calls = mlp(), itertools.count()
+
+    def step():
+        model(torch.full((4, 16), 1.0 if next(calls) != 1 else 2.0, device=DEVICE)).sum().backward()
+
+    found = tritonops.compare(model, step)
+    assert found.agrees and "Only up to step 1 could" in " ".join(str(found).split())
+
+
+def test_a_rerun_that_fails_rules_nothing_out():
+    model, x, calls = mlp(if_fused(lambda x: x * 1.5)), rand(4, 16), itertools.count()
+
+    def step():
+        assert next(calls) < 10, "no more data"
+        model(x).sum().backward()
+
+    text = " ".join(str(tritonops.compare(model, step)).split())
+    assert "rounding was not ruled out" in text and "last bit" not in text
+
+
 def test_a_model_that_rounding_changes_entirely_is_not_compared():
     found = compared(mlp(Calls(lambda x: torch.sin(1e9 * x))))
     assert found.status == 2 and "beyond recognition" in " ".join(str(found).split())

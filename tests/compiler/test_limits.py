@@ -41,23 +41,43 @@ ROWS = 8192
 CASES = {  # with the most instructions a byte
     "RMSNorm": (row_cases.rms_norm, [(ROWS, 2048), (2048,)], 4.5),
     "LayerNorm": (row_cases.layer_norm, [(ROWS, 1024), (1024,), (1024,)], 6),
+    "LayerNorm of 768": (row_cases.layer_norm, [(2 * ROWS, 768), (768,), (768,)], 5.6),
     "SwiGLU": (swiglu, [(ROWS, 1024)] * 2, 2.5),
     "GELU": (lambda x: F.gelu(x), [(ROWS, 1024)], 5),
     "softmax": (row_cases.softmax, [(ROWS, 2048)], 4),
     "dropout": (lambda x: F.dropout(x.softmax(-1), 0.1), [(ROWS, 2048)], 10),
-    "a user's own": (row_cases.gated_norm, [(ROWS, 1536), (1536,)], 30),
+    "a user's own": (row_cases.gated_norm, [(ROWS, 1536), (1536,)], 12),
 }
 
 
 @pytest.mark.simulator
 @pytest.mark.nvidia
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(every=3, always=["RMSNorm"])
+@pytest.mark.sweep(every=3, always=["RMSNorm", "LayerNorm of 768"])
 def test_row_kernels_keep_within_the_limits(name):
     function, shapes, most = CASES[name]
     for kernel in both_ways(function, *shapes):
         assert kernel.issued.instructions <= most * kernel.bytes, kernel
         assert kernel.resident >= 2 and not kernel.spills and kernel.busy >= 0.9, kernel
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+@pytest.mark.parametrize("width", [768, 2048, 8192])
+@pytest.mark.parametrize("rows", [1024, 4096, 32768])
+@pytest.mark.sweep(every=9)
+def test_a_norms_backward_loads_while_it_reduces(rows, width):
+    _, backward = both_ways(row_cases.rms_norm, (rows, width), (width,))
+    assert backward.prefetches and not backward.spills, backward
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+def test_a_sample_is_like_the_whole_launch_and_not_like_its_first_programs():
+    x = torch.zeros(4096, 4096)
+    with limits() as found:
+        tritonops.triu_(x)
+    assert 0.8 < found[0].bytes / (x.nbytes / 2) < 1.25
 
 
 @pytest.mark.simulator

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from tests.support import (
     DEVICE,
+    assert_as_exact_as,
     assert_matches_eager,
     assert_same,
     check,
@@ -19,6 +20,7 @@ from tests.support import (
     rand,
     saved_tensors,
     scattered,
+    widened,
 )
 from tritonops import fuse, simulator
 
@@ -105,6 +107,52 @@ SCHEDULES = {
 def test_each_schedule(name):
     function, shapes, forward, backward = SCHEDULES[name]
     check(function, *leaves(*shapes), forward=forward, backward=backward)
+
+
+def statistics(x, weight, bias):
+    each_row = x.var(-1), (x + bias).amax(-1), (x * weight).square().mean(-1)
+    return torch.stack(each_row).sum(0)[:, None] + (x * x).sum(0)
+
+
+def normed_twice(x, weight, bias):
+    return softmax(rms_norm(x, weight) + bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, bf16], ids=str)
+@pytest.mark.parametrize("width, pieces", [(96, 3), (160, 5), (768, 3), (1280, 5), (6144, 3)])
+@pytest.mark.parametrize("function", [layer_norm, normed_twice, statistics])
+@pytest.mark.sweep(every=10)
+def test_a_row_of_several_pieces(function, width, pieces, dtype):
+    args, grad = leaves((71, width), (width,), (width,), dtype=dtype), rand(71, width, dtype=dtype)
+
+    def outcome(function, *args):
+        return (y := function(*args)), *torch.autograd.grad(y, args, grad.to(y.dtype))
+
+    with launches():
+        found = outcome(op := fuse(function), *args)
+    assert_as_exact_as(found, outcome(function, *args), outcome(function, *map(widened, args)))
+    block = width // pieces
+    assert f"({width - block} + tl.arange(0, {block}))" in str(op.explain(*args))
+
+
+def test_positions_in_a_row_of_several_pieces():
+    x = rand(9, 768).round()  # with ties
+    x[1, 700], x[2, 300], x[3, 767] = 99, nan, -99
+    with launches(1):
+        found = fuse(extremes)(x)
+    torch.testing.assert_close(found, extremes(x), equal_nan=True)
+
+
+def test_a_norms_result_is_rounded_only_where_that_can_be_seen():
+    def function(x):
+        y = F.layer_norm(x, x.shape[-1:])
+        return y, y - 0.5, y > 0.5
+
+    x = rand(64, 256, dtype=bf16)
+    with launches(1):
+        y, shifted, is_above = fuse(function)(x)
+    assert_same(is_above, y > 0.5)
+    torch.testing.assert_close(shifted, function(x.double())[1].to(bf16), rtol=2**-7, atol=1e-6)
 
 
 def modulated(x, scale, shift, bias):

@@ -209,8 +209,9 @@ def test_native_dropout_rescales_what_its_mask_keeps():
     assert 0.7 < mask.float().mean() < 0.8
 
 
-def test_draws_follow_the_seed_and_not_the_layout():
-    x = torch.ones(200, 200, device=DEVICE)
+@pytest.mark.parametrize("dtype", [torch.float32, bf16], ids=str)
+def test_draws_follow_the_seed_and_not_the_layout(dtype):
+    x = torch.ones(200, 200, dtype=dtype, device=DEVICE)
     with launches(4):
         torch.manual_seed(1)
         first, second = dropout(x), dropout(x)
@@ -220,12 +221,33 @@ def test_draws_follow_the_seed_and_not_the_layout():
     for mask, share in [
         (a, 0.25),
         (a * b, 1 / 16),
-        (a[:, 1:] * a[:, :-1], 1 / 16),
+        *((a[:, gap:] * a[:, :-gap], 1 / 16) for gap in (1, 2, 4, 8)),
         (a * a.T, 1 / 16),
     ]:
         assert abs(mask.mean() - share) < 0.01
-    assert {*first.unique().tolist()} == {0, torch.tensor(1 / 0.75).item()}
+    assert {*first.unique().tolist()} == {0, torch.tensor(1 / 0.75, dtype=dtype).item()}
     assert not dropout(x, 1.0).any() and dropout(x, 0.0).all()
+
+
+@pytest.mark.parametrize(
+    "width, words",
+    [  # Random123's known answers for Philox4x32, with 10 rounds and with 7
+        (32, [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+        (16, [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]),
+    ],
+)
+def test_random_bits_are_those_of_philox(width, words):
+    key = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    with launches(1):
+        bits = torch.ops.tritonops.random_bits(key, 0, [128 // width], width, None)
+    expected = [(word >> shift) % 2**width for word in words for shift in range(0, 32, width)]
+    assert [x % 2**width for x in bits.tolist()] == expected
+
+
+@pytest.mark.parametrize("diagonal", [-40, -2, 0, 3, 2**31 - 5, -(2**40)])
+@pytest.mark.sweep(every=3, always=[2**31 - 5])
+def test_triangles_at_any_diagonal(diagonal):
+    check(lambda x: (x.mT.tril(diagonal) * 2, x.triu(diagonal) + 1), *leaves((2, 9, 9)))
 
 
 @pytest.mark.parametrize("dtype", [bf16, torch.float32, torch.float64], ids=str)

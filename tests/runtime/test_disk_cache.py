@@ -266,7 +266,7 @@ def test_its_size_is_bounded_and_what_is_in_use_stays(folder, monkeypatch):
 
 def test_a_key_keeps_its_newest_answers(folder):
     def answer(n, work_out):
-        return cache.stored_answer(lambda: "key", lambda stored: stored == n, work_out)
+        return cache.load_or_compute(lambda: "key", lambda stored: stored == n, work_out)
 
     for n in range(cache.ANSWER_LIMIT + 1):
         answer(n, functools.partial(int, n))

@@ -16,7 +16,7 @@ from ..compiler.passes.tracing import NoKernel, Request, trace_once
 from ..dispatch.cache import Bounded
 from ..dispatch.guards import guard_of
 from ..refusals import Unsupported
-from ..runtime.disk.cache import ANSWER_LIMIT, stored_answer
+from ..runtime.disk.cache import ANSWER_LIMIT, load_or_compute
 from ..runtime.plan import Values
 from ..sizes.formula import SizeFormula
 from ..sizes.symbols import Symbols
@@ -73,7 +73,7 @@ def _known_or_new(
     answers = known.get((call.operation, key), [])
     found = next(filter(holds, answers), None)
     if found is None:
-        found = stored_answer(lambda: (topic, call.operation.fingerprint, key), holds, work_out)
+        found = load_or_compute(lambda: (topic, call.operation.fingerprint, key), holds, work_out)
         known.keep((call.operation, key), [found, *answers][:ANSWER_LIMIT])
     return found
 

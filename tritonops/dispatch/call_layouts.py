@@ -47,7 +47,7 @@ class CallLayouts(NamedTuple):
     def change_from(self, earlier: "CallLayouts") -> str:
         """For a user, the first of the likely causes of a new plan."""
         pairs = list(zip(earlier.values, self.values, strict=False))
-        if any(type(old) is not type(new) for old, new in pairs):
+        if any((old is None) != (new is None) for old, new in pairs):
             return "other results had gradients"
         specs = [(_spec_of(old), _spec_of(new)) for old, new in pairs]
         for old, new in specs:
@@ -57,13 +57,13 @@ class CallLayouts(NamedTuple):
             if old and new and old.strides != new.strides:
                 return f"a tensor's strides went from {list(old.strides)} to {list(new.strides)}"
         for before, now in pairs:
-            if isinstance(now, int | float) and before != now:
+            if isinstance(now, int | float) and repr(before) != repr(now):
                 return f"a scalar went from {before} to {now}"
         if self.options != earlier.options:
             return "other gradients were wanted, or other tensors could be overwritten"
         if self.without_sizes() != earlier.without_sizes():
             return "a tensor's address was aligned otherwise"
-        return "the driver or deterministic mode changed"
+        return "no layout changed, so a setting did, or its plan had been evicted"
 
 
 def _spec_of(value: Described) -> TensorSpec | None:

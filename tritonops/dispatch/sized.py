@@ -14,7 +14,7 @@ from ..compiler.ir.tensors import TensorSpec
 from ..compiler.schedule.builder import PlanBuilder
 from ..compiler.schedule.sized_builder import SizedBuilder, Traced
 from ..refusals import Refusal, Unsupported, require
-from ..runtime.disk.cache import stored_answer
+from ..runtime.disk.cache import load_or_compute
 from ..runtime.disk.versions import for_a_plan
 from ..runtime.loading import may_load_by_name
 from ..runtime.native import fast_path
@@ -77,7 +77,7 @@ class SizedOp:
                 progress.note_planned_again(f"{self.summary}: {call.change_from(self._last_call)}")
             return self._new_sized_plan(values, options)
 
-        found = stored_answer(functools.partial(self._key_on_disk, call), holds, work_out)
+        found = load_or_compute(functools.partial(self._key_on_disk, call), holds, work_out)
         self._last_call = call
         return found._replace(native_plan=found.native_plan and with_addresses(found.native_plan))
 

@@ -17,7 +17,7 @@ def key_of(seed: int, place: int) -> Tensor:
 
 
 def _noise(like: Tensor, key: Tensor, serial: int) -> Tensor:
-    return random_bits(key.to(like.device), serial, like.shape)  # type: ignore[no-any-return]
+    return random_bits(key.to(like.device), serial, like.shape, 32, None)  # type: ignore[no-any-return]
 
 
 # As an op it is one recorded call, so its region holds for every shape.

@@ -21,7 +21,7 @@ from ..compiler.codegen.variant import Variant
 from .compiler import compile_variant
 from .forking import at_fork
 
-THREADS_A_CORE = 3
+THREADS_PER_CORE = 3
 MOST_THREADS = 16
 UNCLAIMED_LIMIT = 64  # a kernel that nothing has asked for by then was a wrong guess
 
@@ -29,9 +29,12 @@ _started: dict[tuple[Variant, GPUTarget], Future[CompiledKernel]] = {}
 
 
 def _thread_count() -> int:
-    """The ranks on a machine share its cores. Each has a few threads, so that few starts fail."""
+    """The ranks on a machine share its cores.
+
+    There are more threads than cores, because `start` skips a kernel when all are busy.
+    """
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return min(THREADS_A_CORE * max(len(os.sched_getaffinity(0)) // ranks, 1), MOST_THREADS)
+    return min(THREADS_PER_CORE * max(len(os.sched_getaffinity(0)) // ranks, 1), MOST_THREADS)
 
 
 @functools.cache
@@ -72,11 +75,12 @@ def start(variant: Variant, target: GPUTarget) -> None:
 
 
 def compiled(variant: Variant, target: GPUTarget) -> CompiledKernel:
-    """The caller compiles it unless another thread has begun to, and does not fail."""
+    """If no other thread has begun it, or that one failed, this one compiles it and may raise."""
     with progress.waiting():
-        if (future := _started.pop((variant, target), None)) is not None:
+        if (future := _started.get((variant, target))) is not None:
             while concurrent.futures.wait([future], timeout=1).not_done:
                 progress.still_waiting()
+            _started.pop((variant, target), None)  # only now, so that a fork waits for it
             if future.exception() is None:
                 return future.result()
         return compile_variant(variant, target)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
 
 from . import polynomials
-from .formula import FUNCTIONS, LIMIT, Derived, Expression, Guard, Relation, SizeFormula
+from .formula import FUNCTIONS, SIZE_LIMIT, Derived, Expression, Guard, Relation, SizeFormula
 from .polynomials import Polynomial, constant, variable
 
 _RING_OPS = {"add": polynomials.add, "sub": polynomials.subtract, "mul": polynomials.multiply}
@@ -29,7 +29,7 @@ class Number(NamedTuple):
 class Algebra:
     def __init__(self, integers: Sequence[int]) -> None:
         self._values: list[float] = list(integers)  # of each variable
-        self.has_pinned_any = False
+        self.has_pinned_any = False  # set when a symbol is fixed to its present value
         self._free: list[int] = []
         self._derived: dict[Derived, int] = {}
         self._guards: dict[Guard, None] = {}
@@ -41,7 +41,7 @@ class Algebra:
     def integer(self, position: int, known: Number | None = None) -> Number:
         """One of the call's integers, which must go on being equal to `known` if that is given."""
         number = Number(self._values[position], variable(position))
-        if known is None and 1 < number.value < LIMIT:
+        if known is None and 1 < number.value < SIZE_LIMIT:
             self._free.append(position)
             return number
         known = known or Number.of(number.value)
@@ -69,7 +69,7 @@ class Algebra:
     def apply(self, function: str, *operands: Number) -> Number:
         """`function` is a key of `FUNCTIONS`."""
         if any(type(operand.value) is not int for operand in operands):
-            return self._apply(function, operands)  # as keys, 1 is True, and 0.0 is -0.0
+            return self._apply(function, operands)  # not cached, since 1 == True and 0.0 == -0.0
         if (known := self._results.get((function, operands))) is None:
             known = self._results[function, operands] = self._apply(function, operands)
         return known

@@ -14,10 +14,10 @@ from . import polynomials
 from .polynomials import Polynomial
 from .program import Size
 
-Values = tuple[Any, ...]
+CallArguments = tuple[Any, ...]
 Expression = Polynomial | float  # a float that depends on sizes is a polynomial of one variable
 Relation = Literal["eq", "ne", "gt"]
-LIMIT = 2**62  # an integer from here on means "to the end", as in a slice, and is no size
+SIZE_LIMIT = 2**62  # an integer from here on means "to the end", as in a slice, and is no size
 
 # By the names that `Derived` has for them.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -54,7 +54,7 @@ class SizeFormula(NamedTuple):
     results: tuple[Expression, ...] = ()
 
     @classmethod
-    def only_for(cls, values: Values, results: Sequence[int] = ()) -> Self:
+    def only_for(cls, values: CallArguments, results: Sequence[int] = ()) -> Self:
         """It holds for these values' integers alone."""
         guards = (
             Guard(polynomials.subtract(polynomials.variable(n), polynomials.constant(x)), "eq")
@@ -62,7 +62,7 @@ class SizeFormula(NamedTuple):
         )
         return cls(guards=tuple(guards), results=tuple(map(polynomials.constant, results)))
 
-    def __call__(self, values: Values) -> Values | None:
+    def __call__(self, values: CallArguments) -> CallArguments | None:
         """The results for a call with the same ranks, or None if a guard fails."""
         integers = list(integers_of(values))
 
@@ -77,12 +77,15 @@ class SizeFormula(NamedTuple):
             return x if isinstance(x, float) else polynomials.evaluate(x, value_of)
 
         def holds(guard: Guard) -> bool:
+            # Each side is evaluated alone, since a float's difference may round or be inf - inf.
             left = tuple(term for term in guard.difference if term[1] > 0)
             right = polynomials.subtract(left, guard.difference)
             return bool(FUNCTIONS[guard.relation](evaluate(left), evaluate(right)))
 
         try:
-            if all(1 < integers[n] < LIMIT for n in self.free) and all(map(holds, self.guards)):
+            if all(1 < integers[n] < SIZE_LIMIT for n in self.free) and all(
+                map(holds, self.guards)
+            ):
                 return tuple(map(evaluate, self.results))
         except (ArithmeticError, ValueError):  # such as a division by zero
             pass

@@ -11,7 +11,7 @@ import torch
 
 from ..compat.symbolic import SymbolicNode
 from .algebra import Algebra, Number
-from .formula import Expression, Layout, SizeFormula, Values, integers_of, is_layout
+from .formula import CallArguments, Expression, Layout, SizeFormula, integers_of, is_layout
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -19,10 +19,10 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 class Symbols:
     """`values` are the given ones, with a symbol for each size, stride and integer above 1."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: CallArguments) -> None:
         self._algebra = Algebra(list(integers_of(values)))
         self._count = 0  # of the integers that have been taken
-        self.values: Values = tuple(self._symbolic(value) for value in values)
+        self.values: CallArguments = tuple(self._symbolic(value) for value in values)
 
     def formula(self, results: Sequence[float | Symbolic]) -> SizeFormula:
         """It gives these for other calls, and has the guards of all that was done so far."""

@@ -46,7 +46,7 @@ def compare_script(options: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"tritonops {error}", file=sys.stderr)
         return NOT_COMPARED
-    again = "" if options.no_reruns else ", and up to four times more if the results differ"
+    again = "" if options.no_reruns else ", and up to four more times if the results differ"
     _say(f"{_SIDE_EFFECTS}{again}.")
     # A run is in a session of its own, so it would outlive this process.
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -11,7 +11,7 @@ from .judgement import (
     Judgement,
     StepComparison,
     judge,
-    unless_repeatable,
+    verdict_if_plain_runs_differ,
 )
 from .record import RunRecord, RunRequest
 from .text import cost_lines, median_seconds, step_lines, wrapped
@@ -80,26 +80,40 @@ class Comparison:
         if step is None or step.excess is None or step.excess.fault:
             return
         steps = sum(math.isfinite(x.allowed) for x in self._judgement.steps)
-        again = run(RunRequest(False, steps, is_rerun=True))
-        if verdict := unless_repeatable(self._judgement, self._runs[0], again):
+        again = run(RunRequest(is_fused=False, steps=steps, is_rerun=True))
+        if self._note_failure(again):
+            return
+        if verdict := verdict_if_plain_runs_differ(self._judgement, self._runs[0], again):
             self._judgement = verdict
             return
         if not may_allow_more:
             return
-        control = run(RunRequest(False, steps, is_control=True, is_rerun=True))
+        control = run(RunRequest(is_fused=False, steps=steps, is_control=True, is_rerun=True))
+        if self._note_failure(control):
+            return
         self._judgement = judge(*self._runs, self._tolerance, control)
         self._judgement.notes.append(
             "A further plain run changed the last bit of each layer's output. Results and "
             f"gradients are allowed {CONTROL_MARGIN} times the difference that this made."
         )
 
+    def _note_failure(self, rerun: RunRecord) -> bool:
+        """Whether it failed before it had the step that differs."""
+        step = self._judgement.differing_step
+        if step is None or len(rerun.steps) >= step.number:
+            return False
+        self._judgement.notes.append(
+            f"A further plain run ended early: {rerun.error}. So rounding was not ruled out."
+        )
+        return True
+
     def _search_modules(self, run: Runner) -> None:
         """Reading a module's output changes what fuses, so this takes two runs of its own."""
         step = self._judgement.differing_step
         if step is None:
             return
-        plain = run(RunRequest(False, step.number, step.number))
-        fused = run(RunRequest(True, step.number, step.number))
+        plain = run(RunRequest(is_fused=False, steps=step.number, watched_step=step.number))
+        fused = run(RunRequest(is_fused=True, steps=step.number, watched_step=step.number))
         if min(len(plain.steps), len(fused.steps)) < step.number:
             self._search = f"unknown, since a run ended early: {plain.error or fused.error}"
         else:
@@ -132,18 +146,20 @@ def _first_module(
     plain: RunRecord, fused: RunRecord, step: StepComparison
 ) -> tuple[str | None, str]:
     """Its name, and a description."""
-    theirs, ours = plain.steps[-1], fused.steps[-1]
+    plain_step, fused_step = plain.steps[-1], fused.steps[-1]
     are_weights_unlike = first_unlike(plain.steps[0].weights, fused.steps[0].weights)
-    if are_weights_unlike or first_unlike(theirs.inputs, ours.inputs, step.allowed):
+    if are_weights_unlike or first_unlike(plain_step.inputs, fused_step.inputs, step.allowed):
         return None, "unknown, since the repeated runs got different weights or data"
     allowed = step.allowed if step.excess is step.results else step.allowed_in_gradients
     if step.excess and step.excess.is_non_finite:
         allowed = math.inf
-    if found := first_diverging(theirs.modules, ours.modules, allowed):
+    if found := first_diverging(plain_step.modules, fused_step.modules, allowed):
         point, difference = found
         return point.module, f"{point.module or 'the model'} ({point.kind}), where {difference}"
     # The last parameter is the nearest to the loss, so backward reaches it first.
-    for difference in reversed([] if theirs.is_skipped else gradient_differences(theirs, ours)):
+    for difference in reversed(
+        [] if plain_step.is_skipped else gradient_differences(plain_step, fused_step)
+    ):
         if difference.fault or difference.relative > allowed:
             module = difference.name.removesuffix(".grad").rpartition(".")[0]
             return module, f"{module or 'the model'}, where {difference}"
@@ -167,8 +183,8 @@ def check_options(steps: int, tolerance: float | None) -> None:
 def compare_runs(
     run: Runner, steps: int, tolerance: float | None, may_rerun: bool = True
 ) -> Comparison:
-    plain = run(RunRequest(False, steps))
-    fused = run(RunRequest(True, steps))
+    plain = run(RunRequest(is_fused=False, steps=steps))
+    fused = run(RunRequest(is_fused=True, steps=steps))
     comparison = Comparison(plain, fused, tolerance)
     if may_rerun:
         comparison._explain_by_reruns(run, may_allow_more=tolerance is None)

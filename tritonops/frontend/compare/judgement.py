@@ -50,12 +50,16 @@ def judge(
     if status == NOT_COMPARED and obstacle and not judgement.steps:
         verdict = obstacle
         judgement.notes.pop()
+    if status == AGREE and obstacle:
+        verdict = f"Only up to step {len(judgement.steps)} could they be compared. {verdict}"
     judgement.status = status
     judgement.verdict = f"{_OPENINGS[status]}. {verdict}".strip()
     return judgement
 
 
-def unless_repeatable(judgement: Judgement, plain: RunRecord, again: RunRecord) -> Judgement | None:
+def verdict_if_plain_runs_differ(
+    judgement: Judgement, plain: RunRecord, again: RunRecord
+) -> Judgement | None:
     """The verdict, if a second plain run differs from the first. Then nothing can be concluded."""
     for step, first, second in zip(judgement.steps, plain.steps, again.steps, strict=False):
         gradients = None if first.is_skipped else largest(gradient_differences(first, second))
@@ -78,26 +82,36 @@ def _compare_steps(
 ) -> str | None:
     """Gives the reason why it went no further, if there is one."""
     updates = 0
-    for number, (ours, theirs) in enumerate(zip(fused.steps, plain.steps, strict=False), 1):
+    for number, (fused_step, plain_step) in enumerate(
+        zip(fused.steps, plain.steps, strict=False), 1
+    ):
         allowed = _allowed(tolerance, updates)
-        if obstacle := _unlike_starts(number, theirs, ours, allowed):
+        if obstacle := _unlike_starts(number, plain_step, fused_step, allowed):
             return obstacle
-        gradients = None if theirs.is_skipped else largest(gradient_differences(theirs, ours))
-        results = largest(result_differences(theirs, ours))
-        step = StepComparison(number, theirs.loss, ours.loss, results, gradients, allowed, allowed)
+        gradients = (
+            None if plain_step.is_skipped else largest(gradient_differences(plain_step, fused_step))
+        )
+        results = largest(result_differences(plain_step, fused_step))
+        step = StepComparison(
+            number, plain_step.loss, fused_step.loss, results, gradients, allowed, allowed
+        )
         if number <= len(controls):
-            step = _with_control(step, theirs, controls[number - 1])
-        if step.excess and not step.excess.fault and ours.random_state != theirs.random_state:
+            step = _with_control(step, plain_step, controls[number - 1])
+        if (
+            step.excess
+            and not step.excess.fault
+            and fused_step.random_state != plain_step.random_state
+        ):
             return f"In step {number}, the two runs drew different random numbers."
         judgement.steps.append(step)
-        if name := first_unlike(theirs.integers, ours.integers):
+        if name := first_unlike(plain_step.integers, fused_step.integers):
             judgement.notes.append(
                 f"In step {number}, the integers of {name} differ. That does not count, since "
                 "rounding can change an index or a token."
             )
-        if theirs.is_skipped and not ours.is_skipped:
+        if plain_step.is_skipped and not fused_step.is_skipped:
             return f"In step {number}, gradients overflowed for GradScaler in the plain run only."
-        updates += bool(theirs.gradients) and not theirs.is_skipped
+        updates += bool(plain_step.gradients) and not plain_step.is_skipped
     return None
 
 

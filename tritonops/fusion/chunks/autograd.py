@@ -115,7 +115,7 @@ class ChunkedCall:
         count = self.tensor_count
         tensors, grads = given[:count], given[count:][: len(self.result_specs)]
         inputs = [n for n in wanted if n < count]
-        stops = [n - count for n in wanted if n >= count]
+        wanted_results = [n - count for n in wanted if n >= count]
         early, self.early_sums = self.early_sums, {}
         if early and grads[0] is not None and not torch.is_grad_enabled():
             return _finished(early, tensors, inputs, factor=grads[0])
@@ -128,14 +128,23 @@ class ChunkedCall:
             grads = of_each_row.expand(self.chunking.row_count), *grads[1:]
         with no_autocast():
             if torch.is_grad_enabled():
-                return self._differentiable_backward(tensors, grads, inputs, stops, connect)
-            own = WantedGradients.of(self.chunking, inputs, stops)
+                return self._differentiable_backward(
+                    tensors, grads, inputs, wanted_results, connect
+                )
+            own = WantedGradients.of(self.chunking, inputs, wanted_results)
             found = run_loop(self.chunking, tensors, own, grads, kept=self.kept)
-            at_stops = (None if x is None else self._with_leading(x) for x in found.at_stops)
-            return *_finished(found.sums, tensors, inputs, factor=None), *at_stops
+            result_gradients = (
+                None if x is None else self._with_leading(x) for x in found.result_gradients
+            )
+            return *_finished(found.sums, tensors, inputs, factor=None), *result_gradients
 
     def _differentiable_backward(
-        self, saved: Values, grads: Values, inputs: list[int], stops: list[int], connect: Connect
+        self,
+        saved: Values,
+        grads: Values,
+        inputs: list[int],
+        wanted_results: list[int],
+        connect: Connect,
     ) -> Values:
         """For a second derivative. PyTorch makes all the calls, and keeps all the logits."""
         recomputed = native().RecomputedValues()
@@ -152,19 +161,23 @@ class ChunkedCall:
         ends = [tensors[n] for n in inputs]
         for group, rows in self.chunking.chunks():
             values = group.values((each.logits(rows) for each in projections), tensors, rows)
-            substitutes = {n: functools.partial(with_users_history, rows, n) for n in stops}
+            substitutes = {
+                n: functools.partial(with_users_history, rows, n) for n in wanted_results
+            }
             own = group.op.region.run(values, substitutes)
             for n, x in enumerate(own):
                 is_total = n == 0 and self.divisor is not None
-                if x.requires_grad and n not in stops and not is_total:
+                if x.requires_grad and n not in wanted_results and not is_total:
                     recomputed.add(x, with_users_history(rows, n, x))
             results += own
             result_grads += [None if grad is None else grad[rows] for grad in grads]
-            ends += [own[n] for n in stops]
+            ends += [own[n] for n in wanted_results]
         found = gradients(results, result_grads, ends, create_graph=True)
         recomputed.redirect(found)
-        by_stop = (found[len(inputs) + n :: len(stops)] for n in range(len(stops)))
-        return *found[: len(inputs)], *map(self._joined, by_stop)
+        by_result = (
+            found[len(inputs) + n :: len(wanted_results)] for n in range(len(wanted_results))
+        )
+        return *found[: len(inputs)], *map(self._joined, by_result)
 
     def _by_row(self, x: Tensor) -> Tensor:
         return x.reshape(self.chunking.row_count, *x.shape[len(self.leading) :])

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..native import native
 from .loop import LogitsBuffer, Projection
 
-LEAST_IGNORED = 1 / 16  # of the rows. Fewer would not pay for gathering the rest
+MIN_IGNORED_FRACTION = 1 / 16  # of the rows. Fewer would not pay for gathering the rest
 
 
 class IgnoredRows(NamedTuple):
@@ -34,14 +34,14 @@ def find_counted_rows(
     """
     target, ignore_index = ignored
     row_count = target.numel()
-    least = math.ceil(row_count * LEAST_IGNORED)
+    min_ignored = math.ceil(row_count * MIN_IGNORED_FRACTION)
     is_ignored = target.reshape(-1).long() == ignore_index
     ignored_count = is_ignored.sum()
     on_host = ignored_count.to("cpu", non_blocking=target.is_cuda)  # which is then pinned
     copied = torch.cuda.current_stream(target.device).record_event() if target.is_cuda else None
 
     # If all rows are skipped, or none, the sort leaves them in their order.
-    is_skipped = is_ignored & (ignored_count >= least)
+    is_skipped = is_ignored & (ignored_count >= min_ignored)
     order = is_skipped.view(torch.uint8).argsort(stable=True)
     for projection, buffer in zip(projections, buffers, strict=True):
         first_rows = order[: buffer.logits.shape[0]]
@@ -50,4 +50,4 @@ def find_counted_rows(
     if copied is not None:
         copied.synchronize()
     skipped = int(on_host)
-    return order[: row_count - skipped] if least <= skipped < row_count else None
+    return order[: row_count - skipped] if min_ignored <= skipped < row_count else None

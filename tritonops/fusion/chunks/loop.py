@@ -87,7 +87,7 @@ class ProjectionIndices(NamedTuple):
 
 
 class TensorIndex(NamedTuple):
-    value: int
+    in_tensors: int
     has_rows: bool  # so each chunk reads its own rows of it
 
 
@@ -104,7 +104,7 @@ class ChunkGroup(NamedTuple):
         def value_of(x: object) -> object:
             if type(x) is not TensorIndex:
                 return x
-            return tensors[x.value][rows] if x.has_rows else tensors[x.value]
+            return tensors[x.in_tensors][rows] if x.has_rows else tensors[x.in_tensors]
 
         return *logits, *map(value_of, self.arguments)
 
@@ -131,33 +131,38 @@ class Chunking(NamedTuple):
         if position < len(self.projections):
             each = self.projections[position]
             return [n for n in (each.input, each.weight, each.bias) if n is not None]
-        return [group.arguments[position - len(self.projections)].value for group in self.groups]
+        return [
+            group.arguments[position - len(self.projections)].in_tensors for group in self.groups
+        ]
 
     def buffers(self, tensors: Sequence[Tensor]) -> list[LogitsBuffer]:
         return [each.of(tensors).buffer(self.groups[0].length) for each in self.projections]
 
 
 class WantedGradients(NamedTuple):
-    """The gradients that a loop computes. They stop at some results, and it returns those too."""
+    """The gradients to compute: those of `tensors`, and of any results that autograd asks for.
+
+    Backward does not go on through such a result.
+    """
 
     tensors: Collection[int] = ()
-    positions: Sequence[int] = ()  # among the op's inputs and results. The stops come last
-    stop_count: int = 0
+    positions: Sequence[int] = ()  # among the op's inputs, and then its results
+    result_count: int = 0
     options: Sequence[int] = ()  # for the op's `backward_kernels`
     options_with_results: Sequence[int] = ()  # for one kernel that gives the results too
 
     @classmethod
     def of(
-        cls, chunking: Chunking, tensors: Sequence[int], stops: Sequence[int] = ()
+        cls, chunking: Chunking, tensors: Sequence[int], wanted_results: Sequence[int] = ()
     ) -> "WantedGradients":
         indices, count = set(tensors), chunking.input_count
         positions = [n for n in range(count) if not indices.isdisjoint(chunking.sources(n))]
-        positions += [count + n for n in stops]
+        positions += [count + n for n in wanted_results]
         if _LOGITS not in positions:
-            return cls(indices, positions, len(stops), positions)
+            return cls(indices, positions, len(wanted_results), positions)
         in_place, results = overwriting(_LOGITS), [RESULT] * len(chunking.groups[0].results)
         with_results = [*positions, *results, in_place]
-        return cls(indices, positions, len(stops), [*positions, in_place], with_results)
+        return cls(indices, positions, len(wanted_results), [*positions, in_place], with_results)
 
 
 class ProjectionLoop(NamedTuple):
@@ -173,13 +178,13 @@ class ProjectionLoop(NamedTuple):
 
 class LoopResults(NamedTuple):
     results: list[Tensor]  # for all rows. Backward has none
-    kept: Sequence[Gradients]  # for each chunk, by its kernels
+    kept: Sequence[Gradients]  # for each chunk, the tensors that its kernels saved for backward
     sums: Sums
-    at_stops: Gradients
+    result_gradients: Gradients
 
 
 class ChunkLoop(NamedTuple):
-    """Forward, unless it is given what forward `kept`. With `grads`, it goes backward too."""
+    """Forward if `kept` is None, which given `grads` goes backward too. Otherwise backward."""
 
     groups: Sequence[ChunkGroup]
     tensors: Sequence[Tensor]
@@ -227,9 +232,9 @@ def run_loop(
         bool(first_logits),
         weight_sum.add_matmul,
     )
-    results, by_chunk, other_sums, at_stops = native().run_chunk_loop(loop)
+    results, by_chunk, other_sums, result_gradients = native().run_chunk_loop(loop)
     sums.update((n, total) for n, total in enumerate(other_sums) if total is not None)
-    return LoopResults(results, by_chunk, sums, at_stops)
+    return LoopResults(results, by_chunk, sums, result_gradients)
 
 
 def widened_dtype(dtype: torch.dtype) -> torch.dtype:

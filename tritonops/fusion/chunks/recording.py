@@ -69,7 +69,10 @@ class RecordedLoop(NamedTuple):
 
 
 def record_loop(
-    function: RowFunction, projections: Sequence[Projection], size: int, rounded: Sequence[bool]
+    function: RowFunction,
+    projections: Sequence[Projection],
+    chunk_rows: int,
+    rounded: Sequence[bool],
 ) -> RecordedLoop | None:
     """Nothing is computed here. None if the function is not one region, alike in all chunks.
 
@@ -79,7 +82,7 @@ def record_loop(
     row_count = projections[0].input.shape[0]
     chunks, groups, first = list[RecordedChunk](), list[ChunkGroup](), 0
     while first < row_count:
-        length = min(size, row_count - first)
+        length = min(chunk_rows, row_count - first)
         chunk = recorder.chunk_of(length)
         if chunk is None or (chunks and not _have_same_inputs(chunk, chunks[0])):
             return None
@@ -131,7 +134,7 @@ class _ChunkRecorder:
             if isinstance(x, Tensor):
                 self.arguments.append(TensorIndex(len(self.tensors), n in function.by_row))
                 self.tensors.append(x)
-        self.others: dict[int, TensorIndex] = {}  # by the tensor's id
+        self.captured_tensors: dict[int, TensorIndex] = {}  # by the tensor's id
         self.key = self._key() if self.cache else None
 
     def _key(self) -> Hashable:
@@ -148,12 +151,12 @@ class _ChunkRecorder:
         if self.cache and (chunk := self.cache.chunks.get((self.key, length))):
             return chunk
         chunk = self._record(length)
-        if chunk and self.cache and not self.others:
+        if chunk and self.cache and not self.captured_tensors:
             self.cache.chunks.keep((self.key, length), chunk)
         return chunk
 
     def history_of(self, chunking: Chunking, call: CapturedCall) -> ChunkedHistory:
-        if not self.cache or self.others:
+        if not self.cache or self.captured_tensors:
             return ChunkedHistory.of(chunking, self.tensors, call.captured.nodes)
         if (history := self.cache.histories.get(self.key)) is None:
             history = ChunkedHistory.of(chunking, self.tensors, call.captured.nodes)
@@ -161,13 +164,13 @@ class _ChunkRecorder:
         return history
 
     def _record(self, length: int) -> RecordedChunk | None:
-        function, args, by_row = self.function[:3]
+        args, by_row = self.function.args, self.function.by_row
         logits = [
             each.empty_logits(length).detach().requires_grad_(requires_grad(each.tensors))
             for each in self.projections
         ]
         own_args = (x[:length] if n in by_row else x for n, x in enumerate(args))
-        call = function.capture((*logits, *own_args), in_any_state=True)
+        call = self.function.function.capture((*logits, *own_args), in_any_state=True)
         if isinstance(call, FinishedCall) or call.has_kept_result:
             return None
         if any(result.shape[:1] != (length,) for result in call.results):
@@ -183,7 +186,7 @@ class _ChunkRecorder:
         """A scalar, or the index of a tensor that the function has read from elsewhere."""
         if not isinstance(value, Tensor):
             return value
-        if id(value) not in self.others:
-            self.others[id(value)] = TensorIndex(len(self.tensors), has_rows=False)
+        if id(value) not in self.captured_tensors:
+            self.captured_tensors[id(value)] = TensorIndex(len(self.tensors), has_rows=False)
             self.tensors.append(value)
-        return self.others[id(value)]
+        return self.captured_tensors[id(value)]

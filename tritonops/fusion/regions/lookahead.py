@@ -16,7 +16,7 @@ from .planning import RegionPlanner
 
 
 class _SpecBuilder(PlanBuilder):
-    """It takes each spec for a tensor."""
+    """Plans from `TensorSpec`s in place of real tensors."""
 
     def operand(self, index: int, label: str) -> View | Scalar:
         value = self.values[index]
@@ -36,7 +36,10 @@ def compile_ahead(
     targets: Sequence[int],
     saved: Container[int] | None,
 ) -> None:
-    """`targets` is as in `ProgramStep`. `saved` has the positions that backward reads, if any."""
+    """`targets` is as in `ProgramStep`.
+
+    `saved` has the positions that backward reads. It is None if no backward pass will run.
+    """
     # The plan that counts is made later, and will raise or refuse as it should.
     with contextlib.suppress(Unsupported, RuntimeError):
         builder = _SpecBuilder(planner.name, (*values, *results[: len(targets)]), is_direct=False)
@@ -46,12 +49,16 @@ def compile_ahead(
             return
         region = planner.region
         grads = [x if has else None for x, has in zip(results, region.differentiable, strict=True)]
-        read = [x if n in saved else None for n, x in enumerate(results, len(region.kinds))]
+        saved_results = [
+            x if n in saved else None for n, x in enumerate(results, len(region.kinds))
+        ]
         kept = [
-            x and TensorSpec(x.dtype, builder.device, x.shape, x.strides)
+            None if x is None else TensorSpec(x.dtype, builder.device, x.shape, x.strides)
             for x in forward.planner.kept
         ]
-        builder = _SpecBuilder(planner.name, (*values, *grads, *read, *kept), is_direct=False)
+        builder = _SpecBuilder(
+            planner.name, (*values, *grads, *saved_results, *kept), is_direct=False
+        )
         wanted = [n for n, kind in enumerate(region.kinds) if kind.requires_grad]
         given = arguments_of(builder, len(builder.values))
         backward = planner.schedule_backward(builder, given, wanted)

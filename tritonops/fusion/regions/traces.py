@@ -9,7 +9,7 @@ from ...compiler.ir.tensors import TensorSpec
 from ...compiler.passes.tracing import Request, Trace, trace
 from ...dispatch.cache import Bounded
 from ...refusals import Unsupported, require
-from ...runtime.disk.cache import stored_answer
+from ...runtime.disk.cache import load_or_compute
 from ...runtime.plan import Values
 
 PATH_LIMIT = 16  # traces that differ only in their guards
@@ -71,7 +71,7 @@ class Traces:
         if self.count == TRACE_WARNING and self.pinned:
             self._warn()
         scalars = range(len(self.region.kinds), len(request.values))
-        new = stored_answer(
+        new = load_or_compute(
             lambda: self._key_on_disk(request),
             lambda stored: stored.holds_for(request),
             lambda: StoredTrace.of(self._trace_anew(request), request),

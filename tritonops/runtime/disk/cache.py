@@ -1,6 +1,6 @@
 """Finds an answer on disk, or else works it out and stores it.
 
-A question's key has no sizes. It may have several answers, each with guards that say for which
+A key has no sizes. It may have several answers, each with guards that say for which
 sizes it holds.
 """
 
@@ -24,21 +24,21 @@ def digest_of(value: object) -> str | None:
         return None
 
 
-def stored_answer(
-    key: Callable[[], object], holds: Callable[[Answer], bool], work_out: Callable[[], Answer]
+def load_or_compute(
+    make_key: Callable[[], object], holds: Callable[[Answer], bool], compute: Callable[[], Answer]
 ) -> Answer:
-    """`key` gives all of the question but its sizes, or None if its answer is not to be stored."""
-    question = key() if files.byte_limit() else None
-    digest = None if question is None else digest_of((versions.for_any_answer(), question))
+    """`make_key` gives the key, or None to bypass the cache. `holds` checks an answer's guards."""
+    key = make_key() if files.byte_limit() else None
+    digest = None if key is None else digest_of((versions.for_any_answer(), key))
     if digest is None:
-        return work_out()
+        return compute()
     for line in files.read_lines(digest):
         # Whatever is wrong with a stored answer, the right one can be worked out.
         with contextlib.suppress(Exception):
             stored: Answer = from_text(line)
             if holds(stored):
                 return stored
-    answer = work_out()
+    answer = compute()
     with contextlib.suppress(Unstorable):
         # It is read again, since another process may have added to it meanwhile.
         lines = dict.fromkeys([to_text(answer), *files.read_lines(digest)])

@@ -30,24 +30,24 @@ def folder() -> Path:
     return cache_folder() / "tritonops-plans"
 
 
-def read_lines(key: str) -> list[str]:
-    path = folder() / f"{key}.gz"
+def read_lines(digest: str) -> list[str]:
+    path = folder() / f"{digest}.gz"
     try:
-        own_key, *lines = gzip.decompress(path.read_bytes()).decode().split("\n")
+        own_digest, *lines = gzip.decompress(path.read_bytes()).decode().split("\n")
     except (OSError, EOFError, zlib.error, UnicodeDecodeError):
         return []
     with contextlib.suppress(OSError):
         os.utime(path)  # so it is among the last to be evicted
-    return lines if own_key == key else []
+    return lines if own_digest == digest else []
 
 
-def write_lines(key: str, lines: Sequence[str]) -> None:
-    content = gzip.compress("\n".join([key, *lines]).encode(), compresslevel=3)
+def write_lines(digest: str, lines: Sequence[str]) -> None:
+    content = gzip.compress("\n".join([digest, *lines]).encode(), compresslevel=3)
     unfinished = folder() / f"{uuid.uuid4().hex}.unfinished"
     try:
         unfinished.parent.mkdir(parents=True, exist_ok=True)
         unfinished.write_bytes(content)
-        unfinished.replace(unfinished.with_name(f"{key}.gz"))
+        unfinished.replace(unfinished.with_name(f"{digest}.gz"))
         _evictor.note_write(len(content))
     except OSError:
         with contextlib.suppress(OSError):

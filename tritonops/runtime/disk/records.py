@@ -1,5 +1,6 @@
-"""Keys and answers as JSON. Equal values have equal text, and reading it runs no code of its own.
+"""Keys and answers as JSON. Equal values have equal text.
 
+Unlike a pickle, the text can name only PyTorch's ops and this package's types and functions.
 Anything but a number, a string or None is an object with one member, whose name is the value's type
 and whose items are its parts. Ops and functions are stored by name.
 """

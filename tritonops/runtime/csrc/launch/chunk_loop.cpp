@@ -68,7 +68,7 @@ struct ChunkGroup {
         repeats(field<int64_t>(group, "repeats")) {
     for (py::handle given : group.attr("arguments")) {
       if (PyTuple_Check(given.ptr())) {
-        arguments.push_back({field<int64_t>(given, "value"), field<bool>(given, "has_rows")});
+        arguments.push_back({field<int64_t>(given, "in_tensors"), field<bool>(given, "has_rows")});
       } else {
         arguments.push_back({.number = read_number(given)});
       }
@@ -129,20 +129,20 @@ struct ProjectionLoop {
   // Of the present chunk.
   Tensor chunk_input;
   Tensor logits;
-  // PyTorch has added a product of this group's shape to a wider sum in one call.
-  bool can_add_to_wider = false;
+  // PyTorch has accepted a 16-bit matmul of this group's shape with a float32 output.
+  bool supports_float32_output = false;
 };
 
 // As `WantedGradients` in Python.
 struct WantedGradients {
   explicit WantedGradients(py::handle wanted)
       : positions(field<std::vector<int64_t>>(wanted, "positions")),
-        stop_count(field<int64_t>(wanted, "stop_count")),
+        result_count(field<int64_t>(wanted, "result_count")),
         options(field<std::vector<int64_t>>(wanted, "options")),
         options_with_results(field<std::vector<int64_t>>(wanted, "options_with_results")) {}
 
   std::vector<int64_t> positions;
-  int64_t stop_count;
+  int64_t result_count;
   std::vector<int64_t> options;
   std::vector<int64_t> options_with_results;
 };
@@ -157,7 +157,7 @@ class ChunkLoop {
         wanted_(loop.attr("wanted")),
         add_matmul_(loop.attr("add_matmul")),
         sums_(tensors_.size()),
-        at_stops_(wanted_.stop_count) {
+        result_gradients_(wanted_.result_count) {
     for (py::handle projection : loop.attr("projections")) {
       projections_.emplace_back(projection);
     }
@@ -193,7 +193,7 @@ class ChunkLoop {
     fields.append(wrapped_each(joined));
     fields.append(kept);
     fields.append(wrapped_each(sums_));
-    fields.append(wrapped_each(at_stops_));
+    fields.append(wrapped_each(result_gradients_));
     return fields;
   }
 
@@ -209,7 +209,7 @@ class ChunkLoop {
     length_ = group.length;
     for (ProjectionLoop& projection : projections_) {
       projection.logits = projection.buffer.logits.slice(0, 0, length_);
-      projection.can_add_to_wider = false;
+      projection.supports_float32_output = false;
     }
     for (int64_t n = 0; n < group.repeats; n++) {
       run_chunk(group);
@@ -292,12 +292,12 @@ class ChunkLoop {
 
   // `grads` begins with one for each wanted position.
   void add_gradients(const ChunkGroup& group, const Tensors& grads) {
-    size_t first_stop = wanted_.positions.size() - at_stops_.size();
+    size_t first_result = wanted_.positions.size() - result_gradients_.size();
     for (size_t n = 0; n < wanted_.positions.size(); n++) {
       const Tensor& grad = grads[n];
       int64_t position = wanted_.positions[n];
-      if (n >= first_stop) {
-        store_rows(at_stops_[n - first_stop], grad);
+      if (n >= first_result) {
+        store_rows(result_gradients_[n - first_result], grad);
       } else if (position < std::ssize(projections_)) {
         ProjectionLoop& projection = projections_[position];
         add_to_projection(projection, grad.defined() ? grad : at::zeros_like(projection.logits));
@@ -346,7 +346,8 @@ class ChunkLoop {
     }
   }
 
-  // Python makes a group's first product into a wider sum, since it knows what to do if PyTorch refuses.
+  // Some GPUs refuse a 16-bit matmul with a float32 output. So a group's first chunk goes through
+  // Python's `add_matmul`, which has a fallback. If it needed none, later chunks call `addmm` here.
   void add_to_weight_sums(ProjectionLoop& projection, const Tensor& grad) {
     int64_t beta = chunk_number_ > 0 ? 1 : 0;
     int64_t first_class = 0;
@@ -356,7 +357,7 @@ class ChunkLoop {
       first_class += total.size(0);
       if (total.scalar_type() == grad.scalar_type()) {
         total.addmm_(columns, projection.chunk_input, beta);
-      } else if (projection.can_add_to_wider) {
+      } else if (projection.supports_float32_output) {
         at::addmm_out(total, total, columns, projection.chunk_input, total.scalar_type(), beta, 1);
       } else {
         py::gil_scoped_acquire gil;
@@ -365,7 +366,7 @@ class ChunkLoop {
         took_one_call &= answer.ptr() == Py_True;
       }
     }
-    projection.can_add_to_wider = took_one_call;
+    projection.supports_float32_output = took_one_call;
   }
 
   Tensors tensors_;
@@ -380,7 +381,7 @@ class ChunkLoop {
   std::vector<Tensors> results_;  // for each result, its chunks
   std::vector<Tensors> kept_;     // for each chunk
   Tensors sums_;                  // for each tensor
-  Tensors at_stops_;
+  Tensors result_gradients_;
 
   // The present chunk.
   size_t chunk_number_ = 0;
