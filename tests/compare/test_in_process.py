@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.support import DEVICE, Calls, launches, rand
+from tritonops.frontend.compare import in_process
+from tritonops.frontend.compare.record import RunRecord
 from tritonops.frontend.wrapper import forward_of
 from tritonops.runtime.torch_state import is_paused
 
@@ -146,15 +148,15 @@ def test_agreement_names_the_last_step_that_had_the_same_data():
     assert found.agrees and "Only up to step 1 could" in " ".join(str(found).split())
 
 
-def test_a_rerun_that_fails_rules_nothing_out():
-    model, x, calls = mlp(if_fused(lambda x: x * 1.5)), rand(4, 16), itertools.count()
+def test_a_rerun_that_fails_rules_nothing_out(monkeypatch):
+    run = in_process._run
 
-    def step():
-        assert next(calls) < 10, "no more data"
-        model(x).sum().backward()
+    def run_or_fail(*args):
+        return RunRecord(error="out of memory") if args[-1].is_rerun else run(*args)
 
-    text = " ".join(str(tritonops.compare(model, step)).split())
-    assert "rounding was not ruled out" in text and "last bit" not in text
+    monkeypatch.setattr(in_process, "_run", run_or_fail)
+    text = " ".join(str(compared(mlp(if_fused(lambda x: x * 1.5)))).split())
+    assert "out of memory. So rounding was not ruled out" in text and "last bit" not in text
 
 
 def test_a_model_that_rounding_changes_entirely_is_not_compared():

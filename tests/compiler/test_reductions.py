@@ -155,6 +155,59 @@ def test_a_norms_result_is_rounded_only_where_that_can_be_seen():
     torch.testing.assert_close(shifted, function(x.double())[1].to(bf16), rtol=2**-7, atol=1e-6)
 
 
+def mixed_experts(rows, weights, residual, scale):
+    mixed = (rows * (weights / weights.sum(-1, keepdim=True))[..., None]).sum(1)
+    return (summed := residual + mixed), rms_norm(summed, scale)
+
+
+@pytest.mark.simulator
+def test_a_short_sum_shares_the_kernel_of_the_norm_that_it_feeds():
+    args = leaves((256, 2, 512), (256, 2), (256, 512), (512,), dtype=torch.float32)
+    args[1].data.abs_().add_(1)
+    grads = rand(256, 512), rand(256, 512)
+    with simulator.record() as forward:
+        results = fuse(mixed_experts)(*args)
+    with simulator.record() as backward:
+        found = torch.autograd.grad(results, args, grads)
+    expected = mixed_experts(*args)
+    torch.testing.assert_close(results, expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, args, grads), atol=1e-4, rtol=0)
+    passes = [sum(x.dram_bytes for x in way) / args[2].nbytes for way in (forward, backward)]
+    assert len(forward) == 1 and passes[0] < 5.1 and passes[1] < 11.3, passes
+
+
+SHORT = {
+    "sum": lambda x: x.sum(1),
+    "two dimensions": lambda x: x.view(-1, 2, 2, 24).amin((1, 2)),
+    "variance": lambda x: x.var(1),
+    "product": lambda x: x[:, :3].prod(1),
+    "position": lambda x: x.round().argmax(1) * x[:, 0],
+    "softmax": lambda x: x.softmax(1),
+    "padded": lambda x: F.pad(x.mean(1), (3, 2)),
+    "looked up": lambda x: x.sum(1)[torch.tensor([4, 0, 4], device=x.device)],
+    "innermost": lambda x: x.view(-1, 32, 3).logsumexp(-1),
+}
+
+
+@pytest.mark.parametrize("name", SHORT)
+@pytest.mark.sweep(every=3)
+def test_each_short_reduction_before_a_long_one(name):
+    check(lambda x: SHORT[name](x).softmax(-1), *leaves((5, 4, 24)), backward=None)
+
+
+@pytest.mark.simulator
+def test_a_reduction_that_a_scatter_needs_in_memory_is_computed_once():
+    def function(x, index):
+        sums = x.sum(-1)
+        return sums / sums.new_zeros(8).index_add(0, index, sums)[index]
+
+    x, index = rand(512, 256).abs(), torch.arange(512, device=DEVICE) % 8
+    with simulator.record() as recorded:
+        found = fuse(function)(x, index)
+    torch.testing.assert_close(found, function(x, index))
+    assert sum(launch.dram_bytes for launch in recorded) < 1.1 * x.nbytes
+
+
 def modulated(x, scale, shift, bias):
     return F.layer_norm(x + bias, x.shape[-1:]) * (1 + scale) + shift
 

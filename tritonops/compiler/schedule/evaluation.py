@@ -5,6 +5,7 @@ kernel then has to fill.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Container, Sequence
@@ -112,6 +113,8 @@ class Evaluation:
                 if sized.is_gathered_from_a_buffer(n):
                     return self._read(sized.buffer(node.source.value_index), picked, mask)
                 return self.at(node.source.value_index, picked, mask)
+            case g.Reduced() if n in sized.unrolled and sized.reduced_length(node) > 1:
+                return self._unrolled(node, place, mask)
         if mask is not None or any(x.terms for x in place) or not self.may_reduce:
             raise NeedsBuffer
         if isinstance(node, g.Scanned):
@@ -286,10 +289,10 @@ class Evaluation:
             self._keep(n, place, instruction)
         return instruction
 
-    def fold(self, node: g.Reduced, place: Coordinates) -> Fold:
+    def fold(self, node: g.Reduced, place: Coordinates, mask: Mask = None) -> Fold:
         """Of its source's elements at a place."""
         source = node.source.value_index
-        operands, dtypes = [self.at(source, place)], [node.source.dtype]
+        operands, dtypes = [self.at(source, place, mask)], [node.source.dtype]
         if node.op == "moments":  # of one element
             operands += [self.kernel.add(Immediate(x, str(x))) for x in (0, 1)]
             dtypes *= 3
@@ -305,8 +308,19 @@ class Evaluation:
         shape, self.is_halved = self.sized.values[node.source.value_index].shape, True
         dim = max(node.dims, key=shape.__getitem__)
         second = _with(first, dim, first[dim].shifted(shape[dim] // 2))
-        a, b = self.fold(node, first), self.fold(node, second)
-        rule, casts = _COMBINED[node.op], [Cast.to(dtype) for dtype in a.dtypes * 2]
+        return self._combined(self.fold(node, first), self.fold(node, second))
+
+    def _unrolled(self, node: g.Reduced, place: Coordinates, mask: Mask) -> int:
+        shape, folds = self.sized.values[node.source.value_index].shape, []
+        for position in itertools.product(*(range(shape[dim]) for dim in node.dims)):
+            for dim, at in zip(node.dims, position, strict=True):
+                place = _with(place, dim, constant(at, self.rank))
+            folds.append(self.fold(node, place, mask))
+        return functools.reduce(self._combined, folds).operands[node.result]
+
+    def _combined(self, a: Fold, b: Fold) -> Fold:
+        """Its operands are the accumulators of both, combined in each lane."""
+        rule, casts = _COMBINED[a.op], [Cast.to(dtype) for dtype in a.dtypes * 2]
         calls = (
             Compute(operation(rule, casts, dtype, n), a.operands + b.operands)
             for n, dtype in enumerate(a.dtypes)

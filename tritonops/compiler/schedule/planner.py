@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from ...refusals import require
@@ -10,6 +10,7 @@ from ...runtime.device import sizes_of
 from ...strides import dense_strides
 from ..ir import graph as g
 from ..ir.kernel import Kernel, Matmul, memories_read, memories_written
+from ..ir.promotion import is_narrow
 from ..ir.tensors import View
 from ..ir.ties import compared_extremes
 from .builder import KernelCall, PlanBuilder
@@ -96,7 +97,7 @@ class Planner:
         if not isinstance(node := self.graph.nodes[n], g.Reduced):
             return True
         shape = self.sized.values[node.source.value_index].shape
-        return 0 not in shape and math.prod(shape[dim] for dim in node.dims) >= KEPT_LENGTH
+        return 0 not in shape and self.sized.reduced_length(node) >= KEPT_LENGTH
 
     def _fillings(
         self, results: Sequence[g.Result], views: Sequence[View], kept: Collection[int]
@@ -122,8 +123,10 @@ class Planner:
                 if needed in sized.buffers and needed not in fillings:
                     fillings[needed] = self._filling(filler, needed)
                     waiting.append(needed)
+        by_view = dict(zip(views, results, strict=True))
         if self.graph.recomputed:
-            self._read_back(fillings, filler, dict(zip(views, results, strict=True)))
+            self._read_back_gradients(fillings, filler, by_view)
+        self._read_back_reductions(fillings, filler, by_view)
         filled = set(fillings)
         for kernel in itertools.chain(*(filling.first for filling in fillings.values())):
             if isinstance(kernel, Kernel):  # a kept reduction is stored only once
@@ -132,22 +135,47 @@ class Planner:
                 filled.update(spare)
         return fillings
 
-    def _read_back(
+    def _read_back_reductions(
+        self, fillings: dict[int, Filling], filler: Filler, results: Mapping[View, g.Result]
+    ) -> None:
+        """A reduction that an earlier turn has had to store is not worked out again."""
+        buffers = (self.sized.buffers[x] for x in fillings if x in self.sized.buffers)
+        reductions = {
+            n: view
+            for n, view, share in buffers
+            if isinstance(self.graph.nodes[n], g.Reduced) and not share
+            if not is_narrow(view.dtype)  # or else it has been rounded for a matmul
+        }
+        self._read_back(fillings, filler, results, reductions, lambda x: x.fold_count, 1)
+
+    def _read_back_gradients(
         self, fillings: dict[int, Filling], filler: Filler, results: Mapping[View, g.Result]
     ) -> None:
         """A gradient that an earlier turn has stored may be less to read than its sources are."""
-        turns, targets = earliest_turns(fillings), {view.value_index: view for view in results}
-        worth_reading = {
+        gradients = {
             result.value.value_index: view
             for view, result in results.items()
             if (own := fillings.get(view.value_index)) and not own.overwrites
             if len(own.whole_reads) > 1 and result.value.value_index not in self.sized.stored
         }
-        for memory, old in fillings.items() if worth_reading else ():
-            earlier = {
-                n: x for n, x in worth_reading.items() if turns[x.value_index] < turns[memory]
-            }
-            if not earlier or old.overwrites or len(old.whole_reads) < 2:
+        self._read_back(fillings, filler, results, gradients, lambda x: len(x.large_reads), 2)
+
+    def _read_back(
+        self,
+        fillings: dict[int, Filling],
+        filler: Filler,
+        results: Mapping[View, g.Result],
+        nodes: Mapping[int, View],
+        cost: Callable[[Filling], int],
+        least_cost: int,
+    ) -> None:
+        """A later filling that costs `least_cost` or more reads these nodes, if that costs less."""
+        if not nodes:
+            return
+        turns, targets = earliest_turns(fillings), {view.value_index: view for view in results}
+        for memory, old in fillings.items():
+            earlier = {n: x for n, x in nodes.items() if turns[x.value_index] < turns[memory]}
+            if not earlier or old.overwrites or cost(old) < least_cost:
                 continue
             self.sized.stored |= earlier
             if memory in self.sized.buffers:
@@ -158,7 +186,7 @@ class Planner:
             for n in earlier:
                 del self.sized.stored[n]
             is_ready = all(x in fillings for x in new.reads if x in self.sized.buffers)
-            if is_ready and len(new.whole_reads) < len(old.whole_reads):
+            if is_ready and cost(new) < cost(old):
                 fillings[memory] = new
 
     def _overwritten_by(self, result: View) -> frozenset[int]:

@@ -27,6 +27,7 @@ from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
 WEIGHT_LIMIT = 200
+UNROLLED_LENGTH = 4  # of a reduction that may be computed as a pointwise op on its elements
 MANY_PICKS = 4  # of each element, which pay for its store in float32
 
 GraphArgument = View | Scalar | int | None  # an int is a size, and None is never read
@@ -228,6 +229,25 @@ class SizedGraph:
                 ):
                     dims[source] |= dims[n]
         return dims
+
+    def reduced_length(self, node: g.Reduced) -> int:
+        shape = self.values[node.source.value_index].shape
+        return math.prod(shape[dim] for dim in node.dims)
+
+    @functools.cached_property
+    def unrolled(self) -> set[int]:
+        """The short reductions that feed a long one, whose kernel they can then share.
+
+        A kernel reduces along one set of axes. One that is fed by a long reduction is not unrolled,
+        since that would repeat the long one for each element.
+        """
+        nodes = {n: x for n, x in enumerate(self.nodes) if isinstance(x, g.Reduced)}
+        kept = {n for n, x in enumerate(self.nodes) if isinstance(x, g.Kept)}
+        if len(nodes) < 2:
+            return set()
+        long = {n for n, x in nodes.items() if self.reduced_length(x) > UNROLLED_LENGTH}
+        feeding = nodes.keys() - long & set(self.graph.needed(long, kept))
+        return {n for n in feeding if long.isdisjoint(self.graph.needed([n], kept))}
 
     def is_gathered_from_a_buffer(self, n: int) -> bool:
         """Picks that land anywhere would each fetch all that their source is computed from."""

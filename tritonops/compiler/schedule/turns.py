@@ -2,11 +2,13 @@
 
 import graphlib
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.kernel import Kernel, Matmul, memories_read
+from ..ir.kernel import Fold, Kernel, Matmul, memories_read
 from .merging import merged
+from .sizing import UNROLLED_LENGTH
 
 KernelOrMatmul = Kernel | Matmul
 _Needs = Mapping[int, Sequence[int]]
@@ -28,10 +30,26 @@ class Filling(NamedTuple):
         return any(isinstance(step, Matmul) for step in self.first)
 
     @property
+    def fold_count(self) -> int:
+        kernels = (step for step in self.first if isinstance(step, Kernel))
+        return sum(isinstance(x, Fold) for kernel in kernels for x in kernel.instructions)
+
+    @property
     def whole_reads(self) -> set[int]:
         """The memories of which its kernels read another element at each point."""
         reads = (read for step in self.first if isinstance(step, Kernel) for read in step.reads)
         return {read.memory for read in reads if all(read.offset.strides)}
+
+    @property
+    def large_reads(self) -> set[int]:
+        """Those, and the memories whose elements it reads at only a few points each."""
+        found = set()
+        for kernel in (step for step in self.first if isinstance(step, Kernel)):
+            for read in kernel.reads:
+                axes = zip(kernel.sizes, read.offset.strides, strict=True)
+                if math.prod(size for size, stride in axes if not stride) <= UNROLLED_LENGTH:
+                    found.add(read.memory)
+        return found
 
 
 def _needs(fillings: Mapping[int, Filling]) -> dict[int, list[int]]:

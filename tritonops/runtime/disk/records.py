@@ -134,6 +134,10 @@ _CODECS: dict[str, _Codec] = {
     "bytes": _Codec(lambda x: [x.hex()], lambda parts: bytes.fromhex(*parts)),
     "type": _constants([bool, int, float]),
     "function": _Codec(lambda x: [_path_of(x)], lambda parts: _at_path(parts[0], FunctionType)),
+    "partial": _Codec(
+        lambda x: [x.func, x.args, *sorted(x.keywords.items())],
+        lambda parts: functools.partial(parts[0], *parts[1], **dict(parts[2:])),
+    ),
     "device": _Codec(lambda x: [str(x)], lambda parts: torch.device(*parts)),
     "dtype": _constants_in(torch, torch.dtype),
     "memory_format": _constants_in(torch, torch.memory_format),
@@ -145,6 +149,7 @@ _CODECS: dict[str, _Codec] = {
 _NAMES: dict[type, str] = {
     **{kind: kind.__name__ for kind in (tuple, list, frozenset, range, bytes, type, FunctionType)},
     **{kind: kind.__name__ for kind in (torch.device, torch.dtype, torch.memory_format)},
+    functools.partial: "partial",
     torch.Size: "tuple",
     tl.dtype: "triton dtype",
     OpOverload: "op",

@@ -158,11 +158,10 @@ def lay_out_rows(
     row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
     if not needs.passes and not needs.cols_a_share:
         col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
-    across, padded = (
-        -(-length // col_step),
-        max(count + row_step + 2 * block_rows, length + col_step + block_cols),
-    )
-    slots = Slots(32 if max(needs.reach, padded) <= INT32_MAX - RESIDENT_COLS else 64)
+    across = -(-length // col_step)
+    reaches = needs.reach, count + row_step + 2 * block_rows, length + col_step + block_cols
+    # Their `max` would make the plan depend on which of them is the largest.
+    slots = Slots(32 if all(reach <= INT32_MAX - RESIDENT_COLS for reach in reaches) else 64)
 
     def axis(sizes: Sequence[int], block: int, step: int) -> Axis:
         whole = slots.add_axis(sizes, block, math.prod(sizes))

@@ -256,7 +256,7 @@ def index_bits(space: Space, padding: int) -> int:
         steps = zip(space.sizes, stream.strides, strict=True)
         last = abs(stream.start) + sum((size - 1) * abs(stride) for size, stride in steps)
         reaches.append(stream.parts * (last + 1))
-    return 32 if max(reaches) <= INT32_MAX else 64
+    return 32 if all(reach <= INT32_MAX for reach in reaches) else 64
 
 
 def assemble(space: Space, cut: Cut, slots: Slots | None = None) -> tuple[Tiling, Grid]:
