@@ -215,7 +215,7 @@ def test_sums_promote_as_add_does(name):
         values = rand(*values[1], dtype=values[0])
     promoted = torch.result_type(x, values)
     expected = added(x.to(promoted), values, 1)
-    with launches(1 + (promoted != dtype)):
+    with launches(1):
         assert_same(tritonops.diag_add(x, values, 1), expected, strides=True)
     assert_same(references.diag_add(x, values, 1), expected, strides=True)
     assert_same(tritonops.diag_add(x, 0.5, 9), x.to(torch.result_type(x, 0.5)))  # no such diagonal
@@ -348,7 +348,7 @@ BAD_CALLS = {
     "at least 2 dimensions": (RuntimeError, lambda x: tritonops.diag_fill_(x[0], 1)),
     "x needs at least 2": (RuntimeError, lambda x: tritonops.batch_diag(x[0])),
     r"does not broadcast to \(3,\)": (RuntimeError, lambda x: tritonops.diag_fill_(x, rand(4), 1)),
-    "does not broadcast": (RuntimeError, lambda x: tritonops.diag_add(x, rand(2, 4))),
+    "does not broadcast": (RuntimeError, lambda x: tritonops.diag_add(x.view(4, 2, 2), x[:3, :2])),
     "scale needs shape": (RuntimeError, lambda x: tritonops.diag_fill_band(x, rand(1), 0, 0)),
     "same device": (RuntimeError, lambda x: tritonops.diag_fill_(x, x[0].to("meta"))),
     "sparse": (RuntimeError, lambda x: tritonops.diag_fill(x.to_sparse(), 1)),
@@ -385,3 +385,114 @@ def test_single_rows_and_columns(shape, offset):
         filled = x.clone()
         filled.diagonal(offset, -2, -1).fill_(7)
         assert_same(tritonops.diag_fill(x, 7, offset), filled)
+
+
+UPDATES = {"diag_fill": filled, "diag_add": added}
+# The shapes of the matrices, of the values and of the result.
+BROADCASTS = [
+    ((5, 5), (3, 5), (3, 5, 5)),
+    ((8, 8), (3, 1), (3, 8, 8)),
+    ((2, 1, 4, 6), (3, 4), (2, 3, 4, 6)),
+    ((3, 4, 4), (2, 1, 1), (2, 3, 4, 4)),
+    ((4, 4), (1, 4), (1, 4, 4)),
+    ((4, 4), (0, 4), (0, 4, 4)),
+]
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_matrices_broadcast_against_values(name):
+    for matrices, diagonals, shape in BROADCASTS:
+        for x in (rand(*matrices), rand(*matrices).mT):
+            values = rand(*diagonals)
+            expected = UPDATES[name](x.expand(*shape[:-2], -1, -1), values)
+            with launches(min(expected.numel(), 1)):
+                assert_same(getattr(tritonops, name)(x, values), expected, strides=True)
+            assert_same(getattr(references, name)(x, values, 0), expected, strides=True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sweep(every=30)
+def test_broadcast_sums_in_any_layout(seed):
+    rng, x, offset, _ = draw(seed)
+    dtype = rng.choice([x.dtype, torch.float64])
+    values = scattered(rng, [2, *x.diagonal(offset, -2, -1).shape], dtype)
+    promoted = x.to(torch.result_type(x, values))
+    expected = added(promoted.expand(2, *x.shape), values, offset)
+    out = scattered(rng, expected.shape, expected.dtype)
+    wanted = twin_of(out).copy_(expected)
+    with launches(2):
+        assert_same(tritonops.diag_add(x, values, offset), expected)
+        tritonops.diag_add(x, values, offset, out=out)
+    assert_same_storage(out, wanted)
+
+
+@pytest.mark.simulator
+def test_a_broadcast_matrix_is_read_once():
+    x, noises = rand(64, 64), rand(16, 64)
+    with tritonops.simulator.record() as recorded:
+        result = tritonops.diag_add(x, noises)
+    assert [launch.dram_bytes for launch in recorded] == [x.nbytes + noises.nbytes + result.nbytes]
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_broadcast_gradients_and_tracers(name):
+    def eager(x, values):
+        kept = x if name == "diag_add" else x * (1 - torch.eye(4, device=DEVICE))
+        return kept + values.expand(3, 4).diag_embed()
+
+    class Model(torch.nn.Module):
+        def forward(self, x, values):
+            return op(x, values)
+
+    op, grad = getattr(tritonops, name), rand(2, 3, 4, 4)
+    args = rand(2, 1, 4, 4, requires_grad=True), rand(3, 1, requires_grad=True)
+    expected = eager(*args)
+    wanted = torch.autograd.grad(expected, args, grad)
+    with launches(1):
+        results = [op(*args)]
+    with launches(1):
+        results.append(tritonops.fuse(Model().forward)(*args))
+    torch.compiler.reset()
+    results.append(torch.compile(Model(), fullgraph=True, dynamic=True, backend="aot_eager")(*args))
+    results.append(torch.export.export(Model(), args).module()(*args))
+    results.append(torch.vmap(op, (0, None))(*args))
+    for result in results:
+        torch.testing.assert_close(result, expected)
+        torch.testing.assert_close(torch.autograd.grad(result, args, grad), wanted)
+    doubles = [x.detach().double().requires_grad_() for x in args]
+    assert torch.autograd.gradcheck(op, doubles, check_forward_ad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_updates_take_out(name):
+    op, x, values = getattr(tritonops, name), rand(4, 4), rand(3, 4)
+    expected = UPDATES[name](x.expand(3, 4, 4), values)
+    out, same = rand(4, 4, 3).permute(2, 0, 1), x.clone()
+    with launches(3):
+        assert op(x, values, out=out) is out
+        assert_same(op(x, values, out=rand(0)), expected)
+        assert_same(op(same, values[0], out=same), expected[0])
+    assert_same(out, expected)
+    assert_same(op(x, values, out=out.double()), expected.double())
+    torch.compile(lambda: op(x, values, out=out.zero_()), fullgraph=True, backend="aot_eager")()
+    assert_same(out, expected)
+    for message, call in {
+        "out has shape": lambda: op(x, values, out=same),
+        "overlaps": lambda: op(out[0], values, out=out),
+        "can't be cast": lambda: op(x, values, out=out.int()),
+        "automatic differentiation": lambda: op(x, values.requires_grad_(), out=out),
+    }.items():
+        with launches(0), pytest.raises(RuntimeError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_matrix_cannot_grow_in_place(name):
+    x = rand(4, 4)
+    before = x.clone()
+    for op in (getattr(tritonops, f"{name}_"), getattr(references, f"{name}_")):
+        for batch in (1, 3):
+            message = rf"broadcast shape \({batch}, 4, 4\).* Use {name},"
+            with launches(0), pytest.raises(RuntimeError, match=message):
+                op(x, rand(batch, 4), 0)
+    assert_same(x, before)

@@ -37,8 +37,10 @@ class BuiltinOp(Op):
         planner: Callable[..., Plan],
         reference: Callable[..., Any],
         adjoint: Adjoint | None = None,
+        inputs: int | None = None,
     ) -> None:
         super().__init__(name, planner, lambda values, options: reference(*values, *options))
+        self.inputs = inputs
         self.derivative = _LinearGradient(self, adjoint) if adjoint else None
         self.foreach = Foreach(self)
 

@@ -1,4 +1,4 @@
-"""Three passes over whole matrices, and a reduction along their diagonals.
+"""Passes over whole matrices, and a reduction along their diagonals.
 
 The passes use the pointwise tiling, with one more stream that is computed rather than loaded:
 `column - row`, shifted so that 0 is the diagonal, or the band's lower edge.
@@ -93,6 +93,9 @@ class SetDiagonal(MatrixPass):
         parts = encode(source, _ZERO, format)
         if self.source:
             parts = with_lazy_bits(source, tile.load(self.source, "matrix"), self.source)
+            if self.source.format and self.source.format != format:  # a sum that promotes
+                parts = encode(source, decode(parts, self.source.format), format)
+                parts = steps.named(source, parts, "promoted")
         rows, _, mask, count = tile.vectors(walk)
         lanes = let("lanes", f"tl.arange(0, {count * walk.width}) % {walk.width}")
         for cols, distance, first, last in self.pieces(tile, walk):
@@ -203,6 +206,60 @@ class ClearOutsideBand(BandPass):
         if walk.width > 1:
             edge = let("edge", f"({mask} & {reaches})[:, None] & ~{self.kept(tile, walk)}")
             tile.source.line(f"tl.store({access.pointers}, 0, {edge})")
+
+
+@dataclass(frozen=True)
+class TrianglePass(BandPass):
+    """Between matrices and vectors that hold their band, a triangle, row after row."""
+
+    packed: Argument  # its walk leaves out the rows before, and the next walk is `Triangle.edge`
+    columns: int  # slots of a matrix's number of columns, and of the vector's stride
+
+    def packed_access(self, tile: Tile) -> VectorAccess:
+        """Element by element, since a packed row may begin at any address."""
+        assert self.packed.walk is not None
+        let, walks = tile.source.let, tile.tiling.walks
+        walk = walks[self.packed.walk]
+        columns = tile.arguments.slot(self.columns, "columns")
+        stride = tile.arguments.slot(self.columns + 1, "packed_stride")
+        rows, cols, mask, count = tile.vectors(walk)
+        edge = tile.offsets(rows, cols, walks[self.packed.walk + 1], "edge")
+        short = let("short_rows", f"tl.minimum({edge}, {columns})")
+        before = let("before", f"(({short} * ({short} + 1)) >> 1) + ({edge} - {short}) * {columns}")
+        in_row = tile.offsets(rows, cols, walk, "in_row")
+        offsets = let("packed_offsets", f"{in_row} + {before} * {stride}")
+        inside = let("inside", f"{mask} & {self.reaches(tile, walk)}")
+        return VectorAccess(tile.arguments, self.packed, "packed", offsets, inside, count)
+
+
+@dataclass(frozen=True)
+class EmbedTriangle(TrianglePass):
+    """Each program writes a tile of the matrices: the triangle from its vector, and zeros."""
+
+    @property
+    def name(self) -> str:
+        return "embed_triangle"
+
+    def write_tile(self, tile: Tile) -> None:
+        assert self.packed.walk is not None
+        parts = with_lazy_bits(tile.source, self.packed_access(tile).load(), self.packed)
+        kept = Value(self.reaches(tile, tile.tiling.walks[self.packed.walk]))
+        tile.store(self.out, "out", tuple(where(kept, x, Value.full(0, x.dtype)) for x in parts))
+
+
+@dataclass(frozen=True)
+class PackTriangle(TrianglePass):
+    """Each program copies what a tile has of the triangle to its vector, and loads no more."""
+
+    @property
+    def name(self) -> str:
+        return "pack_triangle"
+
+    def write_tile(self, tile: Tile) -> None:
+        assert self.source
+        wanted = self.reaches(tile, tile.tiling.walks[1])
+        parts = with_lazy_bits(tile.source, tile.load(self.source, "matrix", wanted), self.source)
+        self.packed_access(tile).store([part.text(tile.source) for part in parts])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 """The diagonal family."""
 
-from . import ops, torch_ops
+from . import ops, torch_ops, triangles
 
-__all__ = ["ops", "torch_ops"]
+__all__ = ["ops", "torch_ops", "triangles"]

@@ -32,11 +32,15 @@ def matrices(name: str, x: Any) -> None:
         raise RuntimeError(f"{name}: x needs at least 2 dimensions, got shape {tuple(x.shape)}")
 
 
-def broadcasts(name: str, label: str, values: Any, x: torch.Tensor, length: int) -> None:
-    """That `values` is a tensor beside `x` that broadcasts to `length` values a matrix."""
+def _beside(name: str, label: str, values: Any, x: torch.Tensor) -> None:
     strided(name, label, values)
     if values.device != x.device and (values.ndim or values.device.type != "cpu"):
         common_device(name, (x, values))
+
+
+def broadcasts(name: str, label: str, values: Any, x: torch.Tensor, length: int) -> None:
+    """That `values` is a tensor beside `x` that broadcasts to `length` values a matrix."""
+    _beside(name, label, values, x)
     shape = (*x.shape[:-2], length)
     sizes = zip(values.shape[::-1], shape[::-1])  # noqa: B905 - the ranks may differ
     if values.ndim > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
@@ -48,15 +52,38 @@ def diagonal_length(m: int, n: int, offset: int) -> int:
     return max(0, min(m, n - offset) if offset >= 0 else min(m + offset, n))
 
 
-def diagonal_update(name: str, x: Any, values: Any, offset: int) -> None:
+def updated_shape(name: str, x: Any, values: Any, offset: int) -> tuple[int, ...]:
+    """The shape of `x` once its batch is broadcast against that of a diagonal's `values`."""
     matrices(name, x)
-    if isinstance(values, torch.Tensor):
-        broadcasts(name, "values", values, x, diagonal_length(x.shape[-2], x.shape[-1], offset))
-    elif (
-        not isinstance(values, (int, float, torch.SymInt, torch.SymFloat))
-        and as_scalar(values) is None
-    ):
-        raise TypeError(f"{name}: values must be a tensor or a number, got {type(values).__name__}")
+    if not isinstance(values, torch.Tensor):
+        is_number = isinstance(values, (int, float, torch.SymInt, torch.SymFloat))
+        if not is_number and as_scalar(values) is None:
+            got = type(values).__name__
+            raise TypeError(f"{name}: values must be a tensor or a number, got {got}")
+        return tuple(x.shape)
+    _beside(name, "values", values, x)
+    length = diagonal_length(x.shape[-2], x.shape[-1], offset)
+    batch = [1] * (values.ndim + 1 - x.ndim) + list(x.shape[:-2])
+    for dim in range(-1, -values.ndim, -1):
+        if batch[dim] == 1:
+            batch[dim] = values.shape[dim - 1]
+    sizes = zip(values.shape[::-1], [*batch, length][::-1])  # noqa: B905 - the ranks may differ
+    if any(size != 1 and size != wanted for size, wanted in sizes):
+        raise RuntimeError(
+            f"{name}: values of shape {tuple(values.shape)} does not broadcast to "
+            f"{(*batch, length)}, for the diagonals of x of shape {tuple(x.shape)}"
+        )
+    return (*batch, *x.shape[-2:])
+
+
+def update_in_place(name: str, x: Any, values: Any, offset: int) -> None:
+    shape = updated_shape(name, x, values, offset)
+    if shape != tuple(x.shape):
+        raise RuntimeError(
+            f"{name}: x has shape {tuple(x.shape)}, which doesn't match the broadcast shape "
+            f"{shape} that values of shape {tuple(values.shape)} give. "
+            f"Use {name[:-1]}, which returns a new tensor"
+        )
 
 
 def band_scale(name: str, x: Any, scale: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...compiler.ir.tensors import TensorSpec
 from ...dispatch.builtin import BuiltinOp, builtin
 from ...dispatch.gradient_rule import GradientRule
+from ...dispatch.outs import as_outs
 from ...refusals import require
 from ...runtime.plan import Values
 from . import planners, references
@@ -15,12 +16,16 @@ from .checks import integer
 
 
 @builtin
-def diag_fill(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+def diag_fill(
+    x: Tensor, values: Tensor | complex, offset: int = 0, *, out: Tensor | None = None
+) -> Tensor:
     """A copy of `x` whose diagonal `offset` holds `values`, cast to x's dtype.
 
-    `values` is a number, or a tensor that broadcasts to `x.diagonal(offset, -2, -1)`.
+    `values` is a number, or a tensor whose last dimension has the diagonal's length, or 1. Its
+    other dimensions broadcast against the batch of `x`: (n, n) and (b, n) give (b, n, n).
     """
-    return _DIAG_FILL((x, values), (integer("diag_fill", "offset", offset),))
+    outs = () if out is None else as_outs("diag_fill", out, 1)
+    return _DIAG_FILL((x, values, *outs), (integer("diag_fill", "offset", offset),))
 
 
 @builtin
@@ -30,12 +35,15 @@ def diag_fill_(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
 
 
 @builtin
-def diag_add(x: Tensor, values: Tensor | complex, offset: int = 0) -> Tensor:
+def diag_add(
+    x: Tensor, values: Tensor | complex, offset: int = 0, *, out: Tensor | None = None
+) -> Tensor:
     """A copy of `x` with `values`, as for `diag_fill`, added to its diagonal `offset`.
 
     The result has the dtype that `torch.add(x, values)` would have.
     """
-    return _DIAG_ADD((x, values), (integer("diag_add", "offset", offset),))
+    outs = () if out is None else as_outs("diag_add", out, 1)
+    return _DIAG_ADD((x, values, *outs), (integer("diag_add", "offset", offset),))
 
 
 @builtin
@@ -77,8 +85,9 @@ def _counts(name: str, num_lower: int, num_upper: int) -> tuple[int, int]:
     return integer(name, "num_lower", num_lower), integer(name, "num_upper", num_upper)
 
 
-def _fill_adjoint(grad: Tensor, needs: Sequence[bool], _: object, offset: int) -> Values:
-    of_x = diag_fill(grad, 0, offset) if needs[0] else None
+def _fill_adjoint(grad: Tensor, needs: Sequence[bool], specs: Values, offset: int) -> Values:
+    # Summing over what was broadcast comes first, so that the fill is of the smaller tensor.
+    of_x = diag_fill(grad.sum_to_size(specs[0].shape), 0, offset) if needs[0] else None
     return of_x, batch_diag(grad, offset) if needs[1] else None
 
 
@@ -127,8 +136,10 @@ _EMBED = BuiltinOp(
     _embedded,
     lambda grad, _, __, shape, offset: (batch_diag(grad, offset),),
 )
-_DIAG_FILL = BuiltinOp("diag_fill", planners.diag_fill, references.diag_fill, _fill_adjoint)
-_DIAG_ADD = BuiltinOp("diag_add", planners.diag_add, references.diag_add)
+_DIAG_FILL = BuiltinOp(
+    "diag_fill", planners.diag_fill, references.diag_fill, _fill_adjoint, inputs=2
+)
+_DIAG_ADD = BuiltinOp("diag_add", planners.diag_add, references.diag_add, inputs=2)
 _DIAG_ADD.derivative = _DiagAddGradient()
 _DIAG_FILL_ = BuiltinOp("diag_fill_", planners.diag_fill_, references.diag_fill_)
 _DIAG_ADD_ = BuiltinOp("diag_add_", planners.diag_add_, references.diag_add_)

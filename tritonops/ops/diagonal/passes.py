@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import triton
 
-from ...compiler.codegen.diagonal import ClearOutsideBand, KeepBand, SetDiagonal, SumDiagonals
+from ...compiler.codegen.diagonal import (
+    ClearOutsideBand,
+    EmbedTriangle,
+    KeepBand,
+    PackTriangle,
+    SetDiagonal,
+    SumDiagonals,
+)
 from ...compiler.codegen.variant import Code
 from ...compiler.ir.tensors import Argument, Parameter, Scalar, View
 from ...compiler.ir.tiles import SECTOR_BYTES, Grid, Stream, Tiling
@@ -15,7 +22,9 @@ from ...compiler.schedule.builder import KernelCall, PlanBuilder
 from ...compiler.schedule.pointwise import copy_calls, warn_if_lossy
 from ...compiler.schedule.tiles.tiling import Slots, Space, arrange, index_bits, lay_out
 from ...runtime.device import sizes_of
+from ...strides import contiguous_strides
 from .checks import diagonal_length
+from .triangle_layout import Triangle
 
 SUM_BLOCK = 512  # elements that a program of `sum_diagonals` loads at a time
 
@@ -140,6 +149,46 @@ def band_calls(
         return tiled.calls(ClearOutsideBand(*tiled.fields, breadth))
     skips_loads = n * out.dtype.itemsize > SECTOR_BYTES  # a shorter row arrives whole regardless
     return tiled.calls(KeepBand(*tiled.fields, breadth, skips_loads))
+
+
+def triangle_calls(
+    builder: PlanBuilder, matrices: View, packed: View, triangle: Triangle, *, packs: bool
+) -> list[KernelCall]:
+    """Copy each matrix's triangle to its vector, or else back. What is written is contiguous."""
+    if not math.prod(packed.shape):
+        return [] if packs else copy_calls(builder, matrices, builder.constant(0))
+    if packed.is_stored_like(matrices):
+        matrices, packed = matrices.as_bits(), packed.as_bits()
+    m, n = triangle.rows, triangle.cols
+    *batch_strides, stride = packed.strides
+    views = [matrices]
+    if packs:
+        # The first view decides the order of a tile. This one has the vector's, and is never read.
+        row_major = contiguous_strides(matrices.shape)
+        unaligned = packed.dtype.itemsize
+        views.insert(
+            0, replace(packed, shape=matrices.shape, strides=row_major, alignment=unaligned)
+        )
+    if triangle.is_upper:  # rows, columns and the vector all count from their ends
+        lowest, highest = triangle.offset, n
+        edge = _coordinate(matrices, -1, 0, triangle.edge + m - 1)
+        start = triangle.length - 1 + triangle.skipped - (n - 1)
+    else:
+        lowest, highest = -m, triangle.offset
+        edge = _coordinate(matrices, 1, 0, triangle.edge)
+        start = -triangle.skipped
+    distance = _coordinate(matrices, -1, 1, -lowest)
+    in_row = Stream((*batch_strides, 0, stride), start * stride, parts=packed.format.parts)
+    space = arrange(matrices.shape, [*(view.stream() for view in views), distance, in_row, edge])
+    reach = max(packed.reach, m + n, n * (n + 1))
+    tiled = _tile(builder, views, space._replace(reach=reach))
+    if not packs:
+        tiled.operands.append(packed.operand(None))
+    argument = Argument.of(packed, 0 if packs else 1, len(views) + 1)
+    breadth = tiled.slots.add(highest - lowest)
+    columns = tiled.slots.add(n, -stride if triangle.is_upper else stride)
+    kernel = PackTriangle if packs else EmbedTriangle
+    return tiled.calls(kernel(*tiled.fields, breadth, argument, columns))
 
 
 def sum_calls(out: View, diagonals: View) -> list[KernelCall]:

@@ -16,15 +16,16 @@ from ...compiler.ir.promotion import category, common_dtype, require_castable
 from ...compiler.ir.scalar_function import ScalarFunction
 from ...compiler.ir.tensors import Scalar, View
 from ...compiler.ir.tiles import Stream
-from ...compiler.schedule.builder import KernelCall, PlanBuilder
+from ...compiler.schedule.builder import PlanBuilder
 from ...compiler.schedule.pointwise import Output, copy_calls, pointwise_calls, require_fits
 from ...refusals import require
 from ...runtime.plan import Plan
 from ...runtime.scalars import as_scalar
 from ...strides import contiguous_strides, has_self_overlap, is_dense, result_strides
 from . import checks
-from .passes import Cycle, band_calls, diagonal_of, set_diagonal_calls, sum_calls
+from .passes import Cycle, band_calls, diagonal_of, set_diagonal_calls, sum_calls, triangle_calls
 from .references import band_row_count
+from .triangle_layout import Triangle
 
 FAR = 2**64  # past any diagonal
 PLUS = ScalarFunction(plus)
@@ -47,11 +48,12 @@ def _result(
     return builder.out(inputs, tuple(shape), strides)
 
 
+def _clone_strides(x: View) -> tuple[int, ...]:
+    return x.strides if is_dense(x.shape, x.strides) else result_strides((x.shape, x.strides))
+
+
 def _like_clone(builder: PlanBuilder, x: View) -> View:
-    is_kept = is_dense(x.shape, x.strides)
-    return builder.allocate(
-        x.dtype, x.shape, x.strides if is_kept else result_strides((x.shape, x.strides))
-    )
+    return builder.allocate(x.dtype, x.shape, _clone_strides(x))
 
 
 def _matrices_last(view: View, dim1: int, dim2: int) -> View:
@@ -77,49 +79,55 @@ def _addend(builder: PlanBuilder, diagonal: View) -> tuple[View | Scalar, torch.
     return values.expand(diagonal.shape) if isinstance(values, View) else values, dtype
 
 
-def _add_calls(
-    builder: PlanBuilder, diagonal: View, values: View | Scalar, dtype: torch.dtype
-) -> list[KernelCall]:
-    """Add to `diagonal` in place, computing in `dtype`."""
-    arithmetic = Arithmetic(dtype, rounds="nothing", counts_bools=True)
-    output = Output(diagonal, diagonal.dtype)
-    return pointwise_calls(builder, PLUS, [diagonal, values], [output], arithmetic)
+def _broadcast_matrices(builder: PlanBuilder, offset: int) -> View:
+    """The call's matrices, with a stride of 0 wherever only the values have a batch."""
+    shape = checks.updated_shape(builder.name, builder.values[0], builder.values[1], offset)
+    x = builder.tensor(0, "x")
+    while len(x.shape) < len(shape):
+        x = x.unsqueeze(0)
+    return x.expand(shape)
+
+
+def _updated(builder: PlanBuilder, x: View, dtype: torch.dtype) -> View:
+    """Where `x` goes with its new diagonal: a tensor like its clone, or the call's `out=`."""
+    if len(builder.values) == 2:
+        return _like_clone(builder, replace(x, dtype=dtype))
+    out_dtype = builder.tensor(2, "out").dtype
+    require_castable(builder.name, dtype, out_dtype)
+    require(out_dtype == dtype, "out of another dtype")  # the result is rounded, and then cast
+    return builder.out(2, x.shape, _clone_strides(x))
 
 
 def diag_fill(builder: PlanBuilder, offset: int) -> Plan:
-    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
-    x = builder.tensor(0, "x")
-    values, out = _values(builder, diagonal_of(x, offset)), _like_clone(builder, x)
+    x = _broadcast_matrices(builder, offset)
+    values = _values(builder, diagonal_of(x, offset))
+    out = _updated(builder, x, x.dtype)
     return builder.plan(set_diagonal_calls(builder, out, x, values, offset), out)
 
 
 def diag_fill_(builder: PlanBuilder, offset: int) -> Plan:
-    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    checks.update_in_place(builder.name, *builder.values, offset)  # type: ignore[call-arg]
     x = builder.destination(0, "x")
     diagonal = diagonal_of(x, offset)
     return builder.plan(copy_calls(builder, diagonal, _values(builder, diagonal)), x)
 
 
 def diag_add(builder: PlanBuilder, offset: int) -> Plan:
-    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
-    x = builder.tensor(0, "x")
+    x = _broadcast_matrices(builder, offset)
     values, dtype = _addend(builder, diagonal_of(x, offset))
-    out = _like_clone(builder, replace(x, dtype=dtype))
-    if dtype == x.dtype:
-        return builder.plan(set_diagonal_calls(builder, out, x, values, offset, adds=True), out)
-    # `SetDiagonal` moves a matrix's bits, and so cannot cast it.
-    calls = copy_calls(builder, out, x)
-    calls += _add_calls(builder, diagonal_of(out, offset), values, dtype)
-    return builder.plan(calls, out)
+    out = _updated(builder, x, dtype)
+    return builder.plan(set_diagonal_calls(builder, out, x, values, offset, adds=True), out)
 
 
 def diag_add_(builder: PlanBuilder, offset: int) -> Plan:
-    checks.diagonal_update(builder.name, *builder.values, offset)  # type: ignore[call-arg]
+    checks.update_in_place(builder.name, *builder.values, offset)  # type: ignore[call-arg]
     x = builder.destination(0, "x")
     diagonal = diagonal_of(x, offset)
     values, dtype = _addend(builder, diagonal)
     require_castable(builder.name, dtype, x.dtype)
-    return builder.plan(_add_calls(builder, diagonal, values, dtype), x)
+    arithmetic = Arithmetic(dtype, rounds="nothing", counts_bools=True)
+    output = Output(diagonal, diagonal.dtype)
+    return builder.plan(pointwise_calls(builder, PLUS, [diagonal, values], [output], arithmetic), x)
 
 
 def diag_fill_band(builder: PlanBuilder, num_lower: int, num_upper: int) -> Plan:
@@ -211,6 +219,20 @@ def triangle(builder: PlanBuilder, diagonal: int, is_upper: bool, in_place: bool
     out = builder.destination(0, "input") if in_place else _result(builder, x.dtype, x.shape)
     edges = (diagonal, FAR) if is_upper else (-FAR, diagonal)
     return builder.plan(band_calls(builder, out, None if in_place else x, *edges), out)
+
+
+def embed_triangle(builder: PlanBuilder, rows: int, cols: int, offset: int, is_upper: bool) -> Plan:
+    packed = builder.tensor(0, "packed")
+    out = _result(builder, packed.dtype, (*packed.shape[:-1], rows, cols))
+    layout = Triangle(rows, cols, offset, is_upper)
+    return builder.plan(triangle_calls(builder, out, packed, layout, packs=False), out)
+
+
+def pack_triangle(builder: PlanBuilder, offset: int, is_upper: bool) -> Plan:
+    x = builder.tensor(0, "x")
+    layout = Triangle(x.shape[-2], x.shape[-1], offset, is_upper)
+    out = _result(builder, x.dtype, (*x.shape[:-2], layout.length))
+    return builder.plan(triangle_calls(builder, x, out, layout, packs=True), out)
 
 
 def trace(builder: PlanBuilder) -> Plan:

@@ -9,6 +9,7 @@ from ...compiler.ir.promotion import common_dtype, require_castable
 from ...compiler.ir.tensors import View
 from ...runtime.scalars import as_scalar
 from . import checks
+from .triangle_layout import Triangle
 
 
 def _clamped(x: Tensor, offset: int) -> int:
@@ -50,19 +51,20 @@ def _sum(diagonal: Tensor, values: Any) -> Tensor:
     return total.to(common_dtype(operands, "default"))
 
 
-def _with_diagonal(x: Tensor, diagonal: Tensor, offset: int) -> Tensor:
+def _with_diagonal(x: Tensor, shape: tuple[int, ...], diagonal: Tensor, offset: int) -> Tensor:
+    x = x if shape == tuple(x.shape) else x.expand(shape)
     # Given a view, diagonal_scatter would copy the whole storage and keep its gaps.
     diagonal = diagonal.expand(_diagonal(x, offset).shape)
     return x.clone().diagonal_scatter(diagonal, _clamped(x, offset), -2, -1)
 
 
 def diag_fill(x: Tensor, values: Any, offset: int) -> Tensor:
-    checks.diagonal_update("diag_fill", x, values, offset)
-    return _with_diagonal(x, _cast(values, x), offset)
+    shape = checks.updated_shape("diag_fill", x, values, offset)
+    return _with_diagonal(x, shape, _cast(values, x), offset)
 
 
 def diag_fill_(x: Tensor, values: Any, offset: int) -> Tensor:
-    checks.diagonal_update("diag_fill_", x, values, offset)
+    checks.update_in_place("diag_fill_", x, values, offset)
     if isinstance(values, Tensor):
         _diagonal(x, offset).copy_(values)
     else:
@@ -71,13 +73,13 @@ def diag_fill_(x: Tensor, values: Any, offset: int) -> Tensor:
 
 
 def diag_add(x: Tensor, values: Any, offset: int) -> Tensor:
-    checks.diagonal_update("diag_add", x, values, offset)
+    shape = checks.updated_shape("diag_add", x, values, offset)
     total = _sum(_diagonal(x, offset), _plain(values))
-    return _with_diagonal(x.to(total.dtype), total, offset)
+    return _with_diagonal(x.to(total.dtype), shape, total, offset)
 
 
 def diag_add_(x: Tensor, values: Any, offset: int) -> Tensor:
-    checks.diagonal_update("diag_add_", x, values, offset)
+    checks.update_in_place("diag_add_", x, values, offset)
     diagonal, addend = _diagonal(x, offset), _plain(values)
     if _is_float8(x) or _is_float8(addend):
         total = _sum(diagonal, addend)
@@ -126,6 +128,22 @@ def band_part(x: Tensor, num_lower: int, num_upper: int) -> Tensor:
     return torch.where(
         (distance >= lowest) & (distance <= highest), x, x.new_zeros(())
     ).contiguous()
+
+
+def embed_triangle(packed: Tensor, rows: int, cols: int, offset: int, is_upper: bool) -> Tensor:
+    triangle = Triangle(rows, cols, offset, is_upper)
+    if triangle.length == 0:  # there is nothing to pick, but the result must keep its gradient
+        packed = torch.cat([packed, packed.new_zeros((*packed.shape[:-1], 1))], -1)
+    places, is_inside = triangle.places(packed.device)
+    picked = packed.index_select(-1, places.clamp(0, packed.shape[-1] - 1).flatten())
+    matrices = picked.view(*packed.shape[:-1], rows, cols)
+    return torch.where(is_inside, matrices, packed.new_zeros(()))
+
+
+def pack_triangle(x: Tensor, offset: int, is_upper: bool) -> Tensor:
+    triangle = Triangle(x.shape[-2], x.shape[-1], offset, is_upper)
+    flat = x.reshape(*x.shape[:-2], triangle.rows * triangle.cols)  # batched gradients lack flatten
+    return flat.index_select(-1, triangle.cells(x.device))
 
 
 def trace(x: Tensor) -> Tensor:
