@@ -53,6 +53,7 @@ def every_kind():
     for dtype in [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.half, torch.complex128]:
         x = empty(5, 33, 33, dtype=dtype)
         tritonops.copy_(x, empty(33)), tritonops.diag_add(x, x[0, 0]), tritonops.trace(x)
+        tritonops.triu_embed(tritonops.tril_pack(x))
     tritonops.diag_fill_band(empty(8, 5), empty(8), 1, -1)
     tritonops.fill_diagonal_(empty(9, 2), 1, True)
     far = torch.empty_strided((2, 64), (2**31, 1), dtype=torch.int8)  # never touched

@@ -46,6 +46,10 @@ from .ops.diagonal.torch_ops import tril as tril
 from .ops.diagonal.torch_ops import tril_ as tril_
 from .ops.diagonal.torch_ops import triu as triu
 from .ops.diagonal.torch_ops import triu_ as triu_
+from .ops.diagonal.triangles import tril_embed as tril_embed
+from .ops.diagonal.triangles import tril_pack as tril_pack
+from .ops.diagonal.triangles import triu_embed as triu_embed
+from .ops.diagonal.triangles import triu_pack as triu_pack
 from .ops.elementwise.decorator import elementwise as elementwise
 from .ops.joins import cat as cat
 from .ops.joins import stack as stack
@@ -111,8 +115,9 @@ __all__ = ['Comparison', 'Engine', 'Report', 'abs', 'abs_', 'absolute', 'absolut
     'special_spherical_bessel_j0', 'special_xlog1py', 'special_zeta', 'sqrt', 'sqrt_', 'square',
     'square_', 'stack', 'stored', 'strides', 'sub', 'sub_', 'subtract', 'subtract_', 'tan', 'tan_',
     'tanh', 'tanh_', 'tanh_backward', 'threshold', 'threshold_', 'threshold_backward', 'to',
-    'total_numel', 'trace', 'tril', 'tril_', 'triu', 'triu_', 'true_divide', 'true_divide_',
-    'trunc', 'trunc_', 'unpack', 'unpack_into', 'where', 'xlogy', 'xlogy_']
+    'total_numel', 'trace', 'tril', 'tril_', 'tril_embed', 'tril_pack', 'triu', 'triu_',
+    'triu_embed', 'triu_pack', 'true_divide', 'true_divide_', 'trunc', 'trunc_', 'unpack',
+    'unpack_into', 'where', 'xlogy', 'xlogy_']
 
 class _Pointwise:
     def foreach(self, *args: Any, **kwargs: Any) -> Any:

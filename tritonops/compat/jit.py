@@ -10,8 +10,10 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import triton
+import triton.language as tl
 from triton._C import libtriton
 from triton.backends.driver import DriverBase
 from triton.compiler import CompiledKernel
@@ -69,20 +71,37 @@ def source_of(jitted: triton.JITFunction) -> str:
     return textwrap.dedent("".join(lines))
 
 
-def replace_source(jitted: triton.JITFunction, source: str) -> None:
-    """The interpreter runs the function itself, and is left with that."""
-    if not INTERPRETED:
-        jitted._unsafe_update_src(source)
-
-
-def with_tree_edited(
-    jitted: triton.JITFunction, edit: Callable[[ast.Module, int], ast.Module]
-) -> triton.JITFunction:
-    """A copy whose syntax tree is edited when it is compiled. `edit` is told the `def`'s line."""
-    if INTERPRETED:
-        return jitted
+def with_own_tree(jitted: triton.JITFunction) -> tuple[triton.JITFunction, ast.Module, int]:
+    """A copy, the syntax tree that it compiles, for the caller to edit, and its `def`'s line."""
     starts = (line.lstrip().startswith("def ") for line in jitted.raw_src)
     first_line = jitted.starting_line_number + operator.indexOf(starts, True)
+    tree = jitted.parse()
     edited = copy.copy(jitted)
-    edited.parse = lambda: edit(jitted.parse(), first_line)
-    return edited
+    edited.parse = lambda: tree
+    return edited, tree, first_line
+
+
+def mark_as_version(jitted: triton.JITFunction, version: str) -> None:
+    """Triton tells functions apart by their text in its cache, and by their names in a kernel."""
+    jitted._unsafe_update_src(f"{jitted.src}\n# version {version}\n")
+    jitted.__qualname__ += f"_{version}"
+
+
+CallJitted = Callable[..., Any]  # takes a jitted function and its arguments, and compiles the call
+
+
+def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For jitted code to call. `function` runs as Python, on a `CallJitted` and the arguments."""
+
+    def plain(value: Any) -> Any:
+        return value.value if isinstance(value, tl.constexpr) else value
+
+    def builtin(*args: Any, _generator: Any = None, **kwargs: Any) -> Any:
+        def call(jitted: triton.JITFunction, *operands: Any) -> Any:
+            wrapped = [x if isinstance(x, tl.tensor) else tl.constexpr(x) for x in operands]
+            return _generator.call_JitFunction(jitted, wrapped, {})
+
+        return function(call, *map(plain, args), **{k: plain(x) for k, x in kwargs.items()})
+
+    setattr(builtin, tl.core.TRITON_BUILTIN, True)
+    return builtin

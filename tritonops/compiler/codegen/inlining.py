@@ -110,8 +110,6 @@ def applied(source: Source, function: ScalarFunction, args: Sequence[object]) ->
 
 def _called(source: Source, function: ScalarFunction, args: Sequence[object]) -> list[Value]:
     callee = function.python if INTERPRETED else function.jitted  # so that pdb stops in the source
-    if not function.is_ours:
-        source.fingerprints[function.fingerprint] = None
     texts = [_argument(source, arg) for arg in args]
     name = source.refer(function.python.__name__, callee)
     returned = source.let("returned", f"{name}({', '.join(texts)})")

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 import triton
-import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
 from ...compat.jit import source_of
@@ -43,7 +42,7 @@ class ScalarFunction:
     @functools.cached_property
     def identity(self) -> str:
         """The same in another process if, and only if, the function compiles to the same code."""
-        text = repr((self.jitted.cache_key, self.fingerprint, self.results))
+        text = repr((self.jitted.cache_key, self.results))
         return f"{self.python.__name__} {hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
     @property
@@ -61,18 +60,6 @@ class ScalarFunction:
                 names = {**scopes.globals, **scopes.nonlocals}
                 pending += filter(is_jitted, names.values())
                 yield jitted
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """What Triton's cache key may miss: two closures from one factory have the same source."""
-        return repr(
-            [
-                (name, value.cache_key if is_jitted(value) else repr(value))
-                for jitted in self.with_callees()
-                for name, value in inspect.getclosurevars(jitted.fn).nonlocals.items()
-                if hasattr(value, "cache_key") or isinstance(value, tl.constexpr | tl.dtype)
-            ]
-        )
 
     @functools.cached_property
     def weight(self) -> int:

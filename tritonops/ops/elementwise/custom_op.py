@@ -6,12 +6,11 @@ that says which list holds it.
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...compat.jit import source_of
 from ...compat.tracers import is_exporting
 from ...compiler.ir.formats import SCALAR_DTYPES
 from ...compiler.ir.tensors import Constant, Input, Scalar, View
@@ -21,29 +20,43 @@ from ...runtime.plan import Values
 from ...runtime.scalars import as_scalar
 from .planner import UserFunction, Wanted
 
-_functions: dict[str, UserFunction] = {}
+_versions: dict[str, UserFunction] = {}  # by key. An op has one for each state of its globals
+_latest: dict[str, Callable[[], UserFunction]] = {}  # by name
 _serials = itertools.count()
 _ANONYMOUS = "<anonymous>"
 
 
-def enrol(user: UserFunction, name: str | None = None) -> None:
-    name = name or f"{_ANONYMOUS}{user.name}.{next(_serials)}"
+def anonymous_name(user: UserFunction) -> str:
+    return f"{_ANONYMOUS}{user.name}.{next(_serials)}"
+
+
+def enrol(user: UserFunction, name: str, latest: Callable[[], UserFunction]) -> None:
+    """`latest` gives the op's version for the present values of the globals that it reads."""
     # torch.compile's disk cache sees only the graph, so the graph has to change with the function.
-    backward = user.backward and source_of(user.backward.function.jitted)
-    recipe = repr((user.function.results, user.promotion, user.out_dtypes, backward))
+    digests = [each.translation.digest for each in (user, user.backward) if each]
+    recipe = repr((user.function.results, user.promotion, user.out_dtypes, digests))
     user.key = f"{name}@{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
-    _functions[name] = user
+    _versions[user.key] = user
+    _latest[name] = latest
     if user.backward:
         user.backward.key = user.key
 
 
+@torch.compiler.assume_constant_result  # so it runs while Dynamo traces, and is not traced
+def bring_up_to_date(name: str) -> str:
+    return _latest[name]().key
+
+
 def forward_of(key: str) -> UserFunction:
+    """A program that was exported from another version of the function gets today's."""
+    if key in _versions:
+        return _versions[key]
     name = key.rpartition("@")[0]
-    if name not in _functions:
+    if name not in _latest:
         raise RuntimeError(
             f"no elementwise op is named {name!r}: import the module that defines it"
         )
-    return _functions[name]
+    return _latest[name]()
 
 
 def function_of(key: str, wanted: Sequence[int]) -> UserFunction:

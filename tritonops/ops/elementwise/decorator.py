@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, overload
 
+from torch.compiler import is_dynamo_compiling
+
 from ... import registry
 from ...dispatch.foreach import Foreach, by_output
 from ...dispatch.outs import Out, as_out_lists, as_outs
@@ -20,15 +22,15 @@ class ElementwiseOp:
         self, function: Any, outputs: int, promotion: str, out_dtypes: OutDtypes, backward: Any
     ) -> None:
         self._recipe = (function, outputs, promotion, out_dtypes, backward)
-        self._user = UserFunction.of(*self._recipe, as_tracers_need)
-        self._arity = len(self._user.labels)
-        self._op = self._user.op
-        self._options = None if self._user.constants else self._user.options(())
-        self._lists = Foreach(self._op)
-        functools.update_wrapper(self, self._user.function.python, updated=())
-        custom_op.enrol(self._user)
+        user = UserFunction.of(*self._recipe, as_tracers_need)
+        self._arity = len(user.labels)
+        self._name = custom_op.anonymous_name(user)  # by which traced graphs find it
+        self._use(user)
+        functools.update_wrapper(self, user.function.python, updated=())
 
     def __call__(self, *args: Any, out: Out = None, **kwargs: Any) -> Any:
+        if self._reads_globals:
+            self._follow_globals()
         if kwargs or len(args) != self._arity:
             args = self._user.bind(args, kwargs)
         outs = () if out is None else as_outs(self._user.name, out, self._user.function.results)
@@ -40,6 +42,8 @@ class ElementwiseOp:
         A number or a 0-dim tensor may stand for all members. It returns a list for each output, and
         `out` takes the same.
         """
+        if self._reads_globals:
+            self._follow_globals()
         if kwargs or len(args) != self._arity:
             args = self._user.bind(args, kwargs)
         name, count = f"{self._user.name}.foreach", self._user.function.results
@@ -62,8 +66,37 @@ class ElementwiseOp:
         return functools.partial(elementwise, **options), (function,)
 
     def _adopt(self, name: str) -> None:
-        self._user.name = self._op.name = self._lists.name = name
-        custom_op.enrol(self._user, name)
+        self._name = self._user.name = name
+        self._use(self._user)
+
+    def _use(self, user: UserFunction) -> None:
+        user.op.name = user.name
+        custom_op.enrol(user, self._name, self._latest)
+        self._op = user.op
+        self._options = None if user.constants else user.options(())
+        self._lists = Foreach(user.op)
+        self._reads_globals = bool(user.reads)
+        self._user = user  # last, since another thread may take it as a sign that all is ready
+
+    def _latest(self) -> UserFunction:
+        """Globals are compiled in, so a change to one takes a new function, with its own plans."""
+        old = self._user
+        for read in old.reads:
+            if read.has_changed():
+                backward = old.backward and old.backward.source
+                new = UserFunction.of(old.source, *self._recipe[1:4], backward, as_tracers_need)
+                new.name = old.name
+                self._use(new)
+                return new
+        return old
+
+    def _follow_globals(self) -> None:
+        if not is_dynamo_compiling():
+            self._latest()
+            return
+        custom_op.bring_up_to_date(self._name)
+        for read in self._user.reads:
+            read.guard()
 
 
 @overload

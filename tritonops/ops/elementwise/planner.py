@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 import triton
 
-from ...compat.jit import replace_source, source_of
+from ...compat.jit import INTERPRETED, mark_as_version, source_of
 from ...compiler.ir.formats import FORMATS
 from ...compiler.ir.operations import Arithmetic
 from ...compiler.ir.promotion import PROMOTIONS, common_dtype, is_narrow
@@ -21,7 +21,7 @@ from ...dispatch.gradient_rule import GradientRule
 from ...dispatch.op import Op
 from ...runtime.plan import Plan, Values
 from ...runtime.torch_state import requires_grad
-from .branches import with_branches_checked
+from .translation import Translation
 
 OutDtypes = torch.dtype | Sequence[torch.dtype | None] | None
 Wanted = tuple[int, ...]  # which results to keep, or () for all
@@ -32,13 +32,17 @@ class UserFunction:
 
     def __init__(
         self,
-        function: ScalarFunction,
+        source: triton.JITFunction,
+        results: int,
         promotion: str,
         out_dtypes: Sequence[torch.dtype | None],
         reference: Callable[..., Any],
     ) -> None:
+        self.source = source  # as it was written, to be translated again if what it reads changes
+        self.translation = Translation(source)
+        function = ScalarFunction(self.translation.jitted, results)
         self.function, self.promotion, self.out_dtypes = function, promotion, out_dtypes
-        function.jitted = with_branches_checked(function.jitted)
+        self.reads = list(self.translation.reads)  # and those of its backward
         self.name: str = function.python.__name__
         self.labels = list(function.signature.parameters)
         self.constants = [n for n, is_constant in enumerate(function.compiled_in) if is_constant]
@@ -70,9 +74,11 @@ class UserFunction:
                 f"{name}: out_dtypes must be a supported dtype, or {outputs} of them, "
                 f"got {out_dtypes!r}"
             )
-        user = cls(ScalarFunction(function, outputs), promotion, tuple(dtypes), reference)
+        user = cls(_jitted(function), outputs, promotion, tuple(dtypes), reference)
         if backward is not None:
-            user.backward = Backward(user, _checked("backward", backward), reference)
+            _checked("backward", backward)
+            user.backward = Backward(user, _jitted(backward), reference)
+            user.reads += user.backward.reads
         return user
 
     def bind(self, args: Values, kwargs: dict[str, Any]) -> Values:
@@ -145,16 +151,23 @@ class UserFunction:
 class Backward(UserFunction):
     """`backward(*grad_outputs, *inputs)`, whose n-th result is the gradient of the n-th input."""
 
-    def __init__(self, forward: UserFunction, python: Any, reference: Callable[..., Any]) -> None:
+    def __init__(
+        self, forward: UserFunction, source: triton.JITFunction, reference: Callable[..., Any]
+    ) -> None:
+        python = source.fn
         self.grad_count, input_count = forward.function.results, len(forward.labels)
         if len(inspect.signature(python).parameters) != self.grad_count + input_count:
             raise TypeError(
                 f"{forward.name}: backward must take {self.grad_count} gradient(s) "
                 f"and then the {input_count} input(s), got {inspect.signature(python)}"
             )
-        jitted, self.differentiable = _without_nones(triton.jit(python))
         promotion = "none" if forward.promotion == "none" else "int_to_float"
-        super().__init__(ScalarFunction(jitted, input_count), promotion, (), reference)
+        super().__init__(source, input_count, promotion, (), reference)
+        # The interpreter runs the function itself, and takes None as it is.
+        tree = ast.parse(source_of(source)) if INTERPRETED else self.function.jitted.parse()
+        self.differentiable = _replace_nones(tree, input_count)
+        if not INTERPRETED:  # or Triton's cache would take it for the same function used forward
+            mark_as_version(self.function.jitted, "backward")
         self.constants = sorted(
             {*self.constants, *(self.grad_count + n for n in forward.constants)}
         )
@@ -195,6 +208,10 @@ def _operands(inputs: Sequence[Input]) -> list[View | Scalar]:
     return [operand for operand in inputs if not isinstance(operand, Constant)]
 
 
+def _jitted(function: Any) -> triton.JITFunction:
+    return function if is_jitted(function) else triton.jit(function)
+
+
 def _checked(label: str, function: Any) -> Any:
     python = function.fn if is_jitted(function) else function
     if not inspect.isfunction(python) or python.__name__ == "<lambda>":
@@ -209,20 +226,17 @@ def _checked(label: str, function: Any) -> Any:
     return python
 
 
-def _without_nones(jitted: Any) -> tuple[Any, set[int]]:
-    """Triton cannot return None, so return 0 there. Also gives the results that are not None."""
-    (definition,) = ast.parse(source_of(jitted)).body
-    assert isinstance(definition, ast.FunctionDef)
-    definition.decorator_list, real = [], set[int]()
-    for node in ast.walk(definition):
+def _replace_nones(tree: ast.Module, results: int) -> set[int]:
+    """Triton cannot return None, so return 0 there. Gives the results that are not None."""
+    real = set[int]()
+    for node in ast.walk(tree):
         if isinstance(node, ast.Return):
             if not isinstance(node.value, ast.Tuple):
-                real.update(range(len(definition.args.args)))
+                real.update(range(results))
                 continue
             for n, result in enumerate(node.value.elts):
                 if isinstance(result, ast.Constant) and result.value is None:
                     result.value = 0
                 else:
                     real.add(n)
-    replace_source(jitted, ast.unparse(definition))
-    return jitted, real
+    return real

@@ -23,8 +23,9 @@ def _source_digest() -> str:
 
 
 # At import, since an upgrade may replace the files while this process runs the old code.
+SOURCE_DIGEST = _source_digest()
 _VERSIONS = (
-    _source_digest(),
+    SOURCE_DIGEST,
     sys.version,
     str(torch.__version__),
     torch.version.git_version,
