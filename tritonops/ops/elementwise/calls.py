@@ -193,7 +193,7 @@ def _result_dtype(
 
 
 @triton.jit
-def _cast(x, DTYPE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _cast(x, DTYPE: tl.constexpr):
     if isinstance(x, tl.tensor):
         return x.to(DTYPE)
     else:
