@@ -23,7 +23,7 @@ class Missing:
         return self.reason
 
 
-class Read:
+class Reading:
     """An expression, and the value that it had when the function was translated."""
 
     def __init__(self, python: types.FunctionType, expression: str) -> None:

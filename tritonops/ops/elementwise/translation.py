@@ -26,7 +26,7 @@ from ...runtime.scalars import as_scalar
 from ..formula import INT_TO_FLOAT
 from . import calls
 from .branches import checked_condition
-from .reads import Missing, Read, is_constant, unwrapped
+from .reads import Missing, Reading, is_constant, unwrapped
 
 _FIXED_MODULES = ("math", "numpy", "torch", "triton")  # nobody assigns to their attributes
 _CASTS = {
@@ -44,7 +44,7 @@ class Translation:
     """A function and the jitted ones that it calls, with what they read as it is now."""
 
     def __init__(self, function: triton.JITFunction) -> None:
-        self.reads: list[Read] = []  # those that may change
+        self.reads: list[Reading] = []  # those that may change
         self.notes: list[str] = []  # all that the compiled code depends on
         self._copies: dict[int, triton.JITFunction] = {}
         self.jitted = function if INTERPRETED else self.copy_of(function)
@@ -130,8 +130,8 @@ class _Translator(ast.NodeTransformer):
         name = self._outer_name(node)
         if name is None:
             return self.generic_visit(node)
-        read = Read(self.python, ast.unparse(node))
-        root = Read(self.python, name).value
+        read = Reading(self.python, ast.unparse(node))
+        root = Reading(self.python, name).value
         is_module = isinstance(root, types.ModuleType)
         library = root.__name__.partition(".")[0] if is_module else None
         is_pythons = name in vars(builtins) and root is vars(builtins)[name]
@@ -154,7 +154,7 @@ class _Translator(ast.NodeTransformer):
             node = node.value
         return node.id if isinstance(node, ast.Name) and node.id not in self.locals else None
 
-    def _in_place_of(self, node: ast.expr, read: Read) -> ast.expr:
+    def _in_place_of(self, node: ast.expr, read: Reading) -> ast.expr:
         value = unwrapped(read.value)
         if isinstance(value, triton.JITFunction) and not value.__module__.startswith("triton."):
             return _constant(self.whole.copy_of(value))
@@ -218,14 +218,14 @@ def _advice_on_method(method: ast.Attribute) -> str:
     return calls.NOT_POINTWISE
 
 
-def _advice_on_missing(read: Read) -> str:
+def _advice_on_missing(read: Reading) -> str:
     name = read.expression.rpartition(".")[2]
     if calls.op_named(name) and hasattr(torch, name):
         return f"does not exist: write `torch.{name}`"
     return f"cannot be read: {read.description}"
 
 
-def _advice_on_value(read: Read) -> str:
+def _advice_on_value(read: Reading) -> str:
     value = read.value
     if isinstance(value, list):
         return "is a list, which may change unseen: make it a tuple"
