@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.support import Ops, have_same_strides, launches, rand
-from tritonops import fuse
+from tests.support import Ops, have_same_strides, launches, rand, widened
+from tritonops import fuse, simulator
 
 
 def resized(mode, **options):
@@ -72,6 +72,39 @@ def test_with_its_neighbours(name, memory_format):
     )
     assert have_same_strides(found, expected)
     assert all(re.search("mm|empty|detach|alias|view", x) for x in forward.names + backward.names)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "window, passes",
+    [
+        (lambda x: F.max_pool2d(x, 3, 2, 1), 5.3),
+        (resized("bilinear", scale_factor=2), 14.1),
+        (lambda x: F.avg_pool2d(x, 5, 1, 2, count_include_pad=False), 7.1),
+    ],
+    ids=["max", "bilinear", "padded average"],
+)
+def test_the_gradient_of_overlapping_windows_takes_two_launches(window, passes):
+    x = rand(2, 16, 32, 32, dtype=torch.bfloat16, requires_grad=True)
+    expected = window((wide := widened(x)).relu())
+    found = fuse(lambda x: window(x.relu()))(x)
+    with simulator.record() as recorded:
+        found.backward(grad := torch.randn_like(found))
+    expected.backward(grad.double())
+    torch.testing.assert_close(x.grad, wide.grad.bfloat16())
+    assert len(recorded) == 2 and sum(each.dram_bytes for each in recorded) <= passes * x.nbytes
+
+
+def test_a_long_formula_of_positions_is_cut_into_kernels():
+    def function(x):
+        places = torch.arange(len(x), device=x.device)
+        for _ in range(200):
+            places = (places * 3 + 1) & 1023
+        return x + places
+
+    x = rand(64)
+    with launches():
+        torch.testing.assert_close(fuse(function)(x), function(x))
 
 
 def test_a_partition_into_windows_is_traced_once_for_all_sizes(traces):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,7 +28,9 @@ from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
 WEIGHT_LIMIT = 200
+DEPTH_LIMIT = 40  # of arithmetic on positions, which does not count toward that
 UNROLLED_LENGTH = 4  # of a reduction that may be computed as a pointwise op on its elements
+MOST_PICKED_READS = 12  # for one element, through gathers of gathers
 MANY_PICKS = 4  # of each element, which pay for its store in float32
 
 GraphArgument = View | Scalar | int | None  # an int is a size, and None is never read
@@ -252,11 +255,31 @@ class SizedGraph:
     def is_gathered_from_a_buffer(self, n: int) -> bool:
         """Picks that land anywhere would each fetch all that their source is computed from."""
         source, index = g.sources_of(self.nodes[n])
+        if source in self._costly_to_gather:
+            return True
         count = math.prod(self.values[source].shape)
         tables = [x for x in self._tensors_read_by(source) if math.prod(x.shape) >= count]
         if len(tables) < 2 or not self._tensors_read_by(index):
             return False
         return math.prod(self.values[n].shape) >= MANY_PICKS * count
+
+    @functools.cached_property
+    def _costly_to_gather(self) -> set[int]:
+        """A window over the results of another would multiply the two windows' reads."""
+        picks = Counter(x.source.value_index for x in self.nodes if isinstance(x, g.Gathered))
+        costly = set[int]()
+        reads = list[set[tuple[int, ...]]]()  # of each node, as the gathers on the way to memory
+        for n, node in enumerate(self.nodes if len(picks) > 1 else ()):
+            if n in self.stored or isinstance(node, g.Kept):
+                reads.append({()})
+            elif isinstance(node, g.Gathered):
+                own = reads[source := node.source.value_index]
+                if len(own) > 1 and picks[source] * len(own) > MOST_PICKED_READS:
+                    costly.add(source)
+                reads.append({(n,)} if source in costly else {(n, *path) for path in own})
+            else:
+                reads.append({path for source in g.sources_of(node) for path in reads[source]})
+        return costly
 
     def _tensors_read_by(self, n: int) -> list[View | Scalar]:
         kept = (m for m, node in enumerate(self.nodes) if isinstance(node, g.Kept))
@@ -266,14 +289,22 @@ class SizedGraph:
     def cut_into_runs(self, results: Sequence[int]) -> None:
         """A kernel computes the nodes of one run, and reads what it needs of earlier ones."""
         run, weight = 0, 0
+        depths = dict[int, int]()  # of the nodes that are made of positions and scalars alone
         for n in self.graph.needed(results, self.stored):
             node = self.nodes[n]
-            if n not in self.stored and not isinstance(node, g.Load | g.Literal | g.Position):
-                own = node.function.weight if isinstance(node, g.Apply) else 1
-                if weight and weight + own > WEIGHT_LIMIT:
-                    run, weight = run + 1, 0
-                weight += own
-                self.runs[n] = run
+            if n in self.stored:
+                continue
+            own = node.function.weight if isinstance(node, g.Apply) else 1
+            # Windows are mostly arithmetic on positions, which costs less to repeat than to store.
+            before = (depths.get(source, DEPTH_LIMIT + 1) for source in g.sources_of(node))
+            depth = own + max(before, default=0)
+            if depth <= DEPTH_LIMIT:
+                depths[n] = depth
+                continue
+            if weight and weight + own > WEIGHT_LIMIT:
+                run, weight = run + 1, 0
+            weight += own
+            self.runs[n] = run
 
 
 def _contiguous(dtype: torch.dtype, shape: Sequence[int]) -> View:
