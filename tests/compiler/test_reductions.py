@@ -23,6 +23,7 @@ from tests.support import (
     widened,
 )
 from tritonops import fuse, simulator
+from tritonops.runtime.device import sizes_of
 
 bf16, f64, inf, nan = torch.bfloat16, torch.float64, math.inf, math.nan
 
@@ -53,7 +54,7 @@ def both_ways(function, *shapes):
     [
         (rms_norm, [(4096, 512), (512,)], 5.14, 3),
         (rms_norm, [(32768, 128), (128,)], 5.05, 3),
-        (layer_norm, [(4096, 768), (768,), (768,)], 5.27, 3),  # a partial row a multiprocessor
+        (layer_norm, [(4096, 768), (768,), (768,)], 5.27, 3),
         (torch.mul, [(4096, 512), (512,)], 5.13, 3),
         (softmax, [(16, 2048)], 5.05, 2),
     ],
@@ -61,6 +62,8 @@ def both_ways(function, *shapes):
 @pytest.mark.sweep(every=4)
 def test_one_pass_each_way(function, shapes, most, count):
     size, recorded = both_ways(function, *shapes)
+    # Beyond five passes there is a partial row for each multiprocessor, of which an H100 has 132.
+    most = 5 + (most - 5) * sizes_of(torch.device(DEVICE)).multiprocessors / 132
     assert len(recorded) == count and sum(launch.dram_bytes for launch in recorded) <= most * size
     assert all(launch.coalescing >= 0.9 for launch in recorded if launch.dram_bytes > size)
 
