@@ -186,9 +186,9 @@ def test_a_new_size_or_scalar_asks_python_nothing(name):
     tritonops.fuse_model(model := Block().to(DEVICE))
     for n in (9, 10, 11, 13):
         step(n)
+    around_backward = "before_each_backward_pass.<locals>.notify_and_run", "_compute_lazy_roots"
     with launches():
-        around_backward = "before_each_backward_pass.<locals>.notify_and_run", "_compute_lazy_roots"
-    assert python_of_ours(lambda: step(15)) == {"Forward.__call__", *around_backward}
+        assert python_of_ours(lambda: step(15)) == {"Forward.__call__", *around_backward}
 
 
 @pytest.mark.parametrize("name", ["power", "smoothing"])

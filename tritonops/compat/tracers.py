@@ -34,6 +34,12 @@ def without_dynamo(function: _Function) -> _Function:
     return cast(_Function, torch._compile._disable_dynamo(function))
 
 
+def with_constant_result(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # 2.11's Dynamo takes `is_exporting()` for True
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...compat.tracers import is_exporting
+from ...compat.tracers import is_exporting, with_constant_result
 from ...compiler.ir.formats import SCALAR_DTYPES
 from ...compiler.ir.tensors import Constant, Input, Scalar, View
 from ...compiler.schedule.builder import PLAIN_TENSORS, common_device
@@ -42,7 +42,7 @@ def enrol(user: UserFunction, name: str, latest: Callable[[], UserFunction]) -> 
         user.backward.key = user.key
 
 
-@torch.compiler.assume_constant_result  # so it runs while Dynamo traces, and is not traced
+@with_constant_result  # so it runs while Dynamo traces, and is not traced
 def bring_up_to_date(name: str) -> str:
     return _latest[name]().key
 
