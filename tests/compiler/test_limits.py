@@ -65,7 +65,7 @@ def test_row_kernels_keep_within_the_limits(name):
 @pytest.mark.nvidia
 @pytest.mark.parametrize("width", [768, 2048, 8192])
 @pytest.mark.parametrize("rows", [1024, 4096, 32768])
-@pytest.mark.sweep(every=9)
+@pytest.mark.sweep(every=6, always=[1024])
 def test_a_norms_backward_loads_while_it_reduces(rows, width):
     _, backward = both_ways(row_cases.rms_norm, (rows, width), (width,))
     assert backward.prefetches and not backward.spills, backward

@@ -93,10 +93,11 @@ class Evaluation:
                 offset = flattened(where, value.shape, self.rank)
                 return self.at(node.source.value_index, offset, mask)
             case g.Apply():
-                sources = g.sources_of(node)
-                places = [self._broadcast(where, value.shape, source) for source in sources]
-                operands = tuple(self.at(*each, mask) for each in zip(sources, places, strict=True))
-                return self.kernel.add(Compute(node.operation, operands))
+                operands = list[int]()
+                for source in g.sources_of(node):  # a generator would make the recursion deeper
+                    own = self._broadcast(where, value.shape, source)
+                    operands.append(self.at(source, own, mask))
+                return self.kernel.add(Compute(node.operation, tuple(operands)))
             case g.Checked():
                 index = self.at(node.source.value_index, where, mask)
                 return self.indexing.checked(index, sized.size(node.length), node.message, mask)

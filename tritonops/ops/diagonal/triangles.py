@@ -65,12 +65,12 @@ def _pack_adjoint(
     return (_EMBEDS[is_upper]((grad,), (rows, cols, offset, is_upper)),)
 
 
-# The lower triangle's op and then the upper one's, so that reports give the name that was called.
-_EMBEDS = [
-    BuiltinOp(name, planners.embed_triangle, references.embed_triangle, _embed_adjoint)
-    for name in ("tril_embed", "triu_embed")
-]
-_PACKS = [
-    BuiltinOp(name, planners.pack_triangle, references.pack_triangle, _pack_adjoint)
-    for name in ("tril_pack", "triu_pack")
-]
+# By `is_upper`, so that reports give the name that was called.
+_EMBEDS = {
+    is_upper: BuiltinOp(name, planners.embed_triangle, references.embed_triangle, _embed_adjoint)
+    for is_upper, name in ((False, "tril_embed"), (True, "triu_embed"))
+}
+_PACKS = {
+    is_upper: BuiltinOp(name, planners.pack_triangle, references.pack_triangle, _pack_adjoint)
+    for is_upper, name in ((False, "tril_pack"), (True, "triu_pack"))
+}
