@@ -82,6 +82,15 @@ def test_a_sample_is_like_the_whole_launch_and_not_like_its_first_programs():
 
 @pytest.mark.simulator
 @pytest.mark.nvidia
+def test_a_sample_has_both_the_wide_and_the_narrow_part_of_a_row():
+    x = torch.zeros(ROWS, 2304, dtype=bf16)
+    with limits() as found:
+        fuse(lambda x: x.sum(0))(x)
+    assert 1 < found[0].bytes / x.nbytes < 1.15
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
 def test_the_cache_forgets_what_too_many_rows_in_flight_would_need():
     few, many = (both_ways(row_cases.softmax, (rows, 65536))[0] for rows in (128, 1024))
     assert few.loads["memory"] == 1 and 1.1 < many.loads["memory"] < 1.4  # and 1.5 if forwards

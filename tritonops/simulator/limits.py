@@ -16,7 +16,8 @@ from .driver import Launcher
 from .gpus import Gpu
 from .machine import Extent, HostProgram, LaunchRequest, map_nothing
 
-MOST_SAMPLED = 128  # programs that run, or a 256th of them if that is fewer
+SAMPLED_RUN = 12  # neighbours, so that a row that is shared out unevenly is sampled whole
+MOST_RUNS = 12  # in a sample, which otherwise has a 256th of the programs
 MOST_RESIDENT = 32
 Grid = tuple[int, int, int]
 
@@ -146,8 +147,9 @@ def sampled(
 ) -> tuple[LaunchRequest, float]:
     """The counts of some of its programs, and how many times as many the launch has."""
     programs = math.prod(grid)
-    count = programs if is_whole else min(MOST_SAMPLED, math.ceil(programs / 256))
-    done = program.run(
-        grid, arguments, memory, find_more, True, cache_share, count * (not is_whole)
-    )
-    return done, programs / count
+    runs = min(MOST_RUNS, math.ceil(programs / (256 * SAMPLED_RUN)))
+    count = programs if is_whole else min(programs, runs * SAMPLED_RUN)
+    sample = count if count < programs else 0
+    return program.run(
+        grid, arguments, memory, find_more, True, cache_share, sample
+    ), programs / count
