@@ -107,6 +107,29 @@ def test_interrupts(count, is_cold, way):
     run_python("-c", f"from tests.capture.test_interrupts import *; {call}")
 
 
+def test_no_garbage_is_collected_on_a_thread_that_compiles():
+    """Freeing a deferred tensor there would wait for the thread that waits for the kernel."""
+    script = """
+import gc, threading, torch, tritonops
+from tests.support import rand
+from tritonops.runtime import ahead
+if not torch.cuda.is_available():
+    tritonops.simulator.install()
+states, compile_variant = [], ahead.compile_variant
+
+def watched(*args):
+    if threading.current_thread() is not threading.main_thread():
+        states.append(gc.isenabled())
+    return compile_variant(*args)
+
+ahead.compile_variant = watched
+tritonops.fuse(lambda x: x.sin() * 3)(rand(4, requires_grad=True))
+ahead._pool().shutdown()
+print(set(states), gc.isenabled())
+"""
+    assert run_python("-c", script, TRITONOPS_CACHE_MB="0").strip() == "{False} True"
+
+
 def test_an_interrupt_between_a_context_managers_halves():
     """As a second Ctrl-C may be, which is not held back."""
 

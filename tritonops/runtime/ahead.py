@@ -9,6 +9,7 @@ These threads touch neither a device nor autograd, so a call may wait for them o
 
 import concurrent.futures
 import functools
+import gc
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,38 @@ UNCLAIMED_LIMIT = 64  # a kernel that nothing has asked for by then was a wrong 
 _started: dict[tuple[Variant, GPUTarget], Future[CompiledKernel]] = {}
 
 
+class _CollectorPause:
+    """Keeps Python's cycle collector off while any of these threads has work.
+
+    It runs on whichever thread allocates. Freeing a deferred tensor there takes the recorder's
+    lock, which the thread that waits for the kernel may hold.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.jobs, self.was_enabled = threading.RLock(), 0, False
+
+    def begin(self) -> None:
+        with self.lock:
+            if not self.jobs:
+                self.was_enabled = gc.isenabled()
+            self.jobs += 1
+            gc.disable()
+
+    def end(self) -> None:
+        with self.lock:
+            self.jobs -= 1
+            if not self.jobs and self.was_enabled:
+                gc.enable()
+
+    def forget_jobs(self) -> None:
+        if self.jobs and self.was_enabled:
+            gc.enable()
+        self.lock, self.jobs = threading.RLock(), 0
+
+
+_collector_pause = _CollectorPause()
+
+
 def _thread_count() -> int:
     """The ranks on a machine share its cores.
 
@@ -45,6 +78,7 @@ def _pool() -> ThreadPoolExecutor:
 def _forget_threads() -> None:
     _pool.cache_clear()
     _started.clear()
+    _collector_pause.forget_jobs()
 
 
 def wait_for_all() -> None:
@@ -64,12 +98,15 @@ def start(variant: Variant, target: GPUTarget) -> None:
         if future.done():
             _started.pop(key, None)
     parsed = threading.Event()
+    _collector_pause.begin()
     try:
         future = _pool().submit(compile_variant, variant, target, parsed.set)
     except RuntimeError:  # the interpreter is shutting down, or can start no more threads
+        _collector_pause.end()
         return
     _started[variant, target] = future
     future.add_done_callback(lambda _: parsed.set())
+    future.add_done_callback(lambda _: _collector_pause.end())
     with progress.waiting():
         parsed.wait()
 
