@@ -1,7 +1,8 @@
 """Run a step of real size with no GPU: large tensors are allocated, and hardly any is computed."""
 
 import contextlib
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from unittest import mock
 
 import torch
@@ -32,7 +33,8 @@ class Hollow(TorchDispatchMode):
     a sample of its programs. For ATen, they are the size of each op's tensors, and of those that
     its CUDA kernels read again. Matmuls that have `classes` among their sizes or strides are the
     head's, and all that they move is in `head_bytes`. `products` counts the multiplications of the
-    other matmuls, and `launches` has the limits of each Triton launch.
+    other matmuls. `launches` has the limits of each Triton launch, and `by_size` has them by
+    `size_class`.
     """
 
     def __init__(self, classes=None):
@@ -120,6 +122,7 @@ class Hollow(TorchDispatchMode):
                 )
             self.launches.append(self.known[key])
             self.count(self.known[key].name, round(self.known[key].bytes))
+            self.by_size[size_class(launcher, arguments, memory)].append(self.known[key])
 
         with mock.patch.object(Launcher, "run", run):
             yield
@@ -132,7 +135,7 @@ class Hollow(TorchDispatchMode):
         return self.by_name.total()
 
     def start_again(self):
-        self.by_name, self.launches = Counter(), []
+        self.by_name, self.launches, self.by_size = Counter(), [], defaultdict(list)
         self.head_bytes = self.head_products = self.products = 0
 
 
@@ -152,6 +155,24 @@ def launch_key(launcher, grid, arguments, memory):
     words = zip(types, memoryview(arguments).cast("q"), strict=False)
     sizes = (word for type_, word in words if type_.startswith("i"))
     return launcher, grid, *sizes, *sorted(size for _, size in memory)
+
+
+def size_class(launcher, arguments, memory):
+    """The pass that a launch is in, and the number of elements in its largest tensor.
+
+    Two compilers cut a step into different kernels, so they are compared class by class.
+    """
+    types = (type_ for type_, _ in flatten(launcher.types, launcher.types))
+    words = zip(types, memoryview(arguments).cast("Q"), strict=False)
+    counts = [
+        size // max(int(re.search(r"\d+", type_)[0]) // 8, 1)
+        for type_, address in words
+        if type_.startswith("*")
+        for start, size in memory
+        if start <= address < start + size
+    ]
+    is_backward = torch._C._current_graph_task_id() != -1
+    return f"{'backward' if is_backward else 'forward'} {max(counts, default=0)}"
 
 
 def may_make_indices(launcher, memory):

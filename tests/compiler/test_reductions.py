@@ -206,9 +206,9 @@ def test_a_reduction_that_a_scatter_needs_in_memory_is_computed_once():
 
     x, index = rand(512, 256).abs(), torch.arange(512, device=DEVICE) % 8
     with simulator.record() as recorded:
-        found = fuse(function)(x, index)
+        found = fuse(function, strict=True)(x, index)
     torch.testing.assert_close(found, function(x, index))
-    assert sum(launch.dram_bytes for launch in recorded) < 1.1 * x.nbytes
+    assert x.nbytes < sum(launch.dram_bytes for launch in recorded) < 1.1 * x.nbytes
 
 
 def modulated(x, scale, shift, bias):

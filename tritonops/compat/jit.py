@@ -105,3 +105,12 @@ def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:
 
     setattr(builtin, tl.core.TRITON_BUILTIN, True)
     return builtin
+
+
+@tl.core.builtin
+def compiled_capability(_semantic: Any = None) -> tl.constexpr:
+    """Of the NVIDIA GPU that a kernel is being compiled for, such as 90.
+
+    Triton's `target_info` tells of the thread's current device, which may be of another kind.
+    """
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")))

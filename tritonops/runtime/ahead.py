@@ -4,7 +4,8 @@ Triton lets go of the GIL in its compiler's passes, and runs its assembler as a 
 end is Python, which the caller waits for. That costs little, since it holds the GIL anyway, and in
 Python 3.11.7 two threads that parse source at once can raise `SystemError`.
 
-These threads touch neither a device nor autograd, so a call may wait for them on any thread.
+These threads touch neither a device nor autograd, so a call may wait for them on any thread. That
+call may hold the recorder's lock, so these threads must never take it.
 """
 
 import concurrent.futures
@@ -98,15 +99,19 @@ def start(variant: Variant, target: GPUTarget) -> None:
         if future.done():
             _started.pop(key, None)
     parsed = threading.Event()
+    future = None
     _collector_pause.begin()
     try:
         future = _pool().submit(compile_variant, variant, target, parsed.set)
     except RuntimeError:  # the interpreter is shutting down, or can start no more threads
-        _collector_pause.end()
         return
+    finally:
+        if future is None:
+            _collector_pause.end()
+        else:
+            future.add_done_callback(lambda _: _collector_pause.end())
     _started[variant, target] = future
     future.add_done_callback(lambda _: parsed.set())
-    future.add_done_callback(lambda _: _collector_pause.end())
     with progress.waiting():
         parsed.wait()
 

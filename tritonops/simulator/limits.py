@@ -148,8 +148,7 @@ def sampled(
     """The counts of some of its programs, and how many times as many the launch has."""
     programs = math.prod(grid)
     runs = min(MOST_RUNS, math.ceil(programs / (256 * SAMPLED_RUN)))
-    count = programs if is_whole else min(programs, runs * SAMPLED_RUN)
-    sample = count if count < programs else 0
-    return program.run(
-        grid, arguments, memory, find_more, True, cache_share, sample
-    ), programs / count
+    if is_whole or runs * SAMPLED_RUN >= programs:
+        runs = 0
+    done = program.run(grid, arguments, memory, find_more, True, cache_share, runs, SAMPLED_RUN)
+    return done, programs / (runs * SAMPLED_RUN or programs)

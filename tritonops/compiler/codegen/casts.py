@@ -11,6 +11,7 @@ from .source import Source
 from .values import Value, call
 
 _TO_COMPUTE = ScalarFunction(conversions.to_compute)
+_ENCODE = ScalarFunction(conversions.encode_part)
 
 
 def _converted(function: object, *args: object) -> Value:
@@ -35,18 +36,30 @@ def convert(source: Source, value: Parts, format: Format) -> Parts:
     return (first,)
 
 
-def decode(stored: Parts, format: Format) -> Parts:
-    return stored if format.parts == 2 else (_converted(conversions.decode_part, *stored, format),)
+def decode(source: Source, stored: Parts, format: Format) -> Parts:
+    if format.parts == 2:
+        return stored
+    if not format.float8:
+        return (_converted(conversions.decode_part, *stored, format),)
+    codes = stored[0].named(source, "codes")
+    value = _converted(conversions.decode_part, codes, format)
+    value.decoded_from = format, codes
+    return (value,)
 
 
 def encode(source: Source, value: Parts, format: Format) -> Parts:
     value = convert(source, value, format)
-    return value if format.parts == 2 else (_converted(conversions.encode_part, *value, format),)
+    if format.parts == 2:
+        return value
+    if (origin := value[0].decoded_from) and origin[0] == format:
+        return (origin[1],)
+    ((stored,),) = applied(source, _ENCODE, [*value, format])
+    return (stored if stored.known_dtype else Value(stored.template, format.storage),)
 
 
 def round_to(source: Source, value: Parts, format: Format | None) -> Parts:
     """With no more precision than a format, if there is one."""
-    return value if format is None else decode(encode(source, value, format), format)
+    return value if format is None else decode(source, encode(source, value, format), format)
 
 
 def cast(source: Source, value: Parts, rounded_to: Format | None, format: Format) -> Parts:
@@ -62,13 +75,15 @@ def with_lazy_bits(source: Source, stored: Parts, argument: Argument) -> Parts:
         pairs = zip(stored, flips, strict=True)
         return tuple(_converted(conversions.negate, x) if flip else x for x, flip in pairs)
     if argument.negated:
-        return encode(source, (_converted(conversions.negate, *decode(stored, format)),), format)
+        return encode(
+            source, (_converted(conversions.negate, *decode(source, stored, format)),), format
+        )
     return stored
 
 
 def from_memory(source: Source, stored: Parts, argument: Argument) -> Parts:
     assert argument.format
-    return decode(with_lazy_bits(source, stored, argument), argument.format)
+    return decode(source, with_lazy_bits(source, stored, argument), argument.format)
 
 
 def to_memory(source: Source, value: Parts, argument: Argument) -> Parts:

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
+from ...compat.jit import compiled_capability
+
 
 @triton.jit
 def as_tensor(result):
@@ -28,6 +30,27 @@ def decode_float8(codes, TYPE: tl.constexpr):
 
 @triton.jit
 def encode_float8(values, TYPE: tl.constexpr):
+    # Before sm_90, Triton's conversion may go through float16, and so round twice.
+    if TYPE.has_negative_zero and target_info.is_cuda() and compiled_capability() >= 90:
+        return encode_float8_in_hardware(values, TYPE)
+    else:
+        return encode_float8_by_bits(values, TYPE)
+
+
+@triton.jit
+def encode_float8_in_hardware(values, TYPE: tl.constexpr):
+    """NVIDIA's instruction turns all that is too large into the largest, and drops a NaN's sign."""
+    narrow = values.to(tl.float8e4nv if TYPE.mantissa_bits == 3 else tl.float8e5)
+    code = narrow.to(tl.uint8, bitcast=True)
+    if TYPE.overflow != TYPE.largest:
+        # Halfway to the next code, a tie goes to the even one.
+        overflows = tl.abs(values) > 464 if TYPE.mantissa_bits == 3 else tl.abs(values) >= 61440
+        code = tl.where(overflows, TYPE.overflow, code)
+    return code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+
+
+@triton.jit
+def encode_float8_by_bits(values, TYPE: tl.constexpr):
     DROPPED: tl.constexpr = 23 - TYPE.mantissa_bits
     bits = values.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF

@@ -94,7 +94,7 @@ class SetDiagonal(MatrixPass):
         if self.source:
             parts = with_lazy_bits(source, tile.load(self.source, "matrix"), self.source)
             if self.source.format and self.source.format != format:  # a sum that promotes
-                parts = encode(source, decode(parts, self.source.format), format)
+                parts = encode(source, decode(source, parts, self.source.format), format)
                 parts = steps.named(source, parts, "promoted")
         rows, _, mask, count = tile.vectors(walk)
         lanes = let("lanes", f"tl.arange(0, {count * walk.width}) % {walk.width}")
@@ -108,7 +108,7 @@ class SetDiagonal(MatrixPass):
             each = (f"{x.named(source, 'value').template}.broadcast_to({count})" for x in value)
             new = tuple(Value(repeated(x, count, walk.width), value[0].dtype) for x in each)
             if self.adds:
-                pairs = zip(decode(parts, format), new, strict=True)
+                pairs = zip(decode(source, parts, format), new, strict=True)
                 sums = tuple(a | b if a.dtype == tl.int1 else a + b for a, b in pairs)
                 new = encode(source, sums, format)
             updated = tuple(where(is_here, a, b) for a, b in zip(new, parts, strict=True))

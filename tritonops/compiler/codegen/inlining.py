@@ -86,6 +86,8 @@ def on_values(python: types.FunctionType) -> Callable[..., object]:
             scope[name] = functools.partial(expanded, value)
         elif value is tl or value is libdevice:
             scope[name] = _Language() if value is tl else _MathLibrary()
+        elif tl.core.is_builtin(value):  # which asks Triton's compiler
+            scope[name] = _opaque
         elif name in python.__globals__:
             scope[name] = value.value if isinstance(value, tl.constexpr) else value
     return types.FunctionType(python.__code__, scope, argdefs=python.__defaults__)

@@ -138,6 +138,7 @@ class Moments(Reduction):
     def __init__(self, span: Span, fold: Fold) -> None:
         super().__init__(span, fold)
         self.elements: list[Value] = []  # of each piece of rows that stay in registers
+        self.masks: list[Value] = []
 
     def start(self, down: bool = False) -> None:
         super().start(down)
@@ -156,7 +157,7 @@ class Moments(Reduction):
 
     def _first(self, values: Sequence[Value], mask: Value) -> Accumulators:
         self.elements.append(values[0])
-        self.mask = mask
+        self.masks.append(mask)
         return super()._first(values, mask)
 
     def total(self) -> Accumulators:
@@ -164,8 +165,9 @@ class Moments(Reduction):
             return super().total()
         x, name = self.elements[0], self.source.refer("moments", scalars.moments_of_rows)
         pieces = "".join(f"{piece.text(self.source)}, " for piece in self.elements)
+        masks = "".join(f"{mask.template}, " for mask in self.masks)
         count = f"{self.span.end_col}.to({spelled(x.dtype)})"
-        found = self.source.let("found", f"{name}(({pieces}), {self.mask.template}, {count})")
+        found = self.source.let("found", f"{name}(({pieces}), ({masks}), {count})")
         return tuple(
             Value(f"{found}[{n}]", x.dtype).named(self.source, "moments") for n in range(3)
         )

@@ -90,10 +90,12 @@ class Span:
         return lines._replace(cols=cols, col_mask=masks[0], first=first, vector_mask=masks[1])
 
     def pieces(self, lines: RowPart) -> list[RowPart]:
-        """The tiles of rows that stay in registers. Several have no column to mask."""
+        """The tiles of rows that stay in registers. Pieces of vectors fill their row exactly."""
         count, block = self.tiling.pieces, self.tiling.cols.block
         if count == 1:
             return [self.middle(lines, self.first_col)]
+        if self.tiling.width == 1:
+            return [self.middle(lines, str(n * block))._replace(piece=n) for n in range(count)]
         mask = self.let("col_mask", f"tl.full((1, {block}), 1, tl.int1)")
         pieces = []
         for n in range(count):
@@ -199,6 +201,12 @@ class Span:
         masks += [] if own is None else [own.named(self.arguments.source, "mask").template]
         return self.let("mask", " & ".join(masks)) if masks else None
 
+    def _from_first_piece(self, part: RowPart, walk: RowWalk) -> tuple[RowPart, str]:
+        """Pieces share an address, since a load or a store adds a constant to it for nothing."""
+        if not (part.piece and walk.by_col and walk.flat_cols):
+            return part, ""
+        return self.pieces(part)[0], f" + {part.first}"
+
     def load(
         self,
         part: RowPart,
@@ -211,7 +219,8 @@ class Span:
         assert argument.format and argument.walk is not None
         walk = self.tiling.walks[argument.walk]
         pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
-        offsets = self.offsets(part, walk, indices, name)
+        part_of_offsets, shift = self._from_first_piece(part, walk)
+        offsets = self.offsets(part_of_offsets, walk, indices, name)
         is_one_a_row = walk.by_row and not walk.by_col and own is None
         if is_one_a_row and self.tiling.rows.block == 1:
             # As a scalar, which Triton does not load again for each element of a thread.
@@ -225,7 +234,7 @@ class Span:
                 shape = self.tiling.rows.block, self.tiling.cols.block
                 offsets = f"tl.broadcast_to({offsets}, {shape})"
             mask = self.mask(part, walk.by_row, walk.by_col, own)
-            text = f"tl.load({pointer} + {offsets}{f', {mask}' if mask else ''})"
+            text = f"tl.load({pointer} + {offsets}{shift}{f', {mask}' if mask else ''})"
         return Value(text, argument.format.storage)
 
     def store(
@@ -240,7 +249,8 @@ class Span:
         assert argument.walk is not None
         source, walk = self.arguments.source, self.tiling.walks[argument.walk]
         pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
-        pointers = f"{pointer} + {self.offsets(part, walk, indices, name)}"
+        part_of_offsets, shift = self._from_first_piece(part, walk)
+        pointers = f"{pointer} + {self.offsets(part_of_offsets, walk, indices, name)}{shift}"
         given = f"{pointers}, {value.text(source)}, {self.mask(part, walk.by_row, walk.by_col)}"
         source.line(f'tl.atomic_add({given}, sem="relaxed")' if adds else f"tl.store({given})")
 

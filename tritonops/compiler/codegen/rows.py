@@ -2,7 +2,8 @@
 
 A row that fits a tile is read in the first pass that needs it, and stays in registers. A longer one
 is looped over in each pass. An unaligned row has two parts: its aligned middle, and its two ends.
-A width such as 768 is several *pieces*, since a tile's is a power of two.
+A width such as 768 is several *pieces*, since a tile's is a power of two. So is a short row with no
+vectors, so that one thread has several of its elements.
 """
 
 import contextlib
@@ -197,7 +198,10 @@ class _Writer:
             ):
                 self._part(span.middle(lines, span.aligned_col("col")), wanted, reductions, puts)
         else:
-            for piece in span.pieces(lines):
+            pieces = span.pieces(lines)
+            for piece in pieces if len(pieces) > 1 else ():  # no load can move ahead of a store
+                self._compute([n for n in missing if n in self.input_numbers], piece)
+            for piece in pieces:
                 self._part(piece, wanted, reductions, puts)
         for n, reduction in by_step.items():
             if isinstance(reduction, SumOfExponentials):

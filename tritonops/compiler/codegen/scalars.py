@@ -221,16 +221,16 @@ def moments(means, variances, counts, AXIS: tl.constexpr):
 
 
 @triton.jit
-def moments_of_rows(pieces, mask, count):
-    """The same of single elements, of which each row has `count`, in pieces that share a mask."""
-    total = pieces[0]
+def moments_of_rows(pieces, masks, count):
+    """The same of single elements, of which each row has `count`, in pieces."""
+    total = tl.where(masks[0], pieces[0], 0)
     for n in tl.static_range(1, len(pieces)):
-        total += pieces[n]
-    rough = tl.sum(tl.where(mask, total, 0), 1, keep_dims=True) / count
-    gaps = tl.where(mask, pieces[0] - rough, 0)
+        total += tl.where(masks[n], pieces[n], 0)
+    rough = tl.sum(total, 1, keep_dims=True) / count
+    gaps = tl.where(masks[0], pieces[0] - rough, 0)
     squares = gaps * gaps
     for n in tl.static_range(1, len(pieces)):
-        gap = tl.where(mask, pieces[n] - rough, 0)
+        gap = tl.where(masks[n], pieces[n] - rough, 0)
         gaps, squares = gaps + gap, tl.fma(gap, gap, squares)
     return _corrected(rough, tl.reduce((gaps, squares), 1, _both_sums, keep_dims=True), count)
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import triton.language as tl
 
+from ..ir.formats import Format
 from .source import Source
 
 LONGEST = 60  # characters of an expression that is used once, before it gets a name all the same
@@ -58,6 +59,7 @@ class Value:
         self.precedence = precedence
         self.least = least or [0] * len(operands)  # precedence of an operand with no parentheses
         self.literal: float | None = None
+        self.decoded_from: tuple[Format, Value] | None = None  # which spares encoding it again
 
     @classmethod
     def full(cls, number: float, dtype: tl.dtype) -> "Value":
@@ -122,7 +124,9 @@ class Value:
     def named(self, source: Source, name: str) -> "Value":
         if self.literal is not None:
             return self
-        return Value(source.let(name, self.text(source)), self.known_dtype)
+        value = Value(source.let(name, self.text(source)), self.known_dtype)
+        value.decoded_from = self.decoded_from
+        return value
 
 
 Operand = Value | float

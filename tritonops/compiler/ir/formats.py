@@ -8,7 +8,7 @@ import triton.language as tl
 
 @dataclass(frozen=True)
 class Float8:
-    """A float8 type, for conversion by integer arithmetic: few GPUs have instructions for it."""
+    """A float8 type, as integer arithmetic needs it on a GPU that has no instructions for it."""
 
     mantissa_bits: int
     bias: int

@@ -247,7 +247,7 @@ class Evaluation:
         sized, kernel, zero = self.sized, self.kernel, constant(0, self.rank)
         source, shape = node.source.value_index, sized.values[n].shape
         lengths = [sized.values[source].shape[dim] for dim in node.dims]
-        length = math.prod(lengths)
+        length = sized.reduced_length(node)
         place = tuple(zero if size == 1 else x for x, size in zip(place, shape, strict=True))
         if length == 1 and not node.result:
             return self.at(source, place)

@@ -14,9 +14,10 @@ from ..ir.promotion import is_narrow
 from ..ir.tensors import View
 from ..ir.ties import compared_extremes
 from .builder import KernelCall, PlanBuilder
+from .hoisting import hoisted
 from .launches import Launches
 from .nests import Filler
-from .sizing import GraphArgument, SizedGraph
+from .sizing import UNROLLED_LENGTH, GraphArgument, SizedGraph
 from .tiles.rows import KEPT_LENGTH
 from .turns import Filling, KernelOrMatmul, earliest_turns, ordered
 
@@ -63,7 +64,9 @@ class Planner:
         if self.compared and len(readers) > 1:
             self.sized.computed_once.update(*self.compared.values())
             self.steps = ordered(self._fillings(results, views, worth_keeping))
-        self._place_buffers({self.sized.buffer(n).value_index for n in worth_keeping})
+        kept = {self.sized.buffer(n).value_index for n in worth_keeping}
+        self.steps = hoisted(self.steps, self.sized, {*kept, *self.homes})
+        self._place_buffers(kept)
         for n in self.graph.costly:
             memory = self.sized.buffer(n).value_index if n in worth_keeping else 0
             self.kept.append(self.memories.get(memory) if memory < 0 else None)
@@ -110,13 +113,13 @@ class Planner:
         for n, view, result in zip(roots, views, results, strict=True):
             if self._scatters_in_place(n, view, roots, kept):
                 kernels = filler.scattered(n, view)
-                fillings[view.value_index] = Filling(kernels, (), self._overwritten_by(view))
+                fillings[view.value_index] = Filling(kernels, self._overwritten_by(view))
             elif (memory := self._buffer_in(view, n, matmuls)) is not None:
                 self.homes[memory] = view
                 fillings[memory] = self._filling(filler, memory)
             else:
                 kernels = filler.values(n, view, result.value.dtype)
-                fillings[view.value_index] = Filling(kernels, (), self._overwritten_by(view))
+                fillings[view.value_index] = Filling(kernels, self._overwritten_by(view))
         waiting = list(fillings)
         for memory in waiting:  # which grows
             for needed in fillings[memory].reads:
@@ -128,7 +131,7 @@ class Planner:
             self._read_back_gradients(fillings, filler, by_view)
         self._read_back_reductions(fillings, filler, by_view)
         filled = set(fillings)
-        for kernel in itertools.chain(*(filling.first for filling in fillings.values())):
+        for kernel in itertools.chain(*((*own.base, *own.steps) for own in fillings.values())):
             if isinstance(kernel, Kernel):  # a kept reduction is stored only once
                 spare = {s.memory: s for s in kernel.stores[1:] if s.memory not in filled}
                 kernel.stores[1:] = spare.values()
@@ -156,9 +159,13 @@ class Planner:
             result.value.value_index: view
             for view, result in results.items()
             if (own := fillings.get(view.value_index)) and not own.overwrites
-            if len(own.whole_reads) > 1 and result.value.value_index not in self.sized.stored
+            if len(own.large_reads()) > 1 and result.value.value_index not in self.sized.stored
         }
-        self._read_back(fillings, filler, results, gradients, lambda x: len(x.large_reads), 2)
+
+        def cost(filling: Filling) -> int:
+            return len(filling.large_reads(UNROLLED_LENGTH))
+
+        self._read_back(fillings, filler, results, gradients, cost, 2)
 
     def _read_back(
         self,
@@ -249,7 +256,7 @@ class Planner:
             return Filling([Matmul(node.op, operands, view, node.window)])
         if isinstance(node, g.Scattered) and view == self.sized.buffer(n):
             base = filler.values(node.base.value_index, view, view.dtype)
-            return Filling(base, filler.scattered(n, view))
+            return Filling(filler.scattered(n, view), base=base)
         return Filling(filler.values(n, view, view.dtype))
 
 

@@ -151,8 +151,8 @@ class SizedGraph:
         self, node: g.Reduced, shape: tuple[int, ...], order: Sequence[int], share: Share
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Its first dimension counts the shares. Each program's results follow the last one's."""
-        length = math.prod(self.values[node.source.value_index].shape) // math.prod(shape)
-        groups, shares = self.group_dims(node) if share.group else [], share.count_in(length)
+        groups = self.group_dims(node) if share.group else []
+        shares = share.count_in(self.reduced_length(node))
         own = [1 if dim in groups else size for dim, size in enumerate(shape)]
         strides, step = list(dense_strides(own, order)), shares * math.prod(own)
         for dim in reversed(groups):
@@ -188,6 +188,13 @@ class SizedGraph:
             view = self._buffered[key] = replace(layout, value_index=-2 - len(self.buffers))
             self.buffers[view.value_index] = Buffer(n, view, share)
         return self._buffered[key]
+
+    def buffer_like(self, memory: int, dtype: torch.dtype) -> View:
+        """A new one with another's layout, for a value that is worked out from that one's."""
+        node, view, _ = self.buffers[memory]
+        view = replace(view, value_index=-2 - len(self.buffers), dtype=dtype)
+        self.buffers[view.value_index] = Buffer(node, view)
+        return view
 
     def before_copies(self, n: int) -> int:
         """The node whose elements this one has, with no cast and no broadcast on the way."""

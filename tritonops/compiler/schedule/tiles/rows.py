@@ -25,6 +25,8 @@ KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter
 PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
 PIECE_COUNTS = 3, 5
 LEAST_PIECE = 32  # columns
+SHORT_PIECES = 8  # of a short row that has no vectors
+MANY_ROWS = 16384  # from which those are worth the longer compilation
 ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
 
@@ -124,6 +126,9 @@ def lay_out_rows(
         each.stream for each in operands if each.stream.itemsize and each.by_row and each.by_col
     ]
     width = VECTOR_BYTES // max(min((stream.itemsize for stream in large), default=4), 2)
+    is_in_runs = len(col_sizes) > 1 and not transposed  # as a channel is, in a batch of images
+    if is_in_runs:  # which have no one middle to find, but may suit narrower vectors
+        width = gcd(width, col_sizes[0])
     sides = (row_sizes, down, along) if transposed else (col_sizes, along, down)
     widths = [_width(each, width, sides[1][n], sides[2][n]) for n, each in enumerate(operands)]
     may_peel = not (transposed or needs.rows_a_share or needs.is_ordered) and len(col_sizes) == 1
@@ -142,13 +147,19 @@ def lay_out_rows(
 
     heft = sum(max(stream.itemsize // 4, 1) for stream in large)
     block_rows, block_cols, is_looped = _tile(
-        length, needs, transposed, width > 1 and not is_peeled, heft
+        length, needs, transposed, is_in_runs or (width > 1 and not is_peeled), heft
     )
     if needs.rows_a_share:
         block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
-    is_resident = needs.passes and not (is_looped or is_peeled or transposed or needs.is_ordered)
-    pieces = _piece_count(length) if is_resident and width > 1 else 1
-    if pieces > 1:
+    is_resident = not (is_looped or is_peeled or transposed or needs.is_ordered)
+    pieces = _piece_count(length) if is_resident and needs.passes and width > 1 else 1
+    is_short = width == 1 and block_cols in (64, 256) and not is_shared
+    if is_resident and is_short and count >= MANY_ROWS:
+        # Or a thread would have one element of each of 16 rows, and do their row's work for each.
+        pieces, threads = SHORT_PIECES, 128
+        block_cols //= pieces
+        block_rows = threads // block_cols
+    elif pieces > 1:
         block_cols, threads = _tile_of_a_piece(length, pieces, needs)
         block_rows = threads * _share_of_a_piece(pieces, needs) // block_cols
     else:
@@ -156,7 +167,7 @@ def lay_out_rows(
         is_light &= not (is_looped or is_shared or transposed)
         threads = _thread_count(block_rows * block_cols, is_light, needs.is_heavy)
     row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
-    if not needs.passes and not needs.cols_a_share:
+    if not needs.passes and not needs.cols_a_share and pieces == 1:
         col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
     across = -(-length // col_step)
     reaches = needs.reach, count + row_step + 2 * block_rows, length + col_step + block_cols
