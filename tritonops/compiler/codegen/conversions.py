@@ -131,3 +131,14 @@ def widened(x):
         )
     else:
         return x.to(tl.float32)
+
+
+@triton.jit
+def bfloat16_rounding(x):
+    """Of a float32, as a float32. Paired with a zero, the rounded bits are already in place."""
+    if target_info.is_cuda() and compiled_capability() >= 80:
+        text: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        bits = tl.inline_asm_elementwise(text, "=r,f", [x], tl.int32, True, 1)
+        return bits.to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.bfloat16).to(tl.float32)

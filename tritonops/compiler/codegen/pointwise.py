@@ -1,14 +1,18 @@
 """Kernels in which each element's results depend on that element's inputs alone."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ..ir.body import Body, Fetch
+from ..ir.formats import FORMATS
 from ..ir.kernel import Compute, Immediate
 from ..ir.tensors import Argument
 from ..ir.tiles import Tiling
 from . import steps
-from .casts import from_memory, to_memory
+from .casts import convert, from_memory, to_memory
 from .inlining import Parts
 from .source import Arguments
 from .tiles import Tile, write_tiles
@@ -23,6 +27,9 @@ class Pointwise(Code):
     body: Body
     tiling: Tiling
     is_one_op: bool  # PyTorch rounds between ops: `x * s - x * s` is 0 only if both products are
+    idle_if: int | None = (
+        None  # a step that is one number. If it is true, no store changes anything
+    )
 
     @property
     def name(self) -> str:
@@ -37,7 +44,14 @@ class Pointwise(Code):
         return self.is_one_op
 
     def write(self, arguments: Arguments) -> None:
-        write_tiles(arguments, self.tiling, arguments.program_id(), self.write_tile)
+        source, program = arguments.source, arguments.program_id()
+        if self.idle_if is not None:
+            tile = Tile.numbered(arguments, self.tiling, program)
+            value = values_of(self.body, tile, self.body.needed_for(self.idle_if))[self.idle_if]
+            (is_idle,) = convert(source, value, FORMATS[torch.bool])
+            with source.block(f"if {is_idle.text(source)}:"):
+                source.line("return")
+        write_tiles(arguments, self.tiling, program, self.write_tile)
 
     def write_tile(self, tile: Tile) -> None:
         values = values_of(self.body, tile)
@@ -48,17 +62,20 @@ class Pointwise(Code):
             tile.store(put.argument, f"out{n}", stored)
 
 
-def values_of(body: Body, tile: Tile) -> list[Parts]:
-    """Of each step. All loads come first, so that they are in flight together."""
-    fetches = [step for step in body.steps if isinstance(step, Fetch)]
-    inputs = iter([_fetched(tile, fetch.argument, f"in{n}") for n, fetch in enumerate(fetches)])
-    values: list[Parts] = []
-    for step in body.steps:
+def values_of(body: Body, tile: Tile, wanted: Container[int] | None = None) -> list[Parts]:
+    """Of each step, or of those `wanted`. All loads come first, to be in flight together."""
+    own = {n: step for n, step in enumerate(body.steps) if wanted is None or n in wanted}
+    values: list[Parts] = [()] * len(body.steps)
+    fetches = ((n, step) for n, step in enumerate(body.steps) if isinstance(step, Fetch))
+    for number, (n, fetch) in enumerate(fetches):
+        if n in own:
+            values[n] = _fetched(tile, fetch.argument, f"in{number}")
+    for n, step in own.items():
         if isinstance(step, Compute):
-            operands = [values[n] for n in step.operands]
-            values.append(steps.computed(tile.source, step.operation, operands))
-        else:
-            values.append(steps.immediate(step) if isinstance(step, Immediate) else next(inputs))
+            operands = [values[m] for m in step.operands]
+            values[n] = steps.computed(tile.source, step.operation, operands)
+        elif isinstance(step, Immediate):
+            values[n] = steps.immediate(step)
     return values
 
 

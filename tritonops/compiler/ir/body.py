@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .kernel import Check, Compute, Fold, Immediate, Scan
 from .tensors import Argument
 
+_CASTS = "identity", "bfloat16_rounding"
+
 
 @dataclass(frozen=True)
 class Fetch:
@@ -48,7 +50,15 @@ class Body:
         """The names of what it computes, casts aside."""
         names = [_name(step) for step in self.steps if isinstance(step, Compute | Fold | Scan)]
         partials = [f"partial {put.partial.op}" for put in self.puts if put.partial]
-        return [name for name in names if name != "identity"] + partials
+        return [name for name in names if name not in _CASTS] + partials
+
+    def needed_for(self, step: int) -> set[int]:
+        """That step, and those that its value depends on."""
+        needed = {step}
+        for n in range(step, -1, -1):
+            if n in needed:
+                needed.update(self.steps[n].operands)
+        return needed
 
 
 def _name(step: Compute | Fold | Scan) -> str:

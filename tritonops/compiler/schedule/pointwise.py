@@ -21,6 +21,7 @@ from ..ir.scalar_function import ScalarFunction
 from ..ir.tensors import Argument, Constant, Input, LinearIndex, Scalar, View
 from ..ir.tiles import Grid, Stream, Tiling
 from .builder import KernelCall, PlanBuilder
+from .rewrites.idle import idle_condition
 from .tiles import tiling as rules
 from .tiles.awkward import lay_out_awkward
 from .tiles.tiling import arrange, lay_out
@@ -122,7 +123,10 @@ def tiled_calls(
     )
     inputs = {*range(len(builder.values)), *(view.value_index for view in read.values())}
     may_be_read = len(written) > 1 and any(view.value_index in inputs for view in written)
-    code = Pointwise(Body(tuple(body), puts, may_be_read), tiling, is_one_op)
+    idle_if = None
+    if not is_one_op and math.prod(shape) > 1 and all(x.dtype == x.view.dtype for x in outputs):
+        idle_if = idle_condition(steps, {output.view: output.result for output in outputs})
+    code = Pointwise(Body(tuple(body), puts, may_be_read), tiling, is_one_op, idle_if)
     return [KernelCall(code, grid, operands, views, len(written))]
 
 

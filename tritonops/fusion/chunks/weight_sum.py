@@ -36,7 +36,8 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> bool:
 
 def _times(x: Tensor, factor: Tensor | float) -> Tensor:
     """Zero stays zero, even by the infinite factor of a mean over nothing."""
-    return torch.where(x == 0, x, x * factor)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))  # or `factor` would be rounded to x's
+    return torch.where(x == 0, wide, wide * factor)
 
 
 _times_into = FusedFunction(_times)
@@ -44,8 +45,11 @@ _times_into = FusedFunction(_times)
 
 @FusedFunction
 def scaled(x: Tensor, factor: Tensor | float, dtype: torch.dtype) -> Tensor:
-    """In place, if the dtype stays."""
-    return x.copy_(_times(x, factor)) if x.dtype == dtype else _times(x, factor).to(dtype)
+    """In place, if the dtype stays. The usual factor is 1, and the kernel then reads nothing."""
+    product = _times(x, factor).to(dtype)
+    if x.dtype != dtype:
+        return product
+    return x.copy_(torch.where(factor == 1, x, product) if isinstance(factor, Tensor) else product)
 
 
 class WeightSum:

@@ -13,8 +13,9 @@ from ...ir.promotion import is_narrow
 from ...ir.scalar_function import QUICK, ScalarFunction
 from ...ir.tensors import Constant
 
-# A small error in what these take stays small. For `where`, that is after its condition.
-_SMOOTH = {"identity", "add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "log", "where"}
+# A small error in what these take stays small, except in a condition, whose place is given here.
+_CONDITIONS = {"where": 0, "masked_fill": 1}
+_SMOOTH = {"identity", "add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "log", *_CONDITIONS}
 _BY_RECIPROCAL = ScalarFunction(scalars.by_reciprocal)
 _PLUS_PRODUCT = ScalarFunction(scalars.plus_product)
 _MINUS_PRODUCT = ScalarFunction(scalars.minus_product)
@@ -122,8 +123,8 @@ def _free_steps(kernel: Kernel, exact_stores: Sequence[Store]) -> set[int]:
             exact.update(operands_of(step)[1:])
         elif n in exact or not is_smooth:
             exact.update(operands_of(step))
-        elif name_of(step) == "where":
-            exact.add(operands_of(step)[0])
+        elif name_of(step) in _CONDITIONS:
+            exact.add(operands_of(step)[_CONDITIONS[name_of(step)]])
     calls = ((n, x.operation.dtype) for n, x in enumerate(steps) if isinstance(x, Compute))
     return {n for n, dtype in calls if dtype == torch.float32 or is_narrow(dtype)} - exact
 

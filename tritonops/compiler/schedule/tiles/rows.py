@@ -20,6 +20,7 @@ from ...ir.tiles import (
 from .tiling import Slots, is_flat
 
 RESIDENT_COLS = 16384  # the longest row that stays in registers
+LARGEST_TILE = 32768  # of a row that is looped over. Its program fills a multiprocessor
 SUMMED_COLS = 8192  # the same, while sums down the columns build up
 KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter one's cost more
 PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
@@ -147,7 +148,7 @@ def lay_out_rows(
 
     heft = sum(max(stream.itemsize // 4, 1) for stream in large)
     block_rows, block_cols, is_looped = _tile(
-        length, needs, transposed, is_in_runs or (width > 1 and not is_peeled), heft
+        length, needs, transposed, is_in_runs or (width > 1 and not is_peeled), heft, gpu
     )
     if needs.rows_a_share:
         block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
@@ -172,7 +173,7 @@ def lay_out_rows(
     across = -(-length // col_step)
     reaches = needs.reach, count + row_step + 2 * block_rows, length + col_step + block_cols
     # Their `max` would make the plan depend on which of them is the largest.
-    slots = Slots(32 if all(reach <= INT32_MAX - RESIDENT_COLS for reach in reaches) else 64)
+    slots = Slots(32 if all(reach <= INT32_MAX - LARGEST_TILE for reach in reaches) else 64)
 
     def axis(sizes: Sequence[int], block: int, step: int) -> Axis:
         whole = slots.add_axis(sizes, block, math.prod(sizes))
@@ -205,6 +206,8 @@ def lay_out_rows(
 
 def _thread_count(elements: int, is_light: bool, is_heavy: bool) -> int:
     """Each thread does what is done once a row, so a light kernel's take more of the row."""
+    if elements == LARGEST_TILE:
+        return 1024
     if is_light:
         return min(max(elements // 32, 64), 512)
     return min(max(elements // (8 if is_heavy else 16), 128), 512)
@@ -262,7 +265,7 @@ def _width(
 
 
 def _tile(
-    length: int, needs: RowNeeds, transposed: bool, is_aligned: bool, heft: int
+    length: int, needs: RowNeeds, transposed: bool, is_aligned: bool, heft: int, gpu: GpuSizes
 ) -> tuple[int, int, bool]:
     """Its rows and columns, and whether a row takes a loop. Each shape is a compilation."""
     cols = _power_of(
@@ -281,6 +284,8 @@ def _tile(
         # Large programs are few, so that the cache still has their rows for a second pass.
         if needs.passes < 2 or needs.is_heavy:
             return 1, 4096, True
-        is_largest = is_aligned and heft <= 2 and needs.held <= 2 and length > 6 * RESIDENT_COLS
-        return 1, RESIDENT_COLS if is_largest and not needs.cols_a_share else 8192, True
+        is_light = is_aligned and heft <= 2 and needs.held <= 2 and not needs.cols_a_share
+        # AMD's last-level cache is five times as large.
+        largest = LARGEST_TILE if gpu.warp == 32 and length > 6 * LARGEST_TILE else RESIDENT_COLS
+        return 1, largest if is_light and length > 6 * RESIDENT_COLS else 8192, True
     return max(2048 // cols, 1), min(cols, most), False

@@ -1,0 +1,42 @@
+"""A rounding to bfloat16 in one instruction, where a cast there and back takes two.
+
+It gives the same bits. But it hides the bfloat16 value from the compiler, which could store that or
+multiply two at a time. So it is only for values that go on into a reduction.
+"""
+
+import torch
+
+from ...codegen.conversions import bfloat16_rounding
+from ...ir.kernel import Compute, Fold, Instruction, Kernel, name_of, operands_of
+from ...ir.operations import operation
+from ...ir.scalar_function import ScalarFunction
+
+_ROUNDING = ScalarFunction(bfloat16_rounding)
+
+
+def with_short_roundings(kernel: Kernel) -> Kernel:
+    reduced = set[int]()
+    for step, n in reversed(kernel.instructions.items()):
+        if isinstance(step, Fold) or n in reduced:
+            reduced.update(operands_of(step))
+    reduced.difference_update(store.value for store in kernel.stores)
+    chosen = {step for step, n in kernel.instructions.items() if n in reduced and _rounds(step)}
+    if not chosen:
+        return kernel
+
+    def instead(step: Instruction, new: Kernel, operands: tuple[int, ...]) -> int | None:
+        if not isinstance(step, Compute) or step not in chosen:
+            return None
+        return new.add(
+            Compute(operation(_ROUNDING, step.operation.casts, torch.bfloat16), operands)
+        )
+
+    return kernel.rewritten(instead)
+
+
+def _rounds(step: Instruction) -> bool:
+    if not isinstance(step, Compute) or name_of(step) != "identity":
+        return False
+    own = step.operation
+    is_from_float = own.casts[0].dtype in (torch.float32, torch.bfloat16)
+    return own.is_rounded and own.dtype == torch.bfloat16 and is_from_float
