@@ -46,6 +46,8 @@ CASES = {  # with the most instructions a byte
     "GELU": (lambda x: F.gelu(x), [(ROWS, 1024)], 5),
     "softmax": (row_cases.softmax, [(ROWS, 2048)], 4),
     "dropout": (lambda x: F.dropout(x.softmax(-1), 0.1), [(ROWS, 2048)], 10),
+    "masked softmax": (row_cases.attention_weights, [(16, 512, 512)], 8.5),
+    "softmax of 49": (row_cases.softmax, [(8 * ROWS, 49)], 14),
     "a user's own": (row_cases.gated_norm, [(ROWS, 1536), (1536,)], 12),
 }
 
@@ -53,7 +55,9 @@ CASES = {  # with the most instructions a byte
 @pytest.mark.simulator
 @pytest.mark.nvidia
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(every=3, always=["RMSNorm", "LayerNorm of 768"])
+@pytest.mark.sweep(
+    every=3, always=["RMSNorm", "LayerNorm of 768", "masked softmax", "softmax of 49"]
+)
 def test_row_kernels_keep_within_the_limits(name):
     function, shapes, most = CASES[name]
     for kernel in both_ways(function, *shapes):
@@ -87,6 +91,36 @@ def test_a_sample_has_both_the_wide_and_the_narrow_part_of_a_row():
     with limits() as found:
         fuse(lambda x: x.sum(0))(x)
     assert 1 < found[0].bytes / x.nbytes < 1.15
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_scaled_cast_to_float8_converts_once_and_in_hardware(dtype):
+    def cast(x):
+        return (x.float() * (448 / x.abs().max().double()).float()).to(dtype)
+
+    with limits() as found:
+        fuse(cast)(torch.zeros(ROWS, 512, dtype=bf16))
+    assert found[-1].issued.instructions < 4.5 * found[-1].bytes, found[-1]
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+def test_a_batch_norm_of_small_images_has_vectors():
+    def norm(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    for kernel in both_ways(norm, (32, 256, 14, 14)):
+        assert kernel.issued.instructions < 8 * kernel.bytes and not kernel.spills, kernel
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+def test_rows_of_the_largest_vocabularies_are_few_enough_for_the_cache():
+    with limits() as found:
+        fuse(lambda x: x.copy_(x.softmax(-1)))(torch.zeros(528, 256000, dtype=bf16))
+    assert found[0].loads["memory"] < 1.2 and not found[0].spills, found[0]
 
 
 @pytest.mark.simulator

@@ -296,3 +296,20 @@ def test_a_second_forward_saves_no_more_than_the_first():
     args, module = [*leaves(X, X, (WIDTH,)), *weights], fused(unbiased)
     _ = module(*args)
     assert len(saved_by(module, args)[1]) == 1
+
+
+def test_a_querys_scaling_is_pulled_back_by_the_kernel_that_joins_the_gradients():
+    def attention(x, weight, bias):
+        qkv = F.linear(F.layer_norm(x, x.shape[-1:]), weight, bias)
+        q, k, v = qkv.view(2, 5, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
+        q = q * 0.25
+        return (q @ k.mT) @ v
+
+    args = leaves((2, 5, 16), (48, 16), (48,))
+    with tritonops.fusing() as report:
+        found = attention(*args)
+    expected = attention(*args)
+    with launches():
+        grads = torch.autograd.grad(found, args, expected.detach())
+    torch.testing.assert_close(grads, torch.autograd.grad(expected, args, expected.detach()))
+    assert not report.left, report

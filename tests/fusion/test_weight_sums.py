@@ -6,9 +6,10 @@ from torch.nn import functional as F
 
 from perf.hollow import Hollow
 from perf.memory import peak_bytes
-from tests.support import DEVICE, assert_as_exact_as, launches, leaves
+from tests.support import DEVICE, assert_as_exact_as, assert_same, launches, leaves, rand
 from tritonops import fused, simulator
 from tritonops.fusion.chunks import executor
+from tritonops.fusion.chunks.weight_sum import scaled
 
 
 @pytest.mark.parametrize("chunks", [6, 48])
@@ -44,3 +45,13 @@ def test_the_peak_is_the_gradients_and_one_chunk(tokens, rows, copies):
     with simulator.dry(), Hollow().as_on_a_gpu():
         peak = peak_bytes(lambda: fused.linear_cross_entropy(x, weight, target).backward())
     assert peak == pytest.approx(copies * weight.nbytes + rows * classes * 2, rel=0.01)
+
+
+@pytest.mark.simulator
+def test_a_gradient_is_scaled_by_the_exact_factor_and_not_at_all_by_one():
+    x = rand(4096, dtype=torch.bfloat16)
+    third = torch.tensor(1 / 3, device=DEVICE)
+    assert_same(scaled(x.clone(), third, x.dtype), (x.float() * third).bfloat16())
+    with launches(1), simulator.record() as recorded:
+        assert_same(scaled(x.clone(), torch.ones_like(third), x.dtype), x)
+    assert recorded[0].dram_bytes < 100

@@ -135,8 +135,26 @@ def _results_with_siblings(builder: ProgramBuilder, matmul: RecordedCall) -> lis
             if own & before and all(is_cheap) and not _would_raise_peak(graph, matmul, other):
                 results += other.results
     splits = (call for call in graph.calls if call.metadata.is_view and len(call.results) > 1)
-    parts = [x for call in splits for x in call.results if graph.held[x] and x not in builder.done]
-    return results + [x for x in parts if graph.base_of(x) in results]
+    parts = [x for call in splits for x in call.results if graph.base_of(x) in results]
+    ends = (_after_linear_steps(builder, x) for x in parts if x not in builder.done)
+    return results + [x for x in ends if graph.held[x]]
+
+
+def _after_linear_steps(builder: ProgramBuilder, part: int) -> int:
+    """What a part becomes by views and by ops that save nothing, such as a query's scaling.
+
+    Their gradients cost nothing in the kernel that joins the parts' gradients.
+    """
+    graph, end = builder.graph, part
+    for call in builder.pending(builder.wanted):
+        if end not in call.inputs or graph.held[end]:
+            continue
+        is_unary = len(call.inputs) == len(call.results) == 1 and not call.metadata.writes
+        is_linear = _is_pointwise_or_view(call) and not call.metadata.saves
+        if not (is_unary and is_linear and graph.specs[end].requires_grad):
+            return part
+        end = call.results[0]
+    return end
 
 
 def _would_raise_peak(graph: RecordedGraph, matmul: RecordedCall, sibling: RecordedCall) -> bool:
