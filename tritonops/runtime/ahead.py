@@ -95,11 +95,11 @@ def start(variant: Variant, target: GPUTarget) -> None:
     running = sum(not future.done() for future in list(_started.values()))
     if (variant, target) in _started or running >= _thread_count():
         return
-    for key, future in list(_started.items())[:-UNCLAIMED_LIMIT]:
-        if future.done():
+    for key, older in list(_started.items())[:-UNCLAIMED_LIMIT]:
+        if older.done():
             _started.pop(key, None)
     parsed = threading.Event()
-    future = None
+    future: Future[CompiledKernel] | None = None
     _collector_pause.begin()
     try:
         future = _pool().submit(compile_variant, variant, target, parsed.set)
