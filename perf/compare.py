@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 COUNT_TOLERANCE = 0.02
 MORE_IS_BETTER = {"coalescing", "request", "resident", "busy"}
 # These describe the work, or repeat another figure.
-NOT_COMPARED = {"losses", "multiples", "tokens"}
+NOT_COMPARED = {"losses", "multiples", "tokens", "by size"}
 
 Name = tuple[str, ...]  # the keys that lead to a figure: its table, its row, and so on
 

@@ -190,6 +190,28 @@ def families(results):
     )
 
 
+def instructions_of_steps(key, results):
+    def line(name, row):
+        counted = {way: x for way, x in row.items() if way != "host" and "instructions" in x}
+        ours, compiled = (
+            counted.get(way, {}).get("by size", {}) for way in ("fuse_model", "torch.compile")
+        )
+        ratios = [total / compiled[size] for size, total in ours.items() if size in compiled]
+        own = cells(counted, ways, lambda x: f"{x['instructions'] / 1e9:.0f} / {x['most a byte']}")
+        return [name, *own, f"{max(ratios):.2f}" if ratios else "-"]
+
+    ways = ["torch.compile", "Liger", "fuse_model"]
+    return Table(
+        "Instructions of a step",
+        "Each cell is the billions of instructions in Triton kernels / the most per byte in a "
+        "launch of over 8 MB. Liger Kernel leaves much to ATen, which is not counted. For the last "
+        "column, launches are grouped by their pass and the size of their largest tensor. It is "
+        "the highest ratio of our instructions to torch.compile's in a group.",
+        ["model", *ways, "worst group"],
+        [line(name, row) for name, row in results[key].items()],
+    )
+
+
 def limits(results):
     def line(name, row):
         least = min(figures["bytes"] for figures in row.values())
@@ -407,6 +429,8 @@ MAIN_TABLES = [
     ("first call", first_call),
 ]
 DETAIL_TABLES = [
+    ("steps", partial(instructions_of_steps, "steps")),
+    ("families", partial(instructions_of_steps, "families")),
     ("limits", limits_by_kernel),
     ("counts", leads),
     ("counts", partial(counts_beside, "torch.compile")),

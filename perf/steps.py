@@ -1,7 +1,7 @@
 """usage: python -m perf.steps STEP WAY
 
-Prints the bytes and the peak memory of a training step, as JSON. Liger Kernel patches transformers
-for good, so each needs a process to itself.
+Prints the bytes, the instructions and the peak memory of a training step, as JSON. Liger Kernel
+patches transformers for good, so each needs a process to itself.
 """
 
 import json
@@ -15,6 +15,7 @@ from tritonops import simulator
 
 from .families import FAMILIES
 from .hollow import Hollow
+from .limits import LARGE
 from .memory import peak_bytes
 
 BATCH = 4, 2048
@@ -105,6 +106,20 @@ def prepared(name, way):
     return hollow, step
 
 
+def instructions(by_size):
+    """Of a step's Triton kernels: all, each class that has a large launch, and the most a byte."""
+    totals = {key: round(sum(x.issued.instructions for x in own)) for key, own in by_size.items()}
+    large = {key: [x for x in own if x.bytes >= LARGE] for key, own in by_size.items()}
+    rates = [x.issued.instructions / x.bytes for own in large.values() for x in own]
+    if not rates:
+        return {}
+    return {
+        "instructions": sum(totals.values()),
+        "by size": {key: total for key, total in totals.items() if large[key]},
+        "most a byte": round(max(rates), 1),
+    }
+
+
 def figures(name, way):
     if (found := prepared(name, way)) is None:
         return None
@@ -114,7 +129,7 @@ def figures(name, way):
             step()  # torch.compile tunes its kernels in the first
             hollow.start_again()
             step()
-        moved = {"bytes": hollow.bytes, "head": hollow.head_bytes}
+        moved = {"bytes": hollow.bytes, "head": hollow.head_bytes} | instructions(hollow.by_size)
         with simulator.dry():
             return moved | {"peak": peak_bytes(lambda: step(keeps_gradients=True))}
 

@@ -118,8 +118,18 @@ def test_host_time_of_adamw_with_other_gradients_each_step(benchmark, clips, sav
 @pytest.mark.simulator
 @pytest.mark.slow
 @pytest.mark.parametrize("who", ["sm_90", "gfx942", *limits.PEERS])
-@pytest.mark.parametrize("pattern", ["", *steps.MODELS])
-def test_limits(who, pattern, save):
+def test_limits(who, save):
+    save_limits(who, "", save)
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("name", steps.MODELS)
+def test_limits_of_a_step_on_amd(name, save):
+    save_limits("gfx942", name, save)
+
+
+def save_limits(who, pattern, save):
     lines = subprocess.check_output([sys.executable, "-m", "perf.limits", who, pattern], text=True)
     for case, figures in map(json.loads, lines.splitlines()):
         save("limits", case, **{who: figures})

@@ -46,7 +46,6 @@ CASES = {  # with the most instructions a byte
     "GELU": (lambda x: F.gelu(x), [(ROWS, 1024)], 5),
     "softmax": (row_cases.softmax, [(ROWS, 2048)], 4),
     "dropout": (lambda x: F.dropout(x.softmax(-1), 0.1), [(ROWS, 2048)], 10),
-    "masked softmax": (row_cases.attention_weights, [(16, 512, 512)], 8.5),
     "softmax of 49": (row_cases.softmax, [(8 * ROWS, 49)], 14),
     "a user's own": (row_cases.gated_norm, [(ROWS, 1536), (1536,)], 12),
 }
@@ -56,7 +55,7 @@ CASES = {  # with the most instructions a byte
 @pytest.mark.nvidia
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.sweep(
-    every=3, always=["RMSNorm", "LayerNorm of 768", "masked softmax", "softmax of 49"]
+    every=3, always=["RMSNorm", "LayerNorm of 768", "softmax of 49"]
 )
 def test_row_kernels_keep_within_the_limits(name):
     function, shapes, most = CASES[name]
@@ -103,6 +102,13 @@ def test_a_scaled_cast_to_float8_converts_once_and_in_hardware(dtype):
     with limits() as found:
         fuse(cast)(torch.zeros(ROWS, 512, dtype=bf16))
     assert found[-1].issued.instructions < 4.5 * found[-1].bytes, found[-1]
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
+def test_a_masked_softmax_with_dropout_takes_quick_exponentials():
+    kernels = both_ways(row_cases.attention_weights, (16, 512, 512))
+    assert sum(x.issued.instructions for x in kernels) <= 8 * sum(x.bytes for x in kernels)
 
 
 @pytest.mark.simulator

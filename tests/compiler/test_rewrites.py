@@ -34,7 +34,7 @@ def test_arithmetic_on_a_reduction_is_done_once_for_each_result():
 
 
 HOISTED = {
-    "part of the sums": lambda x, w: x[:, :8] / (x.sum(0)[4:12] * w[:8]).exp2(),
+    "part of the sums": lambda x, w: x[:, :4] / (x.sum(0)[:4] * w[20:]).exp2(),
     "a weight with a step": lambda x, w: x[:, :12] * (x[:, :12].sum(0).abs() / w[::2]),
     "a weight from further on": lambda x, w: x[:, :12] * (x[:, :12].sum(0).abs() / w[12:]),
     "two rounds": lambda x, w: (y := x / x.abs().sum(0).sqrt()) / (y.abs().amax(0) * x.sum(0) + w),
