@@ -5,6 +5,8 @@ OLDEST = .venv-oldest
 # pyenv's shim needs the variable, and any other Python ignores it.
 OLDEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
 PYTEST = $(PYTHON) -m pytest -q
+SHARD ?= 1/1
+RESUMED = $(PYTEST) -n auto --dist worksteal -p tools.journal --keep-older --shard=$(SHARD)
 NATIVE_TESTS = $(patsubst %,tests/capture/test_%.py,random_programs deferred_state unseen_writes checkpoints thread_states deferring) \
 	tests/frontend/test_fusing_block.py tests/fusion/test_whole_gradients.py tests/runtime/test_fast_path.py
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -36,9 +38,8 @@ test-sanitized: $(ENVIRONMENT)
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -s -m "not slow" $(NATIVE_TESTS)
 
 test-full: $(MODELS) test-sanitized
-	$(PYTEST) -n auto --dist worksteal -p tools.journal --journal=$(OUT)/sm_90.journal
-	TRITONOPS_SIMULATOR_TARGET=gfx942 $(PYTEST) -n auto --dist worksteal -p tools.journal \
-		--journal=$(OUT)/gfx942.journal
+	$(RESUMED) --journal=$(OUT)/sm_90.journal
+	TRITONOPS_SIMULATOR_TARGET=gfx942 $(RESUMED) --journal=$(OUT)/gfx942.journal
 
 mutants: $(ENVIRONMENT)
 	$(PYTHON) -m tools.mutants

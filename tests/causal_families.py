@@ -17,10 +17,11 @@ from transformers.activations import ACT2CLS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tritonops
-from tests.models import differing_gradients
-from tests.support import DEVICE, is_lazy
+from tests.models import Untrainable, differing_gradients
+from tests.support import DEVICE, is_lazy, launches
 
 NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+UNTRAINABLE = set()
 SIZES = {
     32: "hidden_size d_model n_embd n_embed emb_dim dim embedding_size embedding_dim embed_dim "
     "word_embed_proj_dim attention_hidden_size lru_width input_embedding_size "
@@ -96,7 +97,6 @@ def step(model, tokens):
 
 
 def outcome(name):
-    """None if the plain model does not build and train from such a config."""
     torch.manual_seed(0)
     tokens, called = torch.randint(2, 96, (2, 16)).to(DEVICE), set()
     try:
@@ -107,12 +107,13 @@ def outcome(name):
             if is_norm or (isinstance(module, ACTIVATIONS) and type(module) is not nn.Identity):
                 module.register_forward_hook(lambda *_, path=path: called.add(path))
         expected, wanted = step(plain, tokens)
-    except Exception:
-        return None
+    except Exception as error:
+        raise Untrainable(repr(error)[:200]) from error
     if not all(grad.isfinite().all() for grad in wanted.values()):
-        return None
+        raise Untrainable("its gradients are not finite")
     report = tritonops.fuse_model(model)
-    found, grads = step(model, tokens)
+    with launches():
+        found, grads = step(model, tokens)
     fused, left = ({key[0] for key in calls} for calls in (report.fused, report.left))
     spares_logits = is_lazy(found.logits)
     pairs = (found.loss, expected.loss), (found.logits, expected.logits)
@@ -134,6 +135,8 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:
         try:
             found = outcome(name)
+        except Untrainable:
+            found = None
         except Exception as error:
             found = {"error": repr(error)[:300]}
         print(json.dumps([name, found]), flush=True)

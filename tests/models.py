@@ -1,5 +1,6 @@
 """Real models at small sizes: each maker gives a model and a function for its loss."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -170,3 +171,16 @@ def assert_same_history(found, expected, exact=None):
         [torch.stack([step[n] for step in h]) for n in names] for h in (found, expected, exact)
     )
     assert_as_exact_as(*joined, names)
+
+
+class Untrainable(Exception):
+    """No small model of a family trains in plain PyTorch, so there is nothing to compare."""
+
+
+def outcome_or_skip(families, name):
+    """It skips only the families that are listed as untrainable, and only if they still are."""
+    if name not in families.UNTRAINABLE:
+        return families.outcome(name)
+    with pytest.raises(Untrainable) as raised:
+        families.outcome(name)
+    pytest.skip(f"untrainable in plain PyTorch: {raised.value}")

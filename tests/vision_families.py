@@ -17,10 +17,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import tritonops
-from tests.models import differing_gradients
+from tests.models import Untrainable, differing_gradients
 from tests.support import DEVICE, launches
 
 MOST_WEIGHTS = 30e6
+UNTRAINABLE = set()
 
 
 def names():
@@ -77,12 +78,11 @@ def plain_step(family):
 
 
 def outcome(family):
-    """None if no small model of it builds and trains, plain."""
     torch.manual_seed(0)
     try:
         model, images, expected = plain_step(family)
-    except Exception:
-        return None
+    except Exception as error:
+        raise Untrainable(repr(error)[:200]) from error
     report = tritonops.fuse_model(model)
     with launches(any_number=True) as seen:
         differing = differing_gradients(step(model, images), expected, 1e-5)
@@ -96,6 +96,8 @@ if __name__ == "__main__":
     for family in sys.argv[1:] or names():
         try:
             found = outcome(family)
+        except Untrainable:
+            found = None
         except Exception as error:
             found = {"error": repr(error)[:300]}
         print(json.dumps([family, found]), flush=True)

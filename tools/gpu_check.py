@@ -168,7 +168,7 @@ def run_tests(log: Path, name: str, deadline: float, *arguments: str) -> bool:
         journal = Journal(Path(folder, "journal"))
         command = [*PYTEST, "-p", "tools.journal", f"--journal={journal.path}", "--once"]
         while (status := run([*command, *arguments], log, deadline)) is not None:
-            states = {test: state for test, (state, _) in journal.read().items()}
+            states = {test: result.state for test, result in journal.read().items()}
             hung = [test for test, state in states.items() if state == "started"]
             journal.add("hung", *hung)
             is_cut_short = "-x" in arguments and status == 1 and "waiting" in states.values()
@@ -178,17 +178,17 @@ def run_tests(log: Path, name: str, deadline: float, *arguments: str) -> bool:
         say(log, f"{name}: {journal.total()}" + ". Time ran out" * (status is None))
     failed = [
         f"{state}: {test} {note}".strip()
-        for test, (state, note) in results.items()
+        for test, (state, note, *_) in results.items()
         if state in ("failed", "hung")
     ]
     left = Counter(
         f"skipped, {note.removeprefix('Skipped: ')}" if note else f"not run, {test.split('::')[0]}"
-        for test, (state, note) in results.items()
+        for test, (state, note, *_) in results.items()
         if state in ("skipped", "waiting", "started")
     )
     for line in [*failed[:20], *(f"{count} {what}" for what, count in left.items())]:
         say(log, f"  {line}")
-    return status == 0 and {state for state, _ in results.values()} - {"skipped"} == {"passed"}
+    return status == 0 and {x.state for x in results.values()} - {"skipped"} == {"passed"}
 
 
 def unusable_benchmark() -> str | None:

@@ -1,14 +1,19 @@
 """`pytest -p tools.journal --journal=FILE`: a run that can be cut short, and taken up again.
 
-Each result is appended as it comes. A later run of the same code and versions leaves out what has
-passed, was skipped or hung, and prints one total for all.
+Each result is appended as it comes. A later run with the same versions leaves out what has passed,
+was skipped or hung, and prints one total for all. It runs all again once the source has changed,
+unless it is given `--keep-older`. `python -m tools.journal FILE` lists failures and seconds.
 """
 
+import functools
 import hashlib
+import platform
 import sys
+import zlib
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -16,61 +21,89 @@ ROOT = Path(__file__).parents[1]
 SETTLED = {"passed", "skipped", "hung"}
 
 
+def digest_of(*folders):
+    digest = hashlib.sha256()
+    for folder in folders:
+        for path in sorted(ROOT.glob(f"{folder}/**/*")):
+            digest.update(path.read_bytes() if path.suffix in (".py", ".cpp", ".h") else b"")
+    return digest.hexdigest()[:12]
+
+
+class Result(NamedTuple):
+    state: str
+    note: str = ""
+    seconds: float = 0
+    package: str = ""  # a digest of the source that gave it
+
+
 class Journal:
-    """Lines of a state, a test and a note. A test's last line counts."""
+    """A heading, and then a line for each result. A test's last line counts."""
 
     def __init__(self, path):
         self.path = Path(path)
 
-    def begin(self):
-        digest = hashlib.sha256(sys.version.encode())
-        for folder in ("tritonops", "tests", "perf"):
-            for path in sorted(ROOT.glob(f"{folder}/**/*")):
-                digest.update(path.read_bytes() if path.suffix in (".py", ".cpp", ".h") else b"")
-        heading = f"{digest.hexdigest()} torch {metadata.version('torch')}\n"
+    @functools.cached_property
+    def package(self):
+        return digest_of("tritonops")
+
+    def begin(self, keeps_older):
+        source = "any source" if keeps_older else digest_of("tritonops", "tests", "perf")
+        heading = (
+            f"{source}, Python {platform.python_version()}, torch {metadata.version('torch')}\n"
+        )
         if not self.path.exists() or not self.path.read_text().startswith(heading):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(heading)
 
-    def add(self, state, *tests, note=""):
+    def add(self, state, *tests, note="", seconds=0):
+        rest = f"{state}\t{' '.join(note.split())}\t{seconds:.2f}\t{self.package}\n"
         with self.path.open("a") as file:
-            file.writelines(f"{state}\t{test}\t{' '.join(note.split())}\n" for test in tests)
+            file.writelines(f"{test}\t{rest}" for test in tests)
 
     def read(self):
-        """Each test's state and note."""
         lines = self.path.read_text().splitlines()[1:] if self.path.exists() else []
-        fields = (line.split("\t") for line in lines if line.count("\t") == 2)
-        return {test: (state, note) for state, test, note in fields}
+        rows = (line.split("\t") for line in lines if line.count("\t") == 4)
+        return {test: Result(state, note, float(took), of) for test, state, note, took, of in rows}
 
-    def total(self):
-        counts = Counter(state for state, _ in self.read().values())
+    def total(self, tests=None):
+        """Of these tests, or of all that it has."""
+        results = [x for test, x in self.read().items() if tests is None or test in tests]
+        counts = Counter(x.state for x in results)
         failed, left = counts["failed"] + counts["hung"], counts["waiting"] + counts["started"]
+        older = sum(x.state in SETTLED and x.package != self.package for x in results)
         total = f"{counts['passed']} passed, {failed} failed, {counts['skipped']} skipped"
-        return total + f", {left} not run" * bool(left)
+        total += f", {left} not run" * bool(left)
+        return total + f". {older} results predate the last change to the package" * bool(older)
 
 
 class Keeper:
     """The hooks of the process that hears all results."""
 
     def __init__(self, journal, settled):
-        journal.begin()
         self.journal = journal
-        self.settled = [test for test, (state, _) in journal.read().items() if state in settled]
+        self.settled = [test for test, x in journal.read().items() if x.state in settled]
+        self.tests = set()  # of this run, with those that it leaves out as settled
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node):
         node.workerinput["settled"] = self.settled
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node):
+        self.tests.update(getattr(node, "workeroutput", {}).get("selected", ()))
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids):
         known = self.journal.read()
         self.journal.add("waiting", *(test for test in ids if test not in known))
+        self.tests.update(ids)
 
     def pytest_collection_finish(self, session):
         self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
 
     def pytest_collectreport(self, report):
         if not report.passed:
+            self.tests.add(report.nodeid)
             self.pytest_runtest_logreport(report)
 
     def pytest_runtest_logstart(self, nodeid):
@@ -81,29 +114,64 @@ class Keeper:
             crash = getattr(report.longrepr, "reprcrash", None)
             is_skip = isinstance(report.longrepr, tuple)
             note = report.longrepr[2] if is_skip else crash.message[:300] if crash else ""
-            self.journal.add(report.outcome, report.nodeid, note=note)
+            seconds = getattr(report, "duration", 0)
+            self.journal.add(report.outcome, report.nodeid, note=note, seconds=seconds)
 
     def pytest_sessionfinish(self, session, exitstatus):
         if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self.settled:
             session.exitstatus = pytest.ExitCode.OK
 
     def pytest_unconfigure(self):
-        print(f"total: {self.journal.total()}")
+        print(f"total: {self.journal.total(self.tests)}")
+
+
+def shard(text):
+    number, count = map(int, text.split("/"))
+    if not 1 <= number <= count:
+        raise ValueError(text)
+    return number, count
 
 
 def pytest_addoption(parser):
-    parser.addoption("--journal", help="the file of results so far")
+    parser.addoption("--journal", help="the file of results")
     parser.addoption("--once", action="store_true", help="leave out what has failed too")
+    parser.addoption("--keep-older", action="store_true", help="trust results of older source")
+    parser.addoption("--shard", type=shard, default=(1, 1), help="i/n runs the i-th of n parts")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
+        journal = Journal(config.getoption("journal"))
+        journal.begin(config.getoption("keep_older"))
         settled = SETTLED | {"failed"} if config.getoption("once") else SETTLED
-        keeper = Keeper(Journal(config.getoption("journal")), settled)
-        config.pluginmanager.register(keeper, "keeper")
+        config.pluginmanager.register(Keeper(journal, settled), "keeper")
 
 
+@pytest.hookimpl(trylast=True)  # after `-m` and `-k` have selected
 def pytest_collection_modifyitems(config, items):
-    keeper = config.pluginmanager.get_plugin("keeper")
+    number, count = config.getoption("shard")
+    items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == number - 1]
+    selected = [item.nodeid for item in items]
+    if keeper := config.pluginmanager.get_plugin("keeper"):
+        keeper.tests.update(selected)
+    else:
+        config.workeroutput["selected"] = selected
     settled = {*(keeper.settled if keeper else config.workerinput["settled"])}
     items[:] = [item for item in items if item.nodeid not in settled]
+
+
+def main(path):
+    journal, seconds, counts = Journal(path), Counter(), Counter()
+    for test, result in journal.read().items():
+        function = test.partition("[")[0]
+        seconds[function] += result.seconds
+        counts[function] += result.state not in ("waiting", "started")
+        if result.state in ("failed", "hung"):
+            print(f"{result.state}: {test}: {result.note}")
+    for function, took in seconds.most_common(30):
+        print(f"{took:7.0f} s for {counts[function]:4} cases of {function}")
+    print(f"{seconds.total():7.0f} s in all: {journal.total()}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

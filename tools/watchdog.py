@@ -6,6 +6,7 @@ import os
 import pytest
 
 SECONDS = float(os.environ.get("TEST_TIMEOUT", 300))
+SLOW_FACTOR = 6
 _STDERR = pytest.StashKey[int]()
 
 
@@ -15,7 +16,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def watchdog(request):
-    if not request.node.get_closest_marker("slow"):
-        faulthandler.dump_traceback_later(SECONDS, exit=True, file=request.config.stash[_STDERR])
+    seconds = SECONDS * (SLOW_FACTOR if request.node.get_closest_marker("slow") else 1)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=request.config.stash[_STDERR])
     yield
     faulthandler.cancel_dump_traceback_later()

@@ -2,10 +2,9 @@
 
 import faulthandler
 import gc
-import os
 import random
 import signal
-import time
+import sys
 from unittest import mock
 
 import pytest
@@ -51,7 +50,7 @@ def state():
 
 
 def interrupt_steps(seed, count, is_cold, way):
-    """By a SIGINT, or by another signal's handler that raises as it does."""
+    """By a SIGINT, or by another signal's handler that raises as it does, at a seeded call."""
     rng, model, plain = random.Random(seed), *(Model().to(DEVICE, torch.float64) for _ in range(2))
     tritonops.fuse_model(model)
     optimiser = tritonops.optim.AdamW(model.parameters(), 1e-4)
@@ -60,29 +59,36 @@ def interrupt_steps(seed, count, is_cold, way):
         model(torch.arange(length, device=DEVICE) % 24, constants).backward()
         optimiser.step()
 
-    def strike(*_):
-        if way == "raised":
-            raise KeyboardInterrupt
-        os.kill(os.getpid(), signal.SIGINT)
+    def count_event(frame, event, argument):
+        """Python runs a signal's handler as a function begins, and after one in C returns."""
+        nonlocal events_left
+        is_simulator = "simulator" in frame.f_code.co_filename  # which would take most interrupts
+        events_left -= event in ("call", "c_return") and not is_simulator
+        if events_left == 0:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT if way == "signalled" else signal.SIGALRM)
+
+    def watched_step():
+        constants = rng.choices([torch.sin, torch.cos, torch.neg, torch.tanh], k=6 * is_cold)
+        length = rng.randrange(4, 40) if is_cold else 8
+        sys.setprofile(count_event)
+        step(length, constants)
+        sys.setprofile(None)
 
     step(8), step(9), step(10)
     gc.freeze()  # recovering collects garbage
-    start = time.perf_counter()
-    step(8)
-    span, before, struck = 0.15 if is_cold else time.perf_counter() - start, state(), 0
+    events_left = -1
+    watched_step()
+    span, before, struck = -events_left, state(), 0
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    signal.signal(signal.SIGALRM, strike)
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    signal.signal(signal.SIGALRM, lambda *args: signal.default_int_handler(*args))
     while struck < count:
-        constants = rng.choices([torch.sin, torch.cos, torch.neg, torch.tanh], k=6 * is_cold)
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        events_left = round(span ** rng.random()) if is_cold else rng.randrange(1, span)
         try:
-            signal.setitimer(signal.ITIMER_REAL, rng.random() * span + 1e-5)
-            step(rng.randrange(4, 40) if is_cold else 8, constants)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            time.sleep(0)
+            watched_step()
         except KeyboardInterrupt:
             struck += 1
-            faulthandler.dump_traceback_later(PATIENCE, exit=True)
         assert state() == before, (struck, state(), before)
     faulthandler.cancel_dump_traceback_later()
     plain.load_state_dict(model.state_dict()), model.zero_grad()
@@ -97,9 +103,9 @@ def interrupt_steps(seed, count, is_cold, way):
 @pytest.mark.parametrize(
     "count, is_cold",
     [
-        (300, False),
+        (100, False),
         (20, True),
-        *(pytest.param(2000, x, marks=pytest.mark.slow) for x in (False, True)),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(2000, False), (300, True)]),
     ],
 )
 def test_interrupts(count, is_cold, way):

@@ -54,9 +54,7 @@ CASES = {  # with the most instructions a byte
 @pytest.mark.simulator
 @pytest.mark.nvidia
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(
-    every=3, always=["RMSNorm", "LayerNorm of 768", "softmax of 49"]
-)
+@pytest.mark.sweep(every=3, always=["RMSNorm", "LayerNorm of 768", "softmax of 49"])
 def test_row_kernels_keep_within_the_limits(name):
     function, shapes, most = CASES[name]
     for kernel in both_ways(function, *shapes):

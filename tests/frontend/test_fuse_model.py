@@ -95,8 +95,7 @@ def test_under_the_profiler():
 @pytest.mark.parametrize("name", causal_families.NAMES)
 @pytest.mark.slow
 def test_every_causal_family(name):
-    if (found := causal_families.outcome(name)) is None:
-        pytest.skip("the plain model does not train from a small config")
+    found = models.outcome_or_skip(causal_families, name)
     assert found["matches"], found
 
 

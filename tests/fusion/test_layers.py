@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from examples.gaussian_process import covariance
-from tests import vision_families
+from tests import models, vision_families
 from tests.support import DEVICE, Calls, Ops, check, launches, leaves, rand
 from tritonops import fuse, simulator
 
@@ -302,8 +302,7 @@ def test_torchvisions_box_losses(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", vision_families.names())
 def test_timms_architectures(name):
-    if (found := vision_families.outcome(name)) is None:
-        pytest.skip("no small model of it trains in plain PyTorch")
+    found = models.outcome_or_skip(vision_families, name)
     assert not found["differing"] and found["launches"]
 
 

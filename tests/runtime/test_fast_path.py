@@ -252,7 +252,7 @@ def test_memory_stays_flat_over_a_hundred_thousand_shapes():
 
 def shapes():
     fast_path.native_module(waits=True)
-    x, pages = rand(100_001), []
+    x, pages, before = rand(100_001), [], tritonops.simulator.launch_count()
     with tritonops.simulator.dry(), tritonops.enabled():
         for n in range(1, 100_001):
             for _ in range(3):
@@ -260,6 +260,7 @@ def shapes():
             if n % 25_000 == 0:
                 gc.collect()
                 pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
+    assert tritonops.simulator.launch_count() - before == 600_000
     assert (pages[-1] - pages[0]) * resource.getpagesize() < 10_000 * 1024, pages
 
 
