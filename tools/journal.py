@@ -168,7 +168,7 @@ def main(path):
         counts[function] += result.state not in ("waiting", "started")
         if result.state in ("failed", "hung"):
             print(f"{result.state}: {test}: {result.note}")
-    for function, took in seconds.most_common(30):
+    for function, took in (+seconds).most_common(30):
         print(f"{took:7.0f} s for {counts[function]:4} cases of {function}")
     print(f"{seconds.total():7.0f} s in all: {journal.total()}")
 

@@ -151,3 +151,17 @@ def test_a_scatter_shares_its_gather_with_a_reduction():
     x, weight = leaves((16, 64), (256, 1), dtype=f32)
     source, target = torch.randint(16, (2, 256), device=DEVICE)
     check(messages, x, weight, source, target, forward=2, backward=2)
+
+
+def test_a_write_comes_after_another_that_reads_its_target():
+    def clip(grad, step):
+        norm = grad.norm()
+        step.add_(1)
+        grad.mul_(1 / norm / step)
+
+    found = rand(140_000), torch.tensor(2.0, device=DEVICE)
+    expected = [x.clone() for x in found]
+    with launches():
+        fuse(clip)(*found)
+    clip(*expected)
+    torch.testing.assert_close(found, expected)

@@ -110,3 +110,16 @@ def test_a_copy_is_as_strict(copied):
 def test_none_is_no_function():
     with pytest.raises(TypeError, match="needs a function"):
         fuse(None)
+
+
+def test_explain_names_only_the_write_that_is_left():
+    def twice(x):
+        x.mul_(2).add_(1)
+
+    def normalised(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True).relu() * 2
+
+    report = fuse(lambda x: (twice(x), x)[1]).explain(rand(8))
+    assert report.fused and not report.left, report
+    report = fuse(normalised).explain(rand(4, 3), rand(6)[::2], rand(3).abs())
+    assert [key[1] for key in report.left] == ["batch_norm"], report

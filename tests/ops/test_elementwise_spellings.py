@@ -283,3 +283,39 @@ def test_an_error_in_a_backward_names_its_line():
 
     with pytest.raises(TypeError, match=f"line {backward.__code__.co_firstlineno + 3}: "):
         copied(rand(4, requires_grad=True)).sum().backward()
+
+
+def grows(x):
+    return torch.exp(x)
+
+
+def root(x):
+    return x**0.5
+
+
+def bends(x):
+    return x.tanh()
+
+
+@pytest.mark.parametrize("function", [grows, root, bends])
+def test_floats_are_not_truncated_unasked(function):
+    x = rand(20, dtype=torch.int64).abs() % 5
+    with pytest.raises(TypeError, match=r"line \d+: .* gives floats, .*int_to_float"):
+        tritonops.elementwise(function)(x)
+    with launches(1):
+        found = tritonops.elementwise(promotion="int_to_float")(function)(x)
+    torch.testing.assert_close(found, function(x))
+
+
+NEGATIVE_ZERO = -0.0
+
+
+def signed_zeros(x):
+    return x * -0.0, x * NEGATIVE_ZERO
+
+
+def test_a_negative_zero_keeps_its_sign():
+    x = rand(20, dtype=torch.float64)
+    with launches(1):
+        found = tritonops.elementwise(outputs=2)(signed_zeros)(x)
+    assert all(torch.equal(each.signbit(), ~x.signbit()) for each in found)

@@ -29,14 +29,13 @@ def folder(tmp_path, monkeypatch):
 
 
 TESTS = """
-import time, pytest
+import faulthandler, time, pytest
 
 def test_first(): print("ran", file=open("first", "a"))
 def test_hangs(): time.sleep(100)
 def test_fails(): assert False
 def test_skips(): pytest.skip("for a reason")
-@pytest.mark.slow
-def test_outlasts_the_time(): time.sleep(100)
+def test_outlasts_the_time(): faulthandler.cancel_dump_traceback_later(), time.sleep(100)
 def test_last(): pass
 """
 

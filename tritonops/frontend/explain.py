@@ -23,10 +23,10 @@ from ..strides import span
 
 
 def explain_parts(name: str, before: Tally, after: Tally) -> Report:
-    """For a call that is not one region, and so has been run. The tallies are from around it."""
+    """For a call that was run, as it writes or is not one region. The tallies are around it."""
     tally = Tally(after.fused - before.fused, after.left - before.left)
     tally.bytes_left = after.bytes_left - before.bytes_left
-    if not tally.left:
+    if not tally.left and not tally.fused:
         tally.left["forward", name, "see 'What does not fuse' in docs/fusion.md"] = 1
     return Report(lambda: tally)
 

@@ -61,11 +61,10 @@ def ordered(fillings: Mapping[int, Filling]) -> list[KernelOrMatmul]:
         if (other := _worth_waiting_for(memory, fillings, needs, turns)) is not None:
             needs[memory] = needs[memory] + needs[other]
             turns = _turns(needs)
-    for memory, own in fillings.items():  # a write waits for the last who reads what was there
-        readers = (turns[m] for m in fillings if not own.overwrites.isdisjoint(fillings[m].reads))
-        turns[memory] = max([turns[memory], *readers])
+    in_order = _readers_first(fillings)
+    for memory in in_order:  # a write waits for the last who reads what was there
+        turns[memory] = max(turns[m] for m in (memory, *_readers_of_old(memory, fillings)))
     steps: list[KernelOrMatmul] = []
-    in_order = sorted(fillings, key=lambda m: bool(fillings[m].overwrites))
     for turn in sorted(set(turns.values())):
         due = [fillings[m] for m in in_order if turns[m] == turn]
         steps += merged([kernel for filling in due for kernel in filling.base])
@@ -73,6 +72,23 @@ def ordered(fillings: Mapping[int, Filling]) -> list[KernelOrMatmul]:
         steps += [step for step in own_steps if isinstance(step, Matmul)]
         steps += merged([step for step in own_steps if isinstance(step, Kernel)])
     return steps
+
+
+def _readers_of_old(memory: int, fillings: Mapping[int, Filling]) -> list[int]:
+    """The other fillings that read what this one overwrites."""
+    overwritten = fillings[memory].overwrites
+    others = (m for m in fillings if overwritten and m != memory)
+    return [m for m in others if not overwritten.isdisjoint(fillings[m].reads)]
+
+
+def _readers_first(fillings: Mapping[int, Filling]) -> list[int]:
+    """Writes that read each other's targets have no such order, and must share a kernel."""
+    writes = {m: _readers_of_old(m, fillings) for m, own in fillings.items() if own.overwrites}
+    try:
+        in_order = [m for m in graphlib.TopologicalSorter(writes).static_order() if m in writes]
+    except graphlib.CycleError:
+        in_order = list(writes)
+    return [m for m in fillings if m not in writes] + in_order
 
 
 def _turns(needs: _Needs) -> dict[int, int]:

@@ -19,6 +19,8 @@ from ...sizes.formula import SizeFormula
 from ...strides import has_self_overlap
 from ..program import Program
 
+ALIASED = "its target is a view, has another alias, is not dense, or is needed by an earlier call"
+
 
 class Policy(abc.ABC):
     """C++ calls `analyse` and `program`, and keeps their answers. Subclasses have the choices."""

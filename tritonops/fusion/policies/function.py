@@ -27,7 +27,7 @@ from ..output_nodes import OutputNode, output_nodes_of
 from ..program import Program, sizes_with_totals
 from ..regions.cache import LiteralRule, RegionCache, ScalarUse
 from ..regions.op import RegionOp
-from .base import Policy, with_kind_of_write
+from .base import ALIASED, Policy, with_kind_of_write
 
 _PACKAGE = Path(__file__).parents[2]
 _CALLER = str(_PACKAGE / "fusion" / "function.py")
@@ -91,7 +91,10 @@ class FunctionPolicy(Policy):
             return traced.guarded(Action.RUN, self._leave(traced.call, reason))
         except Unsupported as refusal:
             return traced.guarded(Action.RUN, label_of(traced.call.name, _with_line(str(refusal))))
-        return traced.deferred(with_kind_of_write(metadata, lowered), layouts)
+        info = traced.deferred(with_kind_of_write(metadata, lowered), layouts)
+        if metadata.writes or metadata.updates:  # C++ counts this label if it cannot defer the call
+            return info._replace(label=label_of(traced.call.name, _with_line(ALIASED)))
+        return info
 
     def program_of(self, graph: RecordedGraph, requested: Sequence[int], reader: str) -> Program:
         return ProgramBuilder(graph, self.regions).finish()

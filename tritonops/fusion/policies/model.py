@@ -29,11 +29,10 @@ from ..program import Program
 from ..regions.cache import RegionCache, unless_a_size
 from ..sites import can_record, new_policy, new_site, why_plain
 from ..stretches.steps import plan_stretches
-from .base import Policy, with_kind_of_write
+from .base import ALIASED, Policy, with_kind_of_write
 from .matmuls import CONVOLUTIONS, MATMULS, decide_matmul
 
 ALONE = "it is alone, and one pass in PyTorch too"
-ALIASED = "its target is a view, has another alias, is not dense, or is needed by an earlier call"
 STATE_CHANGED = "a checkpoint, a backward pass, a mode or another stream began inside its module"
 SAME_MASK = "a checkpoint may recompute it plain, and must then get the same mask"
 UNREPORTED = ""

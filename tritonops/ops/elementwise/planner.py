@@ -115,7 +115,14 @@ class UserFunction:
     def _result_dtype(
         self, n: int, inputs: Sequence[Input], common: torch.dtype, shape: tuple[int, ...]
     ) -> torch.dtype:
-        return self.out_dtypes[n] or (torch.bool if self.promotion == "bool" else common)
+        if dtype := self.out_dtypes[n] or (torch.bool if self.promotion == "bool" else None):
+            return dtype
+        if not common.is_floating_point and self.translation.float_calls:
+            raise TypeError(
+                f"{self.translation.float_calls[0]} gives floats, but the result is {common}. "
+                'Pass promotion="int_to_float", or out_dtypes= to have it truncated'
+            )
+        return common
 
     def _plan(self, builder: PlanBuilder, wanted: Wanted, constants: str) -> Plan:
         inputs: list[Input] = [

@@ -12,7 +12,7 @@ import hashlib
 import inspect
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Translation:
     def __init__(self, function: triton.JITFunction) -> None:
         self.reads: list[Reading] = []  # those that may change
         self.notes: list[str] = []  # all that the compiled code depends on
+        self.float_calls: list[str] = []  # the places of those that give floats for integers
         self._copies: dict[int, triton.JITFunction] = {}
         self.jitted = function if INTERPRETED else self.copy_of(function)
         self.digest = hashlib.sha256(repr(self.notes).encode()).hexdigest()[:16]
@@ -99,6 +100,8 @@ class _Translator(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node.op, ast.Pow):
             return node
+        if isinstance(node.right, ast.Constant) and isinstance(node.right.value, float):
+            self._note_float_call(node, [node.left])
         power = self._formula(calls.call_function, node, operator.pow, calls.op_named("pow"))
         return ast.copy_location(ast.Call(power, [node.left, node.right], []), node)
 
@@ -111,6 +114,10 @@ class _Translator(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         method = node.func
+        if self._outer_name(method):
+            op = calls.op_for(Reading(self.python, ast.unparse(method)).value)
+            if op and op.formula.promotion == INT_TO_FLOAT:
+                self._note_float_call(node, node.args)
         if not isinstance(method, ast.Attribute) or self._outer_name(method):
             return self.generic_visit(node)
         op = calls.op_named(method.attr)
@@ -121,10 +128,23 @@ class _Translator(ast.NodeTransformer):
             return node
         if op is None:
             return self._error(node, _advice_on_method(method))
+        if op.formula.promotion == INT_TO_FLOAT:
+            self._note_float_call(node, [method.value])
         self.generic_visit(node)
         node.func = self._formula(calls.call_method, node, op)
         node.args.insert(0, method.value)
         return node
+
+    def _note_float_call(self, node: ast.expr, operands: Sequence[ast.expr]) -> None:
+        """Unless it is on constants alone, as `math.sqrt(2)` is."""
+        names = (x.id for each in operands for x in ast.walk(each) if isinstance(x, ast.Name))
+        if not self.locals.isdisjoint(names):
+            self.whole.float_calls.append(self.place(node))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if ast.unparse(node) == "-0.0":
+            return ast.copy_location(_literal(-0.0), node)
+        return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.AST:
         name = self._outer_name(node)
@@ -198,7 +218,15 @@ def _literal(value: Any) -> ast.expr:
     if isinstance(value, torch.dtype):
         return _constant(calls.TRITON_DTYPES.get(value, value))
     number = as_scalar(value)  # NumPy's become Python's
+    if isinstance(number, float) and repr(number) == "-0.0":
+        return ast.Call(_constant(_negative_zero), [], [])
     return _constant(value if number is None else number)
+
+
+@triton.jit
+def _negative_zero():
+    """Triton reads the literal as 0.0."""
+    return tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True)
 
 
 def _is_tritons(value: object) -> bool:
