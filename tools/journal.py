@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import triton
 
 ROOT = Path(__file__).parents[1]
 SETTLED = {"passed", "skipped", "hung"}
@@ -47,11 +48,12 @@ class Journal:
         return digest_of("tritonops")
 
     def begin(self, keeps_older):
-        source = "any source" if keeps_older else digest_of("tritonops", "tests", "perf")
-        heading = (
-            f"{source}, Python {platform.python_version()}, torch {metadata.version('torch')}\n"
-        )
-        if not self.path.exists() or not self.path.read_text().startswith(heading):
+        """The heading has the versions, and a digest of the source that the run began with."""
+        versions = [platform.python_version(), metadata.version("torch"), triton.__version__]
+        start = f"{' '.join(versions)} "
+        heading = f"{start}{digest_of('tritonops', 'tests', 'perf')}\n"
+        old = self.path.read_text() if self.path.exists() else ""
+        if not old.startswith(start if keeps_older else heading):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(heading)
 
@@ -82,6 +84,7 @@ class Keeper:
     def __init__(self, journal, settled):
         self.journal = journal
         self.settled = [test for test, x in journal.read().items() if x.state in settled]
+        self.failed = {test for test, x in journal.read().items() if x.state == "failed"}
         self.tests = set()  # of this run, with those that it leaves out as settled
 
     @pytest.hookimpl(optionalhook=True)
@@ -105,6 +108,8 @@ class Keeper:
         if not report.passed:
             self.tests.add(report.nodeid)
             self.pytest_runtest_logreport(report)
+        elif report.nodeid in self.failed:
+            self.journal.add("collected", report.nodeid)
 
     def pytest_runtest_logstart(self, nodeid):
         self.journal.add("started", nodeid)

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import tritonops
 from tests.support import assert_same, compilations, launches, rand, run_python
+from tritonops.ops.elementwise.translation import Translation
 
 SCALE = 2.0
 SHIFT = tl.constexpr(1.0)
@@ -246,7 +247,20 @@ def differs_from_torch(x):
     return math.remainder(x, 2)
 
 
+def subtracts_the_largest(x):
+    return x - x.max()
+
+
+ARRAY = np.ones(2)
+
+
+def reads_an_array(x):
+    return x * ARRAY
+
+
 ERRORS = {
+    subtracts_the_largest: "`x.max()` is no pointwise op",
+    reads_an_array: "`ARRAY` is a ndarray, which cannot be compiled in",
     calls_python: "write `@triton.jit` above `def plain_helper`",
     calls_an_op: "move its body to a `@triton.jit` function",
     reduces: "`torch.softmax` is no pointwise op",
@@ -297,7 +311,29 @@ def bends(x):
     return x.tanh()
 
 
-@pytest.mark.parametrize("function", [grows, root, bends])
+def length(x):
+    return (x * x + 1).sqrt()
+
+
+def cube_root(x):
+    return torch.pow(x, 1 / 3)
+
+
+def whole_root(x):
+    return x.to(tl.float32).sqrt().to(tl.int64)
+
+
+def test_a_function_that_casts_by_itself_takes_integers():
+    x = rand(20, dtype=torch.int64).abs() % 50
+    with launches(1):
+        assert_same(tritonops.elementwise(whole_root)(x), x.sqrt().long())
+
+
+def test_a_translation_is_named_alike_in_every_process():
+    assert "0x" not in repr(Translation(triton.jit(grows)).notes)
+
+
+@pytest.mark.parametrize("function", [grows, root, bends, length, cube_root])
 def test_floats_are_not_truncated_unasked(function):
     x = rand(20, dtype=torch.int64).abs() % 5
     with pytest.raises(TypeError, match=r"line \d+: .* gives floats, .*int_to_float"):

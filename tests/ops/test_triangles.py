@@ -129,7 +129,7 @@ def test_cells_are_exact_where_a_float_root_is_not():
     triangle = Triangle(2, n, n - 3, False)
     triangle.skipped += n - 4  # look only at the end of the first row, and the start of the next
     triangle.length = 4
-    assert triangle.cells(torch.device("cpu")).tolist() == [n - 4, n - 3, n, n + 1]
+    assert triangle.matrix_indices(torch.device("cpu")).tolist() == [n - 4, n - 3, n, n + 1]
 
 
 @pytest.mark.parametrize("side", SIDES)

@@ -143,15 +143,16 @@ def _results_with_siblings(builder: ProgramBuilder, matmul: RecordedCall) -> lis
 def _after_linear_steps(builder: ProgramBuilder, part: int) -> int:
     """What a part becomes by views and by ops that save nothing, such as a query's scaling.
 
-    Their gradients cost nothing in the kernel that joins the parts' gradients.
+    Their gradients cost nothing in the kernel that joins the parts' gradients. The chain ends at
+    the first tensor that Python holds. If any other call comes before that, the part is the end.
     """
     graph, end = builder.graph, part
     for call in builder.pending(builder.wanted):
         if end not in call.inputs or graph.held[end]:
             continue
         is_unary = len(call.inputs) == len(call.results) == 1 and not call.metadata.writes
-        is_linear = _is_pointwise_or_view(call) and not call.metadata.saves
-        if not (is_unary and is_linear and graph.specs[end].requires_grad):
+        saves_nothing = _is_pointwise_or_view(call) and not call.metadata.saves
+        if not (is_unary and saves_nothing and graph.specs[end].requires_grad):
             return part
         end = call.results[0]
     return end

@@ -43,7 +43,7 @@ def encode_float8_in_hardware(values, TYPE: tl.constexpr):
     narrow = values.to(tl.float8e4nv if TYPE.mantissa_bits == 3 else tl.float8e5)
     code = narrow.to(tl.uint8, bitcast=True)
     if TYPE.overflow != TYPE.largest:
-        # Halfway to the next code, a tie goes to the even one.
+        # Each bound is halfway from the largest value, 448 or 57,344, to the next. Ties go to even.
         overflows = tl.abs(values) > 464 if TYPE.mantissa_bits == 3 else tl.abs(values) >= 61440
         code = tl.where(overflows, TYPE.overflow, code)
     return code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)

@@ -27,9 +27,8 @@ class Pointwise(Code):
     body: Body
     tiling: Tiling
     is_one_op: bool  # PyTorch rounds between ops: `x * s - x * s` is 0 only if both products are
-    idle_if: int | None = (
-        None  # a step that is one number. If it is true, no store changes anything
-    )
+    # A step that is one number. If it is true, no store changes anything.
+    idle_if: int | None = None
 
     @property
     def name(self) -> str:

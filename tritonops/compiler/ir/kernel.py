@@ -174,15 +174,21 @@ class Kernel:
             by_col.append(isinstance(x, Scan) or (cols and not isinstance(x, Fold)))
         return by_row, by_col
 
-    def held_count(self) -> int:
-        """Of the values along a row that one reduction needs, and that are used after it."""
-        by_col, levels, reduced = self.variation()[1], list[int](), set[int]()
-        for x in self.instructions:
-            levels.append(max((levels[n] for n in operands_of(x)), default=0) + isinstance(x, Fold))
-        held = set[int]()
+    def reduced_instructions(self) -> set[int]:
+        """Those that some reduction depends on."""
+        reduced = set[int]()
         for x, n in reversed(self.instructions.items()):
             if isinstance(x, Fold) or n in reduced:
                 reduced.update(operands_of(x))
+        return reduced
+
+    def held_count(self) -> int:
+        """Of the values along a row that one reduction needs, and that are used after it."""
+        by_col, levels, reduced = self.variation()[1], list[int](), self.reduced_instructions()
+        for x in self.instructions:
+            levels.append(max((levels[n] for n in operands_of(x)), default=0) + isinstance(x, Fold))
+        held = set[int]()
+        for x, n in self.instructions.items():
             if not isinstance(x, Fold):
                 held.update(m for m in operands_of(x) if levels[m] < levels[n] or n not in reduced)
         return sum(by_col[n] for n in held & reduced)

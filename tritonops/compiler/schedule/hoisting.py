@@ -30,28 +30,27 @@ from .sizing import SizedGraph
 from .turns import KernelOrMatmul
 
 
-def hoisted(
-    steps: Sequence[KernelOrMatmul], sized: SizedGraph, kept: Container[int]
-) -> list[KernelOrMatmul]:
-    """The `kept` memories are stored even if no step reads them any more."""
-    steps = list(steps)
-    for n, step in enumerate(steps):
-        if not isinstance(step, Kernel) or step.cols is not None:
+def hoist(steps: list[KernelOrMatmul], sized: SizedGraph, kept: Container[int]) -> None:
+    """In place. The `kept` memories are stored even if no step reads them any more."""
+    for n, reader in enumerate(steps):
+        if not isinstance(reader, Kernel) or reader.cols is not None:
             continue
-        for read in step.reads:
-            if read not in step.instructions or (first := _maker(read, step, steps, sized)) is None:
+        for read in reader.reads:
+            if read not in reader.instructions:  # an earlier move has taken it along
                 continue
-            maker = steps[first]
-            assert isinstance(maker, Kernel)
-            too_late = {x for later in steps[first:n] for x in memories_written(later)}
-            steps[n] = step = _Hoist(maker, step, read, too_late, sized).rest()
-            is_read = any(read.memory in memories_read(each) for each in steps)
+            position = _producer_position(read, reader, steps, sized)
+            if position is None:
+                continue
+            producer = steps[position]
+            assert isinstance(producer, Kernel)
+            written_since = {x for step in steps[position:n] for x in memories_written(step)}
+            steps[n] = reader = _Move(producer, reader, read, written_since, sized).apply()
+            is_read = any(read.memory in memories_read(step) for step in steps)
             if not is_read and read.memory not in kept:
-                maker.stores = [store for store in maker.stores if store.memory != read.memory]
-    return steps
+                producer.stores = [x for x in producer.stores if x.memory != read.memory]
 
 
-def _maker(
+def _producer_position(
     read: Read, reader: Kernel, steps: Sequence[KernelOrMatmul], sized: SizedGraph
 ) -> int | None:
     """The step whose reduction fills a buffer, if `read` broadcasts the whole of that buffer."""
@@ -62,84 +61,106 @@ def _maker(
     count = math.prod(sized.buffers[read.memory].view.shape)
     if read.offset.start or math.prod(sizes) != count or not is_dense(sizes, strides):
         return None
-    first, *others = (n for n, step in enumerate(steps) if read.memory in memories_written(step))
-    maker = steps[first]
-    if others or not isinstance(maker, Kernel) or not maker.has(Fold):
+    position, *others = (n for n, step in enumerate(steps) if read.memory in memories_written(step))
+    producer = steps[position]
+    if others or not isinstance(producer, Kernel) or not producer.has(Fold):
         return None
-    own = [store for store in maker.stores if store.memory == read.memory]
-    return first if len(own) == 1 and own[0].is_linear else None
+    own = [store for store in producer.stores if store.memory == read.memory]
+    return position if len(own) == 1 and own[0].is_linear else None
 
 
-class _Hoist:
-    """Adds to `maker` what `reader` computes for each element of the buffer that `read` takes.
+class _Move:
+    """Adds to `producer` what `reader` computes for each element of the buffer that `read` takes.
 
-    The memories in `too_late` are written by the maker or after it.
+    The memories in `written_since` are written by the producer or after it.
     """
 
     def __init__(
-        self, maker: Kernel, reader: Kernel, read: Read, too_late: Container[int], sized: SizedGraph
+        self,
+        producer: Kernel,
+        reader: Kernel,
+        read: Read,
+        written_since: Container[int],
+        sized: SizedGraph,
     ) -> None:
-        self.maker, self.reader, self.read, self.sized = maker, reader, read, sized
-        (self.store,) = (store for store in maker.stores if store.memory == read.memory)
-        self.steps, self.too_late = list(reader.instructions), too_late
-        self.movable, self.from_memory = set[int](), set[int]()
-        for n, step in enumerate(self.steps):
-            if self._can_move(step):
+        self.producer, self.reader, self.read, self.sized = producer, reader, read, sized
+        (self.store,) = (store for store in producer.stores if store.memory == read.memory)
+        self.instructions, self.written_since = list(reader.instructions), written_since
+        self.movable, self.depend_on_reads = set[int](), set[int]()
+        for n, instruction in enumerate(self.instructions):
+            if self._can_move(instruction):
                 self.movable.add(n)
-                if isinstance(step, Read) or not self.from_memory.isdisjoint(operands_of(step)):
-                    self.from_memory.add(n)
-        self.places: dict[int, int] = {}  # in the maker, of the reader's instructions
+                if isinstance(instruction, Read) or not self.depend_on_reads.isdisjoint(
+                    operands_of(instruction)
+                ):
+                    self.depend_on_reads.add(n)
+        self.places: dict[int, int] = {}  # in the producer, of the reader's instructions
 
-    def rest(self) -> Kernel:
-        """The reader, with reads of new buffers in place of what has moved."""
-        staying = (step for n, step in enumerate(self.steps) if n not in self.movable)
-        used = {n for step in staying for n in operands_of(step)}
+    def apply(self) -> Kernel:
+        """Adds to the producer, and gives the reader with reads in place of what has moved."""
+        staying = (
+            instruction for n, instruction in enumerate(self.instructions) if n not in self.movable
+        )
+        used = {n for instruction in staying for n in operands_of(instruction)}
         used.update(n for store in self.reader.stores for n in store.operands)
         reads = dict[Instruction, Read]()
-        for n in sorted(used & self.from_memory):
-            if isinstance(step := self.steps[n], Compute):
-                reads[step] = self._stored(n, step.operation.dtype)
+        for n in sorted(used & self.depend_on_reads):
+            if isinstance(instruction := self.instructions[n], Compute):
+                reads[instruction] = self._stored(n, instruction.operation.dtype)
         return self.reader.rewritten(lambda x, new, _: new.add(reads[x]) if x in reads else None)
 
-    def _can_move(self, step: Instruction) -> bool:
-        if isinstance(step, Compute):  # a kernel that reduces has no complex numbers
-            dtypes = step.operation.dtype, *(cast.dtype for cast in step.operation.casts)
-            return self.movable.issuperset(step.operands) and not any(x.is_complex for x in dtypes)
-        if not isinstance(step, Read):
-            return isinstance(step, Given | Immediate)
-        strides = step.offset.strides
-        if not step.is_linear or (any(strides) and strides != self.read.offset.strides):
+    def _can_move(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Compute):  # a kernel that reduces has no complex numbers
+            dtypes = (
+                instruction.operation.dtype,
+                *(cast.dtype for cast in instruction.operation.casts),
+            )
+            return self.movable.issuperset(instruction.operands) and not any(
+                x.is_complex for x in dtypes
+            )
+        if not isinstance(instruction, Read):
+            return isinstance(instruction, Given | Immediate)
+        strides = instruction.offset.strides
+        if not instruction.is_linear or (any(strides) and strides != self.read.offset.strides):
             return False
-        return step.memory not in self.too_late or self._made_value(step) is not None
+        return (
+            instruction.memory not in self.written_since
+            or self._made_value(instruction) is not None
+        )
 
-    def _offset_in_maker(self, read: Read) -> Index:
+    def _offset_in_producer(self, read: Read) -> Index:
         own, is_varied = self.store.offset, any(read.offset.strides)
         if is_varied:
             return own.shifted(read.offset.start)
         return Index(read.offset.start, (0,) * len(own.strides))
 
     def _made_value(self, read: Read) -> int | None:
-        """The maker's instruction whose value this would read, if its store rounds nothing."""
-        for store in self.maker.stores:
-            is_same = (store.memory, store.offset) == (read.memory, self._offset_in_maker(read))
+        """The producer's instruction whose value this would read, if its store rounds nothing."""
+        for store in self.producer.stores:
+            is_same = (store.memory, store.offset) == (read.memory, self._offset_in_producer(read))
             if is_same and store.is_linear and read.memory in self.sized.buffers:
                 return None if is_narrow(store.dtype) else store.value
         return None
 
     def _moved(self, n: int) -> int:
         if n not in self.places:
-            step = self.steps[n]
-            if isinstance(step, Read) and (made := self._made_value(step)) is not None:
+            instruction = self.instructions[n]
+            if (
+                isinstance(instruction, Read)
+                and (made := self._made_value(instruction)) is not None
+            ):
                 return made
-            if isinstance(step, Read):
-                step = Read(step.memory, self._offset_in_maker(step))
-            elif isinstance(step, Compute):
-                step = Compute(step.operation, tuple(map(self._moved, step.operands)))
-            self.places[n] = self.maker.add(step)
+            if isinstance(instruction, Read):
+                instruction = Read(instruction.memory, self._offset_in_producer(instruction))
+            elif isinstance(instruction, Compute):
+                instruction = Compute(
+                    instruction.operation, tuple(map(self._moved, instruction.operands))
+                )
+            self.places[n] = self.producer.add(instruction)
         return self.places[n]
 
     def _stored(self, n: int, dtype: torch.dtype) -> Read:
         dtype = torch.float32 if is_narrow(dtype) else dtype  # as it is within a kernel
         memory = self.sized.buffer_like(self.read.memory, dtype).value_index
-        self.maker.stores.append(Store(memory, self.store.offset, self._moved(n), dtype))
+        self.producer.stores.append(Store(memory, self.store.offset, self._moved(n), dtype))
         return Read(memory, self.read.offset)

@@ -33,7 +33,7 @@ from .pointwise import Output, tiled_calls
 from .rewrites.one_hots import with_plain_one_hots
 from .rewrites.pairs import in_pairs
 from .rewrites.quick_math import takes_extremes, with_quick_math
-from .rewrites.roundings import with_short_roundings
+from .rewrites.roundings import with_roundings_in_one_instruction
 from .sizing import GraphArgument
 from .tiles.rows import Operand, RowNeeds, lay_out_rows
 
@@ -64,7 +64,7 @@ class Launches:
                 for view in (view for later in steps[n + 1 :] for view in self._touched(later)):
                     self.builder.keep_apart(self._view(step, store), view)
             kernel = with_quick_math(with_plain_one_hots(step), bool(extremes - {n}))
-            calls += self._calls(with_short_roundings(kernel))
+            calls += self._calls(with_roundings_in_one_instruction(kernel))
         return calls
 
     def _placed(self, view: View) -> View:

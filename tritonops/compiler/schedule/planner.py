@@ -14,7 +14,7 @@ from ..ir.promotion import is_narrow
 from ..ir.tensors import View
 from ..ir.ties import compared_extremes
 from .builder import KernelCall, PlanBuilder
-from .hoisting import hoisted
+from .hoisting import hoist
 from .launches import Launches
 from .nests import Filler
 from .sizing import UNROLLED_LENGTH, GraphArgument, SizedGraph
@@ -64,9 +64,9 @@ class Planner:
         if self.compared and len(readers) > 1:
             self.sized.computed_once.update(*self.compared.values())
             self.steps = ordered(self._fillings(results, views, worth_keeping))
-        kept = {self.sized.buffer(n).value_index for n in worth_keeping}
-        self.steps = hoisted(self.steps, self.sized, {*kept, *self.homes})
-        self._place_buffers(kept)
+        kept_memories = {self.sized.buffer(n).value_index for n in worth_keeping}
+        hoist(self.steps, self.sized, {*kept_memories, *self.homes})
+        self._place_buffers(kept_memories)
         for n in self.graph.costly:
             memory = self.sized.buffer(n).value_index if n in worth_keeping else 0
             self.kept.append(self.memories.get(memory) if memory < 0 else None)
@@ -149,7 +149,7 @@ class Planner:
             if isinstance(self.graph.nodes[n], g.Reduced) and not share
             if not is_narrow(view.dtype)  # or else it has been rounded for a matmul
         }
-        self._read_back(fillings, filler, results, reductions, lambda x: x.fold_count, 1)
+        self._read_back(fillings, filler, results, reductions, lambda x: x.fold_count, least_cost=1)
 
     def _read_back_gradients(
         self, fillings: dict[int, Filling], filler: Filler, results: Mapping[View, g.Result]
@@ -159,13 +159,14 @@ class Planner:
             result.value.value_index: view
             for view, result in results.items()
             if (own := fillings.get(view.value_index)) and not own.overwrites
-            if len(own.large_reads()) > 1 and result.value.value_index not in self.sized.stored
+            if len(own.unbroadcast_reads()) > 1
+            and result.value.value_index not in self.sized.stored
         }
 
         def cost(filling: Filling) -> int:
-            return len(filling.large_reads(UNROLLED_LENGTH))
+            return len(filling.unbroadcast_reads(UNROLLED_LENGTH))
 
-        self._read_back(fillings, filler, results, gradients, cost, 2)
+        self._read_back(fillings, filler, results, gradients, cost, least_cost=2)
 
     def _read_back(
         self,

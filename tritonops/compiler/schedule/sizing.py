@@ -28,7 +28,7 @@ from .pointwise import result_layout
 
 # Of one kernel, in additions. Compilers take more than linear time, so a longer graph is cut up.
 WEIGHT_LIMIT = 200
-DEPTH_LIMIT = 40  # of arithmetic on positions, which does not count toward that
+DEPTH_LIMIT = 40  # of arithmetic on positions, which does not count toward `WEIGHT_LIMIT`
 UNROLLED_LENGTH = 4  # of a reduction that may be computed as a pointwise op on its elements
 MOST_PICKED_READS = 12  # for one element, through gathers of gathers
 MANY_PICKS = 4  # of each element, which pay for its store in float32
@@ -190,7 +190,7 @@ class SizedGraph:
         return self._buffered[key]
 
     def buffer_like(self, memory: int, dtype: torch.dtype) -> View:
-        """A new one with another's layout, for a value that is worked out from that one's."""
+        """A new one with another's layout and node, for a kernel that is already planned."""
         node, view, _ = self.buffers[memory]
         view = replace(view, value_index=-2 - len(self.buffers), dtype=dtype)
         self.buffers[view.value_index] = Buffer(node, view)
@@ -256,7 +256,7 @@ class SizedGraph:
         if len(nodes) < 2:
             return set()
         long = {n for n, x in nodes.items() if self.reduced_length(x) > UNROLLED_LENGTH}
-        feeding = nodes.keys() - long & set(self.graph.needed(long, kept))
+        feeding = (nodes.keys() - long) & set(self.graph.needed(long, kept))
         return {n for n in feeding if long.isdisjoint(self.graph.needed([n], kept))}
 
     def is_gathered_from_a_buffer(self, n: int) -> bool:
@@ -273,19 +273,23 @@ class SizedGraph:
     @functools.cached_property
     def _costly_to_gather(self) -> set[int]:
         """A window over the results of another would multiply the two windows' reads."""
-        picks = Counter(x.source.value_index for x in self.nodes if isinstance(x, g.Gathered))
+        gather_counts = Counter(
+            x.source.value_index for x in self.nodes if isinstance(x, g.Gathered)
+        )
         costly = set[int]()
-        reads = list[set[tuple[int, ...]]]()  # of each node, as the gathers on the way to memory
-        for n, node in enumerate(self.nodes if len(picks) > 1 else ()):
+        paths = list[
+            set[tuple[int, ...]]
+        ]()  # of each node. A path of gathers is one load an element
+        for n, node in enumerate(self.nodes if len(gather_counts) > 1 else ()):
             if n in self.stored or isinstance(node, g.Kept):
-                reads.append({()})
+                paths.append({()})
             elif isinstance(node, g.Gathered):
-                own = reads[source := node.source.value_index]
-                if len(own) > 1 and picks[source] * len(own) > MOST_PICKED_READS:
+                own = paths[source := node.source.value_index]
+                if len(own) > 1 and gather_counts[source] * len(own) > MOST_PICKED_READS:
                     costly.add(source)
-                reads.append({(n,)} if source in costly else {(n, *path) for path in own})
+                paths.append({(n,)} if source in costly else {(n, *path) for path in own})
             else:
-                reads.append({path for source in g.sources_of(node) for path in reads[source]})
+                paths.append({path for source in g.sources_of(node) for path in paths[source]})
         return costly
 
     def _tensors_read_by(self, n: int) -> list[View | Scalar]:
@@ -303,6 +307,7 @@ class SizedGraph:
                 continue
             own = node.function.weight if isinstance(node, g.Apply) else 1
             # Windows are mostly arithmetic on positions, which costs less to repeat than to store.
+            # A source that is not among them depends on a tensor, which counts as too deep.
             before = (depths.get(source, DEPTH_LIMIT + 1) for source in g.sources_of(node))
             depth = own + max(before, default=0)
             if depth <= DEPTH_LIMIT:

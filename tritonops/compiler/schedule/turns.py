@@ -33,7 +33,7 @@ class Filling(NamedTuple):
         kernels = (step for step in self.steps if isinstance(step, Kernel))
         return sum(isinstance(x, Fold) for kernel in kernels for x in kernel.instructions)
 
-    def large_reads(self, most_repeats: int = 1) -> set[int]:
+    def unbroadcast_reads(self, most_repeats: int = 1) -> set[int]:
         """The memories of which a kernel reads each element at no more than so many points."""
         found = set()
         for kernel in (step for step in self.steps if isinstance(step, Kernel)):
@@ -109,10 +109,10 @@ def _worth_waiting_for(
     readers = [fillings[other] for other in fillings if memory in needs[other]]
     if not readers or not all(reader.is_matmul for reader in readers):
         return None
-    after, reads = {memory}, fillings[memory].large_reads()
+    after, reads = {memory}, fillings[memory].unbroadcast_reads()
     for other in sorted(fillings, key=turns.__getitem__):
         if not after.isdisjoint(needs[other]):
             after.add(other)
-        elif other != memory and not reads.isdisjoint(fillings[other].large_reads()):
+        elif other != memory and not reads.isdisjoint(fillings[other].unbroadcast_reads()):
             return other if turns[other] > turns[memory] else None
     return None

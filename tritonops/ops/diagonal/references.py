@@ -134,7 +134,7 @@ def embed_triangle(packed: Tensor, rows: int, cols: int, offset: int, is_upper: 
     triangle = Triangle(rows, cols, offset, is_upper)
     if triangle.length == 0:  # there is nothing to pick, but the result must keep its gradient
         packed = torch.cat([packed, packed.new_zeros((*packed.shape[:-1], 1))], -1)
-    places, is_inside = triangle.places(packed.device)
+    places, is_inside = triangle.packed_indices(packed.device)
     picked = packed.index_select(-1, places.clamp(0, packed.shape[-1] - 1).flatten())
     matrices = picked.view(*packed.shape[:-1], rows, cols)
     return torch.where(is_inside, matrices, packed.new_zeros(()))
@@ -143,7 +143,7 @@ def embed_triangle(packed: Tensor, rows: int, cols: int, offset: int, is_upper: 
 def pack_triangle(x: Tensor, offset: int, is_upper: bool) -> Tensor:
     triangle = Triangle(x.shape[-2], x.shape[-1], offset, is_upper)
     flat = x.reshape(*x.shape[:-2], triangle.rows * triangle.cols)  # batched gradients lack flatten
-    return flat.index_select(-1, triangle.cells(x.device))
+    return flat.index_select(-1, triangle.matrix_indices(x.device))
 
 
 def trace(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Where the elements of a matrix's triangle lie in the vector that holds them row after row.
 
-An upper triangle is a lower one turned by half a circle: its rows, its columns and its vector all
+An upper triangle is a lower one rotated by 180 degrees: its rows, its columns and its vector all
 count from their ends. So the arithmetic here is that of a lower triangle.
 """
 
@@ -38,7 +38,7 @@ class Triangle:
     def _turned(self, index: Tensor, count: int) -> Tensor:
         return count - 1 - index if self.is_upper else index
 
-    def places(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def packed_indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """For each element of the matrix, its place in the vector, and whether it has one."""
         rows = self._turned(torch.arange(self.rows, device=device), self.rows)
         cols = self._turned(torch.arange(self.cols, device=device), self.cols)
@@ -46,7 +46,7 @@ class Triangle:
         places = self._elements_before_each(edges) + cols - self.skipped
         return self._turned(places, self.length), cols <= edges
 
-    def cells(self, device: torch.device) -> Tensor:
+    def matrix_indices(self, device: torch.device) -> Tensor:
         """For each element of the vector, its place in the flattened matrix."""
         places = self._turned(torch.arange(self.length, device=device), self.length) + self.skipped
         # The root is rounded to the edge or to one more, and integers then decide between the two.

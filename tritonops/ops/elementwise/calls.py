@@ -32,10 +32,10 @@ TRITON_DTYPES = {
 _TORCH_DTYPES = {ours: theirs for theirs, ours in TRITON_DTYPES.items()}
 
 # Functions of `math` and NumPy that mean what PyTorch's of the same name do. Some do not, such as
-# `math.remainder`, so a name alone is no proof.
+# `math.remainder`, `np.sign` of NaN and `np.reciprocal` of integers, so a name alone is no proof.
 _SAME_NAMES = """exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh asin acos atan
 atan2 asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh erf erfc lgamma floor
-ceil trunc hypot copysign fmod isnan isinf isfinite abs square sign reciprocal maximum minimum fmax
+ceil trunc hypot copysign fmod isnan isinf isfinite abs square maximum minimum fmax
 fmin where clip logaddexp add subtract multiply divide negative deg2rad rad2deg"""
 _OTHER_NAMES = {"fabs": "abs", "power": "pow", "radians": "deg2rad", "degrees": "rad2deg"}
 
@@ -81,7 +81,7 @@ def _names_by_id(has_numpy: bool) -> dict[int, str]:
 
 def takes_numbers(function: object) -> bool:
     """Whether Python itself may compute it, when all its arguments are constants."""
-    is_pythons = function in (builtins.abs, builtins.pow, builtins.round, operator.pow)
+    is_pythons = any(function is x for x in (abs, pow, round, operator.pow))
     is_numpys = type(function).__name__ == "ufunc"
     return is_pythons or is_numpys or getattr(function, "__module__", None) == "math"
 

@@ -40,7 +40,7 @@ class Reading:
         return is_jitted(value) or _described(value) != self.description
 
     def guard(self) -> None:
-        """Under torch.compile, a branch on a value makes the graph hold for that value alone."""
+        """The comparison is all that matters: Dynamo guards on the value when it traces this."""
         if self.is_constant and unwrapped(self._evaluate()) == unwrapped(self.value):
             return
 
@@ -66,7 +66,7 @@ def is_constant(value: object) -> bool:
 
 def _described(value: object) -> str:
     """Text that is the same in another process, and so has no address."""
-    if inspect.isfunction(value) or is_jitted(value):
+    if inspect.isfunction(value) or inspect.isbuiltin(value) or is_jitted(value):
         return f"{value.__module__}.{value.__name__}"  # type: ignore[attr-defined]
     return str(getattr(value, "cache_key", None) or repr(value))
 

@@ -29,6 +29,9 @@ from .branches import checked_condition
 from .reads import Missing, Reading, is_constant, unwrapped
 
 _FIXED_MODULES = ("math", "numpy", "torch", "triton")  # nobody assigns to their attributes
+# Triton has these methods too, where they would work across whatever tile the kernel has.
+_ACROSS_ELEMENTS = {"sum", "max", "min", "argmax", "argmin", "cumsum", "cumprod", "softmax"}
+_ACROSS_ELEMENTS |= {"flip", "sort"}
 _CASTS = {
     "float": "float32",
     "double": "float64",
@@ -58,7 +61,7 @@ class Translation:
             copy, tree, first_line = with_own_tree(function)
             self._copies[id(function)] = copy
             self.notes.append(function.src)
-            _Translator(self, function, first_line).translate(tree)
+            _Translator(self, function, first_line).translate(tree, len(self._copies) == 1)
         return self._copies[id(function)]
 
 
@@ -71,15 +74,19 @@ class _Translator(ast.NodeTransformer):
         self.text = function.src
         self.first_line = first_line
         self.locals: set[str] = set()
+        self.inputs: set[str] = set()  # the op's own, unless they are assigned to
 
-    def translate(self, tree: ast.Module) -> None:
+    def translate(self, tree: ast.Module, is_outermost: bool) -> None:
         (definition,) = tree.body
         assert isinstance(definition, ast.FunctionDef)
+        assigned = set[str]()
         for node in ast.walk(definition):
             if isinstance(node, ast.arg):
                 self.locals.add(node.arg)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                self.locals.add(node.id)
+                assigned.add(node.id)
+        self.inputs = self.locals - assigned if is_outermost else set()
+        self.locals |= assigned
         definition.body = [self.visit(statement) for statement in definition.body]
         ast.fix_missing_locations(tree)
 
@@ -97,11 +104,11 @@ class _Translator(ast.NodeTransformer):
     visit_IfExp = visit_While = visit_If
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if isinstance(node.op, ast.Pow) and _has_fraction(node):
+            self._note_float_call(node, [node.left, node.right])
         self.generic_visit(node)
         if not isinstance(node.op, ast.Pow):
             return node
-        if isinstance(node.right, ast.Constant) and isinstance(node.right.value, float):
-            self._note_float_call(node, [node.left])
         power = self._formula(calls.call_function, node, operator.pow, calls.op_named("pow"))
         return ast.copy_location(ast.Call(power, [node.left, node.right], []), node)
 
@@ -116,12 +123,17 @@ class _Translator(ast.NodeTransformer):
         method = node.func
         if self._outer_name(method):
             op = calls.op_for(Reading(self.python, ast.unparse(method)).value)
-            if op and op.formula.promotion == INT_TO_FLOAT:
-                self._note_float_call(node, node.args)
+            is_root = op is calls.op_named("pow") and _has_fraction(node)
+            if is_root or (op and op.formula.promotion == INT_TO_FLOAT):
+                self._note_float_call(node, [*node.args, *(x.value for x in node.keywords)])
         if not isinstance(method, ast.Attribute) or self._outer_name(method):
             return self.generic_visit(node)
+        if method.attr in _ACROSS_ELEMENTS:
+            return self._error(node, calls.NOT_POINTWISE)
         op = calls.op_named(method.attr)
         if hasattr(tl.tensor, method.attr) or not hasattr(torch.Tensor, method.attr):
+            if op and op.formula.promotion == INT_TO_FLOAT and self._is_of_inputs(method.value):
+                self._note_float_call(node, [method.value])
             self.generic_visit(node)
             if op and op.formula.promotion == INT_TO_FLOAT:  # Triton's own takes only wide floats
                 method.value = ast.Call(self._formula(calls.widened, node), [method.value], [])
@@ -140,6 +152,13 @@ class _Translator(ast.NodeTransformer):
         names = (x.id for each in operands for x in ast.walk(each) if isinstance(x, ast.Name))
         if not self.locals.isdisjoint(names):
             self.whole.float_calls.append(self.place(node))
+
+    def _is_of_inputs(self, node: ast.expr) -> bool:
+        """Whether it is arithmetic on the op's own inputs, and so an integer if they are."""
+        parts = list(ast.walk(node))
+        names = {x.id for x in parts if isinstance(x, ast.Name)}
+        has_call = any(isinstance(x, ast.Call) for x in parts)
+        return names <= self.inputs and not has_call and not _has_fraction(node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if ast.unparse(node) == "-0.0":
@@ -206,6 +225,14 @@ def _fail(message: str) -> None:
 
 def _constant(value: Any) -> ast.Constant:
     return ast.Constant(value)
+
+
+def _has_fraction(node: ast.expr) -> bool:
+    """Whether it has a float literal or a true division."""
+    return any(
+        isinstance(x, ast.Div) or (isinstance(x, ast.Constant) and isinstance(x.value, float))
+        for x in ast.walk(node)
+    )
 
 
 def _is_literal(node: ast.expr) -> bool:

@@ -7,11 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from ...ir.body import BodyInstruction
 from ...ir.kernel import Compute, Immediate, name_of
-from ...ir.tensors import Scalar, View
+from ...ir.tensors import LinearIndex, Scalar, View
+
+_Steps = Sequence[View | Scalar | LinearIndex | BodyInstruction]
 
 
-def idle_condition(steps: Sequence[object], stores: Mapping[View, int]) -> int | None:
+def idle_condition(steps: _Steps, stores: Mapping[View, int]) -> int | None:
     """A step that is the same for all elements, and if true leaves each stored view as it was."""
     conditions = {_keeping_condition(steps, view, n) for view, n in stores.items()}
     condition, *others = conditions
@@ -20,7 +23,7 @@ def idle_condition(steps: Sequence[object], stores: Mapping[View, int]) -> int |
     return condition
 
 
-def _keeping_condition(steps: Sequence[object], view: View, stored: int) -> int | None:
+def _keeping_condition(steps: _Steps, view: View, stored: int) -> int | None:
     choice = steps[_before_copies(steps, stored, view.dtype)]
     if not isinstance(choice, Compute) or name_of(choice) != "where":
         return None
@@ -29,14 +32,14 @@ def _keeping_condition(steps: Sequence[object], view: View, stored: int) -> int 
     return condition if is_kept and choice.operation.dtype == view.dtype else None
 
 
-def _before_copies(steps: Sequence[object], n: int, dtype: torch.dtype) -> int:
+def _before_copies(steps: _Steps, n: int, dtype: torch.dtype) -> int:
     step = steps[n]
     if isinstance(step, Compute) and name_of(step) == "identity" and step.operation.dtype == dtype:
         return _before_copies(steps, step.operands[0], dtype)
     return n
 
 
-def _is_uniform(steps: Sequence[object], condition: int) -> bool:
+def _is_uniform(steps: _Steps, condition: int) -> bool:
     uniform = set[int]()
     for n, step in enumerate(steps[: condition + 1]):
         is_one_element = isinstance(step, View) and not step.start and not any(step.strides)

@@ -7,19 +7,15 @@ multiply two at a time. So it is only for values that go on into a reduction.
 import torch
 
 from ...codegen.conversions import bfloat16_rounding
-from ...ir.kernel import Compute, Fold, Instruction, Kernel, name_of, operands_of
+from ...ir.kernel import Compute, Instruction, Kernel, name_of
 from ...ir.operations import operation
 from ...ir.scalar_function import ScalarFunction
 
 _ROUNDING = ScalarFunction(bfloat16_rounding)
 
 
-def with_short_roundings(kernel: Kernel) -> Kernel:
-    reduced = set[int]()
-    for step, n in reversed(kernel.instructions.items()):
-        if isinstance(step, Fold) or n in reduced:
-            reduced.update(operands_of(step))
-    reduced.difference_update(store.value for store in kernel.stores)
+def with_roundings_in_one_instruction(kernel: Kernel) -> Kernel:
+    reduced = kernel.reduced_instructions() - {store.value for store in kernel.stores}
     chosen = {step for step, n in kernel.instructions.items() if n in reduced and _rounds(step)}
     if not chosen:
         return kernel

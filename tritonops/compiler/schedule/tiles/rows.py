@@ -127,8 +127,8 @@ def lay_out_rows(
         each.stream for each in operands if each.stream.itemsize and each.by_row and each.by_col
     ]
     width = VECTOR_BYTES // max(min((stream.itemsize for stream in large), default=4), 2)
-    is_in_runs = len(col_sizes) > 1 and not transposed  # as a channel is, in a batch of images
-    if is_in_runs:  # which have no one middle to find, but may suit narrower vectors
+    is_segmented = len(col_sizes) > 1 and not transposed  # as a channel is, in a batch of images
+    if is_segmented:  # which have no one middle to find, but may suit narrower vectors
         width = gcd(width, col_sizes[0])
     sides = (row_sizes, down, along) if transposed else (col_sizes, along, down)
     widths = [_width(each, width, sides[1][n], sides[2][n]) for n, each in enumerate(operands)]
@@ -147,26 +147,8 @@ def lay_out_rows(
         width, widths = 1, [1] * len(operands)
 
     heft = sum(max(stream.itemsize // 4, 1) for stream in large)
-    block_rows, block_cols, is_looped = _tile(
-        length, needs, transposed, is_in_runs or (width > 1 and not is_peeled), heft, gpu
-    )
-    if needs.rows_a_share:
-        block_rows = max(block_rows // _summing_programs(count, gpu) // (1 + needs.is_heavy), 1)
-    is_resident = not (is_looped or is_peeled or transposed or needs.is_ordered)
-    pieces = _piece_count(length) if is_resident and needs.passes and width > 1 else 1
-    is_short = width == 1 and block_cols in (64, 256) and not is_shared
-    if is_resident and is_short and count >= MANY_ROWS:
-        # Or a thread would have one element of each of 16 rows, and do their row's work for each.
-        pieces, threads = SHORT_PIECES, 128
-        block_cols //= pieces
-        block_rows = threads // block_cols
-    elif pieces > 1:
-        block_cols, threads = _tile_of_a_piece(length, pieces, needs)
-        block_rows = threads * _share_of_a_piece(pieces, needs) // block_cols
-    else:
-        is_light = heft + needs.held <= 4 and needs.passes > 1 and width > 1
-        is_light &= not (is_looped or is_shared or transposed)
-        threads = _thread_count(block_rows * block_cols, is_light, needs.is_heavy)
+    form = _RowForm(count, length, width, heft, transposed, is_peeled, is_segmented)
+    block_rows, block_cols, is_looped, pieces, threads = _choose_tile(form, needs, gpu)
     row_step, col_step = needs.rows_a_share or block_rows, needs.cols_a_share or length
     if not needs.passes and not needs.cols_a_share and pieces == 1:
         col_step = length if is_looped and count >= 128 else block_cols * (8 if is_looped else 1)
@@ -204,6 +186,47 @@ def lay_out_rows(
     return tiling, Grid(tuple(slots.values), slots.bits, shares * across, threads // gpu.warp)
 
 
+class _RowForm(NamedTuple):
+    """What the choice of a tile depends on, besides `RowNeeds`."""
+
+    row_count: int
+    length: int
+    width: int  # of a vector
+    heft: int  # the registers that one element of each large operand takes
+    transposed: bool
+    is_peeled: bool
+    is_segmented: bool
+
+
+class _RowTile(NamedTuple):
+    rows: int
+    cols: int  # of one piece
+    is_looped: bool
+    pieces: int
+    threads: int
+
+
+def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
+    rows, cols, is_looped = _whole_tile(form, needs, gpu)
+    is_shared = bool(needs.rows_a_share or needs.cols_a_share)
+    is_resident = not (is_looped or form.is_peeled or form.transposed or needs.is_ordered)
+    is_short = form.width == 1 and cols in (64, 256)  # to which rows of 17 to 256 are padded
+    if is_resident and is_short and not is_shared and form.row_count >= MANY_ROWS:
+        # Or a thread would have one element of each of 16 rows, and do their row's work for each.
+        piece = cols // SHORT_PIECES
+        return _RowTile(128 // piece, piece, False, SHORT_PIECES, 128)
+    pieces = _piece_count(form.length) if is_resident and needs.passes and form.width > 1 else 1
+    if pieces > 1:
+        piece, own = _power_of(2, form.length // pieces), _elements_per_thread(pieces, needs)
+        threads = max(piece // own, 128)
+        return _RowTile(threads * own // piece, piece, False, pieces, threads)
+    if needs.rows_a_share:
+        rows = max(rows // _summing_programs(form.row_count, gpu) // (1 + needs.is_heavy), 1)
+    is_light = form.heft + needs.held <= 4 and needs.passes > 1 and form.width > 1
+    is_light &= not (is_looped or is_shared or form.transposed)
+    return _RowTile(rows, cols, is_looped, 1, _thread_count(rows * cols, is_light, needs.is_heavy))
+
+
 def _thread_count(elements: int, is_light: bool, is_heavy: bool) -> int:
     """Each thread does what is done once a row, so a light kernel's take more of the row."""
     if elements == LARGEST_TILE:
@@ -222,15 +245,9 @@ def _piece_count(length: int) -> int:
     return 1
 
 
-def _share_of_a_piece(pieces: int, needs: RowNeeds) -> int:
+def _elements_per_thread(pieces: int, needs: RowNeeds) -> int:
     """The elements that a thread takes of each, so that it has 12 to 24 of a row."""
     return 8 if pieces == 3 and not needs.is_heavy else 4
-
-
-def _tile_of_a_piece(length: int, pieces: int, needs: RowNeeds) -> tuple[int, int]:
-    """Its columns, and the program's threads."""
-    cols = _power_of(2, length // pieces)
-    return cols, max(cols // _share_of_a_piece(pieces, needs), 128)
 
 
 def _extent(sizes: Sequence[int], operand: Operand) -> tuple[bool, int]:
@@ -264,13 +281,13 @@ def _width(
     return width if is_wide and not gcd(*steps) % width else 1
 
 
-def _tile(
-    length: int, needs: RowNeeds, transposed: bool, is_aligned: bool, heft: int, gpu: GpuSizes
-) -> tuple[int, int, bool]:
+def _whole_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> tuple[int, int, bool]:
     """Its rows and columns, and whether a row takes a loop. Each shape is a compilation."""
-    cols = _power_of(
-        2 if is_aligned else 4, max(length, 16 if is_aligned and not transposed else 4)
-    )
+    length, heft, transposed = form.length, form.heft, form.transposed
+    is_aligned = form.width > 1 and not form.is_peeled
+    # A row of any other kind is likely a sequence, whose many lengths should share few kernels.
+    is_fixed = is_aligned or form.is_segmented
+    cols = _power_of(2 if is_fixed else 4, max(length, 16 if is_fixed and not transposed else 4))
     if transposed:
         is_resident = length <= (256 if needs.passes > 1 else 4)
         cols = _power_of(4, max(length, 4)) if is_resident else 64
@@ -284,8 +301,8 @@ def _tile(
         # Large programs are few, so that the cache still has their rows for a second pass.
         if needs.passes < 2 or needs.is_heavy:
             return 1, 4096, True
-        is_light = is_aligned and heft <= 2 and needs.held <= 2 and not needs.cols_a_share
-        # AMD's last-level cache is five times as large.
+        has_room = is_fixed and heft <= 2 and needs.held <= 2 and not needs.cols_a_share
+        # The GPUs with waves of 64 have a last-level cache that is five times an H100's.
         largest = LARGEST_TILE if gpu.warp == 32 and length > 6 * LARGEST_TILE else RESIDENT_COLS
-        return 1, largest if is_light and length > 6 * RESIDENT_COLS else 8192, True
+        return 1, largest if has_room and length > 6 * RESIDENT_COLS else 8192, True
     return max(2048 // cols, 1), min(cols, most), False
