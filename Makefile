@@ -9,6 +9,9 @@ SHARD ?= 1/1
 RESUMED = $(PYTEST) -n auto --dist worksteal -p tools.journal --keep-older --shard=$(SHARD)
 NATIVE_TESTS = $(patsubst %,tests/capture/test_%.py,random_programs deferred_state unseen_writes checkpoints thread_states deferring) \
 	tests/frontend/test_fusing_block.py tests/fusion/test_whole_gradients.py tests/runtime/test_fast_path.py
+# The rest test what is recorded and how it is cut into regions, which is the same for every GPU.
+KERNEL_TESTS = $(addprefix tests/,compiler fused ops optim runtime simulator frontend/test_fuse.py \
+	frontend/test_fuse_opinfo.py fusion/test_chunk_loop.py tools/test_perf_cases.py)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 # The tests run on the C++ build that users get.
 unexport TRITONOPS_BUILD
@@ -39,7 +42,7 @@ test-sanitized: $(ENVIRONMENT)
 
 test-full: $(MODELS) test-sanitized
 	$(RESUMED) --journal=$(OUT)/sm_90.journal
-	TRITONOPS_SIMULATOR_TARGET=gfx942 $(RESUMED) --journal=$(OUT)/gfx942.journal
+	TRITONOPS_SIMULATOR_TARGET=gfx942 $(RESUMED) --journal=$(OUT)/gfx942.journal $(KERNEL_TESTS)
 
 mutants: $(ENVIRONMENT)
 	$(PYTHON) -m tools.mutants

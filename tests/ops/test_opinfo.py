@@ -1,6 +1,7 @@
 """Every op that has a twin, on PyTorch's own sample, reference and error inputs."""
 
 import warnings
+import zlib
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tritonops.ops.publish import formulas
 
 RENAMED = {"logsigmoid": "log_sigmoid"}
 VARIANTS_OF_OTHER_OPS = ("reduction_no_dim", "reduction_with_dim")
+MOST_ELEMENTS = 2**15  # of a sample as a vector. Only random ones have more
 
 
 def name_of(info):
@@ -33,11 +35,15 @@ INFOS = [
 ]
 
 
+def dtypes_of(info):
+    """What only a GPU takes is left to PyTorch, since a planner asks the CPU."""
+    supported = info.supported_dtypes(DEVICE) & info.supported_dtypes("cpu")
+    return [dtype for dtype in FORMATS if dtype in supported]
+
+
 def cases():
     for n, info in enumerate(INFOS):
-        # What only a GPU takes is left to PyTorch, since a planner asks the CPU.
-        supported = info.supported_dtypes(DEVICE) & info.supported_dtypes("cpu")
-        dtypes = [dtype for dtype in FORMATS if dtype in supported]
+        dtypes = dtypes_of(info)
         turn, place = divmod(n + SWEEP_SEED, 5)  # test_library has every op
         quick = [dtypes[turn % len(dtypes)]] if dtypes and not place else []
         for dtype in dtypes:
@@ -77,11 +83,30 @@ def within_limits(info, sample):
     return sample
 
 
+def as_vectors(sample):
+    """The same pairs of values in one dense layout. A 0-dim tensor stays, as it promotes less."""
+    shapes = [t.shape for t in tensors_in(sample.input, sample.args, sample.kwargs) if t.ndim]
+    try:
+        shape = torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        return sample
+
+    def vector(x):
+        is_spread = isinstance(x, torch.Tensor) and x.ndim
+        return x.expand(shape).flatten()[:MOST_ELEMENTS].clone() if is_spread else x
+
+    return sample.transform(vector)
+
+
 def inputs_of(info, dtype, quick):
+    """Each layout is a kernel, and no formula sees it. So an op has its layouts in one dtype."""
+    dtypes = [each for each in dtypes_of(info) if not each.is_complex]  # which may have no kernel
+    turn = zlib.crc32(info.full_name.encode())
+    has_layouts = name_of(info) not in formulas or not dtypes or dtype == dtypes[turn % len(dtypes)]
     for n, sample in enumerate(info.reference_inputs(DEVICE, dtype)):
         if not quick or n == 0 or is_quick(sample, dtype):
-            yield within_limits(info, sample)
-    if not quick:
+            yield within_limits(info, sample if quick or has_layouts else as_vectors(sample))
+    if has_layouts and not quick:
         for sample in info.sample_inputs(DEVICE, dtype):
             yield sample.noncontiguous()
 
