@@ -204,7 +204,8 @@ def instructions_of_steps(key, results):
     return Table(
         "Instructions of a step",
         "Each cell is the billions of instructions in Triton kernels / the most per byte in a "
-        "launch of over 8 MB. Liger Kernel leaves much to ATen, which is not counted. For the last "
+        "launch of over 8 MB. ATen is not counted, to which Liger Kernel leaves much, as does "
+        "torch.compile under checkpoints. For the last "
         "column, launches are grouped by their pass and the size of their largest tensor. It is "
         "the highest ratio of our instructions to torch.compile's in a group.",
         ["model", *ways, "worst group"],

@@ -135,7 +135,7 @@ def test_a_row_of_several_pieces(function, width, pieces, dtype):
         found = outcome(op := fuse(function), *args)
     assert_as_exact_as(found, outcome(function, *args), outcome(function, *map(widened, args)))
     block = width // pieces
-    assert f"({width - block} + tl.arange(0, {block}))" in str(op.explain(*args))
+    assert f"_offsets + {width - block}, " in str(op.explain(*args))  # the last piece
 
 
 def test_positions_in_a_row_of_several_pieces():

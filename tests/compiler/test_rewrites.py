@@ -165,3 +165,16 @@ def test_a_write_comes_after_another_that_reads_its_target():
         fuse(clip)(*found)
     clip(*expected)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 4, 6), (2, 10, 16, 16), (2, 4, 96, 100), (3, 6, 2, 5)])
+@pytest.mark.sweep(every=4, always=[(3, 6, 4, 6)])
+def test_a_channels_weight_is_loaded_once_for_a_vector(shape):
+    def norm(x, shift, weight, bias):
+        return F.group_norm(x + shift, 2, weight, bias)
+
+    args = leaves(shape, (*shape[:2], 1, 1), shape[1:2], shape[1:2], dtype=f32)
+    with launches():
+        found = fuse(norm)(*args)
+    assert_as_exact_as([found], [norm(*args)], [norm(*map(widened, args))])
+    assert "vector_starts" in str(fuse(norm).explain(*args))

@@ -96,11 +96,15 @@ class Span:
             return [self.middle(lines, self.first_col)]
         if self.tiling.width == 1:
             return [self.middle(lines, str(n * block))._replace(piece=n) for n in range(count)]
-        mask = self.let("col_mask", f"tl.full((1, {block}), 1, tl.int1)")
+        vectors = block // self.tiling.width
+        whole = lines._replace(
+            col_mask=self.let("col_mask", f"tl.full((1, {block}), 1, tl.int1)"),
+            vector_mask=self.let("vector_mask", f"tl.full((1, {vectors}), 1, tl.int1)"),
+        )
         pieces = []
         for n in range(count):
             cols = self.let("cols", f"({n * block} + tl.arange(0, {block}))[None, :]")
-            pieces.append(lines._replace(cols=cols, col_mask=mask, first=str(n * block), piece=n))
+            pieces.append(whole._replace(cols=cols, first=str(n * block), piece=n))
         return pieces
 
     def prefetch(self, first_row: str, argument: Argument, name: str) -> None:
@@ -219,6 +223,9 @@ class Span:
         assert argument.format and argument.walk is not None
         walk = self.tiling.walks[argument.walk]
         pointer = self.arguments.operand(argument.operand, f"{name}_ptr")
+        if walk.repeats and own is None:
+            text = self._load_for_each_vector(part, pointer, walk, indices, name)
+            return Value(text, argument.format.storage)
         part_of_offsets, shift = self._from_first_piece(part, walk)
         offsets = self.offsets(part_of_offsets, walk, indices, name)
         is_one_a_row = walk.by_row and not walk.by_col and own is None
@@ -236,6 +243,19 @@ class Span:
             mask = self.mask(part, walk.by_row, walk.by_col, own)
             text = f"tl.load({pointer} + {offsets}{shift}{f', {mask}' if mask else ''})"
         return Value(text, argument.format.storage)
+
+    def _load_for_each_vector(
+        self, part: RowPart, pointer: str, walk: RowWalk, indices: Sequence[Value], name: str
+    ) -> str:
+        """Once, where Triton would work out the address and load it for each element."""
+        width, cols = self.tiling.width, self.tiling.cols.block
+        starts = f"({part.first} + {width} * tl.arange(0, {cols // width}))[None, :]"
+        vectors = part._replace(cols=self.let("vector_starts", starts), col_mask=part.vector_mask)
+        offsets = self.offsets(vectors, walk, indices, name)
+        loaded = f"tl.load({pointer} + {offsets}, {self.mask(vectors, walk.by_row, True)})"
+        rows = self.tiling.rows.block if walk.by_row else 1
+        spread = f"{self.let(name, loaded)}[:, :, None].broadcast_to{rows, cols // width, width}"
+        return f"{spread}.reshape{rows, cols}"
 
     def store(
         self,

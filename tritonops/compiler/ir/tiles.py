@@ -84,6 +84,7 @@ class RowWalk:
     factors: int | None
     flat_rows: bool  # the offset grows with the index
     flat_cols: bool
+    repeats: bool  # one element serves a whole vector, as a channel's weight does in a group norm
 
 
 class Groups(NamedTuple):

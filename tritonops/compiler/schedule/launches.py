@@ -205,6 +205,7 @@ class Launches:
             kernel.has(Scan),
             kernel.held_count() + sum(bool(store.partial) for store in kernel.stores),
             share.group if share else 0,
+            max(map(len, folds), default=1),
         )
 
     def _keep_apart(self, kernel: Kernel) -> bool:

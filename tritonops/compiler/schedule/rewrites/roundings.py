@@ -4,10 +4,12 @@ It gives the same bits. But it hides the bfloat16 value from the compiler, which
 multiply two at a time. So it is only for values that go on into a reduction.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from ...codegen.conversions import bfloat16_rounding
-from ...ir.kernel import Compute, Instruction, Kernel, name_of
+from ...ir.kernel import Compute, Instruction, Kernel, Read, name_of, operands_of
 from ...ir.operations import operation
 from ...ir.scalar_function import ScalarFunction
 
@@ -16,7 +18,8 @@ _ROUNDING = ScalarFunction(bfloat16_rounding)
 
 def with_roundings_in_one_instruction(kernel: Kernel) -> Kernel:
     reduced = kernel.reduced_instructions() - {store.value for store in kernel.stores}
-    chosen = {step for step, n in kernel.instructions.items() if n in reduced and _rounds(step)}
+    steps = list(kernel.instructions)
+    chosen = {steps[n] for n in reduced if _rounds(steps[n]) and not _is_done_in_pairs(steps, n)}
     if not chosen:
         return kernel
 
@@ -36,3 +39,10 @@ def _rounds(step: Instruction) -> bool:
     own = step.operation
     is_from_float = own.casts[0].dtype in (torch.float32, torch.bfloat16)
     return own.is_rounded and own.dtype == torch.bfloat16 and is_from_float
+
+
+def _is_done_in_pairs(steps: Sequence[Instruction], rounding: int) -> bool:
+    """One instruction adds two pairs of bfloat16 and rounds them, as for a residual sum."""
+    source = steps[operands_of(steps[rounding])[0]]
+    is_on_reads = all(isinstance(steps[n], Read) for n in operands_of(source))
+    return name_of(source) in ("add", "sub", "mul") and is_on_reads

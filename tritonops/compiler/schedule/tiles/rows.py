@@ -95,6 +95,7 @@ class RowNeeds(NamedTuple):
     is_ordered: bool = False  # as for a scan, which must meet each row's elements in turn
     held: int = 0  # values for each element that wait in registers for a reduction
     group: int = 0  # see `Share`
+    accumulators: int = 1  # the most that one of its reductions has
 
     @property
     def is_heavy(self) -> bool:
@@ -166,7 +167,9 @@ def lay_out_rows(
         lines = down[n].strides * (not flat[0]), along[n].strides * (not flat[1])
         numbers = (each.stream.start,), *lines, each.factors
         held = [slots.add(*values) if any(values) else None for values in numbers]
-        return RowWalk(widths[n], each.by_row, each.by_col, *held, *flat)  # type: ignore[arg-type,call-arg]
+        is_broadcast = each.by_col and not each.is_scattered and not along[n].strides[0]
+        repeats = is_broadcast and is_segmented and width > 1
+        return RowWalk(widths[n], each.by_row, each.by_col, *held, *flat, repeats)  # type: ignore[arg-type,call-arg]
 
     axes = (
         axis(row_sizes, block_rows, row_step),
@@ -303,6 +306,7 @@ def _whole_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> tuple[int, in
             return 1, 4096, True
         has_room = is_fixed and heft <= 2 and needs.held <= 2 and not needs.cols_a_share
         # The GPUs with waves of 64 have a last-level cache that is five times an H100's.
-        largest = LARGEST_TILE if gpu.warp == 32 and length > 6 * LARGEST_TILE else RESIDENT_COLS
+        is_longest = gpu.warp == 32 and length > 6 * LARGEST_TILE and needs.accumulators == 1
+        largest = LARGEST_TILE if is_longest else RESIDENT_COLS
         return 1, largest if has_room and length > 6 * RESIDENT_COLS else 8192, True
     return max(2048 // cols, 1), min(cols, most), False
