@@ -116,24 +116,32 @@ def test_interrupts(count, is_cold, way):
 def test_no_garbage_is_collected_on_a_thread_that_compiles():
     """Freeing a deferred tensor there would wait for the thread that waits for the kernel."""
     script = """
-import gc, threading, torch, tritonops
+import gc, sys, threading, torch, tritonops
 from tests.support import rand
 from tritonops.runtime import ahead
 if not torch.cuda.is_available():
     tritonops.simulator.install()
-states, compile_variant = [], ahead.compile_variant
+op, x = tritonops.fuse(lambda x: x.sin() * 3), rand(4, requires_grad=True)
+tritonops.fuse(torch.neg)(x)
+main, places, compile_variant, threads = threading.get_ident(), set(), ahead.compile_variant, set()
+
+def note_place(*_):
+    if threading.get_ident() != main and (frame := sys._getframe().f_back):
+        places.add(frame.f_code.co_name)
 
 def watched(*args):
-    if threading.current_thread() is not threading.main_thread():
-        states.append(gc.isenabled())
+    threads.add(threading.get_ident())
     return compile_variant(*args)
 
 ahead.compile_variant = watched
-tritonops.fuse(lambda x: x.sin() * 3)(rand(4, requires_grad=True))
-ahead._pool().shutdown()
-print(set(states), gc.isenabled())
+gc.freeze(), gc.callbacks.append(note_place), gc.set_threshold(1, 10**6)
+op(x)
+while ahead._collector_pause.jobs:
+    threading.Event().wait(0.01)
+threading.Event().wait(0.01)
+print(bool(threads - {main}), places - {"end"}, gc.isenabled())
 """
-    assert run_python("-c", script, TRITONOPS_CACHE_MB="0").strip() == "{False} True"
+    assert run_python("-c", script, TRITONOPS_CACHE_MB="0").strip() == "True set() True"
 
 
 def test_an_interrupt_between_a_context_managers_halves():

@@ -8,12 +8,13 @@ These threads touch neither a device nor autograd, so a call may wait for them o
 call may hold the recorder's lock, so these threads must never take it.
 """
 
+import _thread
+import atexit
 import concurrent.futures
-import functools
 import gc
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
@@ -40,12 +41,18 @@ class _CollectorPause:
     def __init__(self) -> None:
         self.lock, self.jobs, self.was_enabled = threading.RLock(), 0, False
 
-    def begin(self) -> None:
-        with self.lock:
+    def try_to_begin(self) -> bool:
+        """It never waits, since a thread that has just turned the collector on may be in it."""
+        if not self.lock.acquire(blocking=False):
+            return False
+        try:
             if not self.jobs:
                 self.was_enabled = gc.isenabled()
             self.jobs += 1
             gc.disable()
+        finally:
+            self.lock.release()
+        return True
 
     def end(self) -> None:
         with self.lock:
@@ -71,23 +78,18 @@ def _thread_count() -> int:
     return min(THREADS_PER_CORE * max(len(os.sched_getaffinity(0)) // ranks, 1), MOST_THREADS)
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_thread_count(), "tritonops")
-
-
 def _forget_threads() -> None:
-    _pool.cache_clear()
     _started.clear()
     _collector_pause.forget_jobs()
 
 
 def wait_for_all() -> None:
-    """Before a fork, since a compiler that is halfway holds locks."""
+    """Before a fork or an exit, since a compiler that is halfway holds locks."""
     concurrent.futures.wait(list(_started.values()))
 
 
 at_fork(before=wait_for_all, after_in_child=_forget_threads)
+atexit.register(wait_for_all)
 
 
 def start(variant: Variant, target: GPUTarget) -> None:
@@ -98,22 +100,33 @@ def start(variant: Variant, target: GPUTarget) -> None:
     for key, older in list(_started.items())[:-UNCLAIMED_LIMIT]:
         if older.done():
             _started.pop(key, None)
-    parsed = threading.Event()
-    future: Future[CompiledKernel] | None = None
-    _collector_pause.begin()
+    parsed, future, has_thread = threading.Event(), Future[CompiledKernel](), False
+    if not _collector_pause.try_to_begin():
+        return
     try:
-        future = _pool().submit(compile_variant, variant, target, parsed.set)
+        # A pool's thread, or a `Thread`, would go on to take locks that this one needs too.
+        _thread.start_new_thread(_compile, (variant, target, parsed, future))
+        has_thread = True
     except RuntimeError:  # the interpreter is shutting down, or can start no more threads
         return
     finally:
-        if future is None:
+        if not has_thread:
             _collector_pause.end()
-        else:
-            future.add_done_callback(lambda _: _collector_pause.end())
     _started[variant, target] = future
-    future.add_done_callback(lambda _: parsed.set())
     with progress.waiting():
         parsed.wait()
+
+
+def _compile(
+    variant: Variant, target: GPUTarget, parsed: threading.Event, future: Future[CompiledKernel]
+) -> None:
+    """A thread's whole life. It turns the collector on last, when nobody waits for it any more."""
+    try:
+        future.set_result(compile_variant(variant, target, parsed.set))
+    except BaseException as error:
+        future.set_exception(error)
+    parsed.set()
+    _collector_pause.end()
 
 
 def compiled(variant: Variant, target: GPUTarget) -> CompiledKernel:
