@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from tests.support import (
     DEVICE,
+    TARGET,
     assert_as_exact_as,
     assert_same,
     check,
@@ -178,3 +179,17 @@ def test_a_channels_weight_is_loaded_once_for_a_vector(shape):
         found = fuse(norm)(*args)
     assert_as_exact_as([found], [norm(*args)], [norm(*map(widened, args))])
     assert "vector_starts" in str(fuse(norm).explain(*args))
+
+
+def test_a_chain_whose_reads_multiply_compiles_to_short_kernels():
+    def mixed(x):
+        for shift in range(1, 8):
+            x = x.roll(shift, -1) + x.flip(-1).roll(shift * shift, -1)
+        return x
+
+    with compilations() as new:
+        check(mixed, rand(3, 50), forward=None)
+    longest = max(new, key=lambda variant: len(variant.code.body.steps))
+    tiling, threads = longest.code.tiling, longest.warps * TARGET.warp_size
+    assert len(longest.code.body.steps) < 450
+    assert tiling.rows.block * tiling.cols.block <= 4 * threads

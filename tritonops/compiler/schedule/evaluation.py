@@ -29,7 +29,8 @@ from .shares import share_for
 from .sizing import SizedGraph
 from .tiles import rows
 
-INSTRUCTION_LIMIT = 1000  # a node that is read at many indices is computed at each
+# A node that is read at many indices is computed at each. Triton takes a minute for 1,000.
+INSTRUCTION_LIMIT = 400
 MASKED_LIMIT = 4  # parts of a `cat`, each of which is computed in every lane
 _SELECT = ScalarFunction(select)
 _COMBINED = {op: ScalarFunction(RULES[op], count) for op, count in g.ACCUMULATORS.items()}

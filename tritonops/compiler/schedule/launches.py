@@ -206,6 +206,7 @@ class Launches:
             kernel.held_count() + sum(bool(store.partial) for store in kernel.stores),
             share.group if share else 0,
             max(map(len, folds), default=1),
+            sum(kernel.variation()[1]),
         )
 
     def _keep_apart(self, kernel: Kernel) -> bool:

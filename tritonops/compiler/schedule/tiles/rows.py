@@ -27,6 +27,7 @@ PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
 PIECE_COUNTS = 3, 5
 LEAST_PIECE = 32  # columns
 SHORT_PIECES = 8  # of a short row that has no vectors
+LONG_BODY = 150  # steps for each element. A thread's code has them once for each of its elements
 MANY_ROWS = 16384  # from which those are worth the longer compilation
 ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
@@ -96,6 +97,7 @@ class RowNeeds(NamedTuple):
     held: int = 0  # values for each element that wait in registers for a reduction
     group: int = 0  # see `Share`
     accumulators: int = 1  # the most that one of its reductions has
+    steps: int = 0  # that are computed for each element
 
     @property
     def is_heavy(self) -> bool:
@@ -214,7 +216,8 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
     is_shared = bool(needs.rows_a_share or needs.cols_a_share)
     is_resident = not (is_looped or form.is_peeled or form.transposed or needs.is_ordered)
     is_short = form.width == 1 and cols in (64, 256)  # to which rows of 17 to 256 are padded
-    if is_resident and is_short and not is_shared and form.row_count >= MANY_ROWS:
+    is_long_body = needs.steps > LONG_BODY
+    if is_resident and is_short and not (is_shared or is_long_body) and form.row_count >= MANY_ROWS:
         # Or a thread would have one element of each of 16 rows, and do their row's work for each.
         piece = cols // SHORT_PIECES
         return _RowTile(128 // piece, piece, False, SHORT_PIECES, 128)
@@ -227,7 +230,14 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
         rows = max(rows // _summing_programs(form.row_count, gpu) // (1 + needs.is_heavy), 1)
     is_light = form.heft + needs.held <= 4 and needs.passes > 1 and form.width > 1
     is_light &= not (is_looped or is_shared or form.transposed)
-    return _RowTile(rows, cols, is_looped, 1, _thread_count(rows * cols, is_light, needs.is_heavy))
+    threads = _thread_count(rows * cols, is_light, needs.is_heavy)
+    if (
+        is_long_body and not form.transposed
+    ):  # whose registers would spill, after minutes of compiling
+        elements = threads * (2 if needs.steps > 2 * LONG_BODY else 4)
+        cols = min(cols, elements) if is_looped or not needs.passes else cols
+        rows = min(rows, max(elements // cols, 1))
+    return _RowTile(rows, cols, is_looped, 1, threads)
 
 
 def _thread_count(elements: int, is_light: bool, is_heavy: bool) -> int:
