@@ -21,7 +21,26 @@ from tests.models import Untrainable, differing_gradients
 from tests.support import DEVICE, is_lazy, launches
 
 NAMES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
-UNTRAINABLE = set()
+# What a family's config needs besides, to be consistent at these sizes.
+OWN_SETTINGS = {
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"mamba_headdim": 8, "n_mamba_heads": 8},
+    "zaya": {"num_experts_per_tok": 1},
+}
+# In transformers 5.27, these do not build or train from a shrunk config, with no tritonops.
+_UNTRAINABLE = """bailing_hybrid blt cohere_compass_text dbrx dory dots3_note gemma3n
+gemma4_assistant gemma4_unified_assistant git kolibri1_1 musicgen musicgen_melody qwen4_exp
+qwen4_exp_text"""
+UNTRAINABLE = set(_UNTRAINABLE.split())
 SIZES = {
     32: "hidden_size d_model n_embd n_embed emb_dim dim embedding_size embedding_dim embed_dim "
     "word_embed_proj_dim attention_hidden_size lru_width input_embedding_size "
@@ -78,7 +97,7 @@ def shrunk(settings):
 
 def build(name):
     config = transformers.AutoConfig.for_model(name)
-    config = type(config).from_dict(shrunk(config.to_dict()))
+    config = type(config).from_dict(shrunk(config.to_dict()) | OWN_SETTINGS.get(name, {}))
     config.use_cache = False
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters()
