@@ -87,46 +87,35 @@ class _Move:
         (self.store,) = (store for store in producer.stores if store.memory == read.memory)
         self.instructions, self.written_since = list(reader.instructions), written_since
         self.movable, self.depend_on_reads = set[int](), set[int]()
-        for n, instruction in enumerate(self.instructions):
-            if self._can_move(instruction):
+        for n, x in enumerate(self.instructions):
+            if self._can_move(x):
                 self.movable.add(n)
-                if isinstance(instruction, Read) or not self.depend_on_reads.isdisjoint(
-                    operands_of(instruction)
-                ):
+                if isinstance(x, Read) or not self.depend_on_reads.isdisjoint(operands_of(x)):
                     self.depend_on_reads.add(n)
         self.places: dict[int, int] = {}  # in the producer, of the reader's instructions
 
     def apply(self) -> Kernel:
         """Adds to the producer, and gives the reader with reads in place of what has moved."""
-        staying = (
-            instruction for n, instruction in enumerate(self.instructions) if n not in self.movable
-        )
-        used = {n for instruction in staying for n in operands_of(instruction)}
+        staying = (x for n, x in enumerate(self.instructions) if n not in self.movable)
+        used = {n for x in staying for n in operands_of(x)}
         used.update(n for store in self.reader.stores for n in store.operands)
         reads = dict[Instruction, Read]()
         for n in sorted(used & self.depend_on_reads):
-            if isinstance(instruction := self.instructions[n], Compute):
-                reads[instruction] = self._stored(n, instruction.operation.dtype)
+            if isinstance(moved := self.instructions[n], Compute):
+                reads[moved] = self._stored(n, moved.operation.dtype)
         return self.reader.rewritten(lambda x, new, _: new.add(reads[x]) if x in reads else None)
 
-    def _can_move(self, instruction: Instruction) -> bool:
-        if isinstance(instruction, Compute):  # a kernel that reduces has no complex numbers
-            dtypes = (
-                instruction.operation.dtype,
-                *(cast.dtype for cast in instruction.operation.casts),
-            )
-            return self.movable.issuperset(instruction.operands) and not any(
-                x.is_complex for x in dtypes
-            )
-        if not isinstance(instruction, Read):
-            return isinstance(instruction, Given | Immediate)
-        strides = instruction.offset.strides
-        if not instruction.is_linear or (any(strides) and strides != self.read.offset.strides):
+    def _can_move(self, x: Instruction) -> bool:
+        if isinstance(x, Compute):  # a kernel that reduces has no complex numbers
+            dtypes = x.operation.dtype, *(cast.dtype for cast in x.operation.casts)
+            is_complex = any(dtype.is_complex for dtype in dtypes)
+            return self.movable.issuperset(x.operands) and not is_complex
+        if not isinstance(x, Read):
+            return isinstance(x, Given | Immediate)
+        strides = x.offset.strides
+        if not x.is_linear or (any(strides) and strides != self.read.offset.strides):
             return False
-        return (
-            instruction.memory not in self.written_since
-            or self._made_value(instruction) is not None
-        )
+        return x.memory not in self.written_since or self._made_value(x) is not None
 
     def _offset_in_producer(self, read: Read) -> Index:
         own, is_varied = self.store.offset, any(read.offset.strides)
@@ -144,19 +133,14 @@ class _Move:
 
     def _moved(self, n: int) -> int:
         if n not in self.places:
-            instruction = self.instructions[n]
-            if (
-                isinstance(instruction, Read)
-                and (made := self._made_value(instruction)) is not None
-            ):
+            x = self.instructions[n]
+            if isinstance(x, Read) and (made := self._made_value(x)) is not None:
                 return made
-            if isinstance(instruction, Read):
-                instruction = Read(instruction.memory, self._offset_in_producer(instruction))
-            elif isinstance(instruction, Compute):
-                instruction = Compute(
-                    instruction.operation, tuple(map(self._moved, instruction.operands))
-                )
-            self.places[n] = self.producer.add(instruction)
+            if isinstance(x, Read):
+                x = Read(x.memory, self._offset_in_producer(x))
+            elif isinstance(x, Compute):
+                x = Compute(x.operation, tuple(map(self._moved, x.operands)))
+            self.places[n] = self.producer.add(x)
         return self.places[n]
 
     def _stored(self, n: int, dtype: torch.dtype) -> Read:

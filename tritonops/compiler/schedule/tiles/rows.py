@@ -20,15 +20,15 @@ from ...ir.tiles import (
 from .tiling import Slots, is_flat
 
 RESIDENT_COLS = 16384  # the longest row that stays in registers
-LARGEST_TILE = 32768  # of a row that is looped over. Its program fills a multiprocessor
 SUMMED_COLS = 8192  # the same, while sums down the columns build up
+LARGEST_TILE = 32768  # of a row that is looped over. Its program fills a multiprocessor
 KEPT_LENGTH = 256  # of a row whose statistics are saved for backward. A shorter one's cost more
 PEELED_COLS = 256  # beyond which an unaligned row's middle is worth finding
 PIECE_COUNTS = 3, 5
 LEAST_PIECE = 32  # columns
 SHORT_PIECES = 8  # of a short row that has no vectors
-LONG_BODY = 150  # steps for each element. A thread's code has them once for each of its elements
 MANY_ROWS = 16384  # from which those are worth the longer compilation
+LONG_BODY = 150  # steps for each element. A thread's code has them once for each of its elements
 ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
 
@@ -231,9 +231,8 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
     is_light = form.heft + needs.held <= 4 and needs.passes > 1 and form.width > 1
     is_light &= not (is_looped or is_shared or form.transposed)
     threads = _thread_count(rows * cols, is_light, needs.is_heavy)
-    if (
-        is_long_body and not form.transposed
-    ):  # whose registers would spill, after minutes of compiling
+    if is_long_body and not form.transposed:
+        # With 16 elements a thread, it would take minutes to compile and then spill.
         elements = threads * (2 if needs.steps > 2 * LONG_BODY else 4)
         cols = min(cols, elements) if is_looped or not needs.passes else cols
         rows = min(rows, max(elements // cols, 1))
