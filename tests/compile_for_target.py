@@ -72,5 +72,6 @@ if __name__ == "__main__":
     with simulator.dry():
         every_op(getattr(torch, sys.argv[4])) if sys.argv[4:] else every_kind()
     for kernel in loaded.values():
-        assert not re.search(r"\.vgpr_spill_count: *[1-9]", assembly(kernel.compiled))
+        spills = re.search(r"\.vgpr_spill_count: *[1-9]\d*", assembly(kernel.compiled))
+        assert not spills, (kernel.variant.code.name, spills[0])
     print(len(loaded))

@@ -1,5 +1,6 @@
 """Launches of pointwise kernels."""
 
+import ast
 import math
 import warnings
 from collections.abc import Sequence
@@ -99,8 +100,8 @@ def tiled_calls(
     walked = {n: view.stream() for n, view in read.items() if _moves(view)}
     walked |= {n: x.stream() for n, x in enumerate(steps) if isinstance(x, LinearIndex)}
     streams = [*(view.stream() for view in written), *walked.values()]
-    is_heavy = any(isinstance(x, Compute) and x.operation.function.weight > 1 for x in steps)
-    tiling, grid = _tiled(builder, shape, streams, limit, is_heavy)
+    functions = [x.operation.function for x in steps if isinstance(x, Compute)]
+    tiling, grid = _tiled(builder, shape, streams, limit, functions)
 
     walks = {n: walk for walk, n in enumerate(walked, len(written))}
     operands = [view.operand(tiling.walks[n]) for n, view in enumerate(written)]
@@ -142,17 +143,26 @@ def _tiled(
     shape: tuple[int, ...],
     streams: Sequence[Stream],
     limit: Limit | None,
-    is_heavy: bool,
+    functions: Sequence[ScalarFunction],
 ) -> tuple[Tiling, Grid]:
     warp = sizes_of(builder.device).warp
     # A list's program has a table to read, and more kinds of tile would be more launches.
     is_alone = not builder.is_list
-    is_heavy = is_alone and (is_heavy or len(streams) > rules.RULES.light_operands)
+    most_elements = _most_elements(functions, len(streams)) if is_alone else None
     if limit:
-        return lay_out(arrange(shape, [*streams, limit[0]], limit[1]), warp, 1, is_heavy)
+        return lay_out(arrange(shape, [*streams, limit[0]], limit[1]), warp, 1, most_elements)
     space, has_places = arrange(shape, streams), any(stream.is_position for stream in streams)
     awkward = is_alone and not has_places and lay_out_awkward(space, warp)
-    return awkward or lay_out(space, warp, None, is_heavy)
+    return awkward or lay_out(space, warp, None, most_elements)
+
+
+def _most_elements(functions: Sequence[ScalarFunction], stream_count: int) -> int | None:
+    """For a thread, since each holds registers. A series keeps much for each, often in float64."""
+    heavy = [function for function in functions if function.weight > 1]
+    if any(ast.While in function.operators for function in heavy):
+        return 1
+    is_heavy = heavy or stream_count > rules.RULES.light_operands
+    return rules.RULES.heavy_elements if is_heavy else None
 
 
 def _moves(view: View) -> bool:

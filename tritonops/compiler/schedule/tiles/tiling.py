@@ -78,14 +78,14 @@ def arrange(shape: Sequence[int], streams: Sequence[Stream], limit: int | None =
 
 
 def lay_out(
-    space: Space, warp_size: int, widest: int | None = None, is_heavy: bool = False
+    space: Space, warp_size: int, widest: int | None = None, most_elements: int | None = None
 ) -> tuple[Tiling, Grid]:
     """Tile a space. A kernel that looks inside its vectors caps their width with `widest`."""
     most = widest or VECTOR_BYTES
     crossings = (_crossing(space.sizes, stream) for stream in space.streams if stream.itemsize)
     if crossing := next(filter(None, crossings), None):
         return assemble(space, _cut_squares(space, crossing, most))
-    cut = _cut_runs(space, warp_size, most, is_heavy)
+    cut = _cut_runs(space, warp_size, most, most_elements)
     if widest is None and space.limit is None:
         space, cut = _fold_rows(space, cut)
     return assemble(space, cut)
@@ -125,14 +125,14 @@ def _aligned_width(sizes: Sequence[int], stream: Stream, dim: int) -> int:
     return gcd(stream.alignment // stream.itemsize, stream.start, sizes[dim], *others)
 
 
-def _cut_runs(space: Space, warp_size: int, most: int, is_heavy: bool) -> Cut:
+def _cut_runs(space: Space, warp_size: int, most: int, most_elements: int | None) -> Cut:
     sizes, streams, limit, _ = space
     moving = [stream for stream in streams if stream.itemsize and stream.strides[0]]
     fewest = min(map(full_width, moving))
     # Narrow operands need more elements for a full access, at a cost in the wide ones' registers.
     per_thread = max(RULES.vectors * fewest, min(max(map(full_width, moving)), 4 * fewest))
-    if is_heavy:  # each element in flight holds registers, which limit the warps that hide latency
-        most_elements = RULES.heavy_elements if len(moving) <= RULES.light_operands else 1
+    if most_elements:  # though a thread takes at least one vector of each operand
+        most_elements = most_elements if len(moving) <= RULES.light_operands else 1
         per_thread = min(per_thread, max(most_elements, *map(full_width, moving)))
     if not RULES.own_widths:
         per_thread, most = RULES.vectors * fewest, min(most, fewest)
