@@ -8,7 +8,6 @@ These threads touch neither a device nor autograd, so a call may wait for them o
 call may hold the recorder's lock, so these threads must never take it.
 """
 
-import _thread
 import atexit
 import concurrent.futures
 import gc
@@ -20,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from .. import progress
+from ..compat.threads import start_bare_thread
 from ..compiler.codegen.variant import Variant
 from .compiler import compile_variant
 from .forking import at_fork
@@ -105,7 +105,7 @@ def start(variant: Variant, target: GPUTarget) -> None:
         return
     try:
         # A pool's thread, or a `Thread`, would go on to take locks that this one needs too.
-        _thread.start_new_thread(_compile, (variant, target, parsed, future))
+        start_bare_thread(_compile, variant, target, parsed, future)
         has_thread = True
     except RuntimeError:  # the interpreter is shutting down, or can start no more threads
         return
