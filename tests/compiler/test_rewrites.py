@@ -97,9 +97,12 @@ def test_a_rounding_before_a_reduction_has_pytorchs_bits():
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_float8_that_is_stored_and_used_again_is_rounded_alike(dtype):
+    def bits_of(x):
+        return x.nan_to_num().to(dtype).view(torch.uint8) ^ 1
+
     def cast(x):
         narrow = (x * 2).to(dtype)
-        return narrow, narrow.float() + 1, narrow.to(torch.float8_e5m2fnuz)
+        return narrow, narrow.float() + 1, narrow.to(torch.float8_e5m2fnuz), bits_of(x * 3)
 
     x = torch.arange(-(2**15), 2**15, 7, device=DEVICE).short().view(torch.half).float()
     with launches(1):

@@ -69,7 +69,8 @@ def encode_float8_by_bits(values, TYPE: tl.constexpr):
 @triton.jit
 def decode_part(stored, FORMAT: tl.constexpr):
     if FORMAT.float8 is not None:
-        return decode_float8(stored, FORMAT.float8)
+        TYPE: tl.constexpr = FORMAT.float8  # Triton 3.6 cannot pass on a bare attribute
+        return decode_float8(stored, TYPE)
     elif FORMAT.compute == tl.int1:
         return stored != 0
     else:
@@ -90,7 +91,8 @@ def to_compute(part, COMPUTE: tl.constexpr):
 @triton.jit
 def encode_part(part, FORMAT: tl.constexpr):
     if FORMAT.float8 is not None:
-        return encode_float8(part, FORMAT.float8)
+        TYPE: tl.constexpr = FORMAT.float8
+        return encode_float8(part, TYPE)
     else:
         return part.to(FORMAT.storage)
 
