@@ -89,6 +89,8 @@ class _Translator(ast.NodeTransformer):
         self.locals |= assigned
         definition.body = [self.visit(statement) for statement in definition.body]
         ast.fix_missing_locations(tree)
+        if any(isinstance(x, ast.Constant) and x.value is _negative_zero for x in ast.walk(tree)):
+            self.whole.notes.append(_negative_zero.src)  # which Triton's cache does not see either
 
     def place(self, node: ast.expr | ast.stmt) -> str:
         line = self.first_line + node.lineno - 1
