@@ -347,7 +347,7 @@ NEGATIVE_ZERO = -0.0
 
 
 def signed_zeros(x):
-    return x * -0.0, x * NEGATIVE_ZERO
+    return x * -0.0, NEGATIVE_ZERO * x
 
 
 def test_a_negative_zero_keeps_its_sign():
