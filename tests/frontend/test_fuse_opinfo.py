@@ -42,7 +42,7 @@ def test_samples(op, dtype):
     def function(x, rest, named, copies=False):
         return [y.clone() if copies else y for y in tree_leaves(op.op(x, *rest, **named))]
 
-    fused = fuse(function)  # once, so that nothing kept from one sample may spoil the next
+    fused = fuse(function, strict=True)  # once, so that what it keeps could spoil the next sample
     needs_gradient = dtype.is_floating_point and dtype in op.supported_backward_dtypes(DEVICE)
     for sample in op.sample_inputs(
         DEVICE, dtype, requires_grad=needs_gradient and op.supports_autograd
