@@ -29,7 +29,8 @@ def test_the_long_context_example():
     pytest.importorskip("bitsandbytes")
     with small_stretches(), launches():
         example = importlib.import_module("examples.long_context")
-        reports = example.main(DEVICE, length=1024 if DEVICE == "cuda" else 32, steps=1)
+        # With under 59 tokens, the adapters' float32 sums would outweigh what chunks save.
+        reports = example.main(DEVICE, length=1024 if DEVICE == "cuda" else 64, steps=1)
     assert reports[0].kernel_calls["forward, by chunks of rows"]
 
 
