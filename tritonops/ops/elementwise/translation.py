@@ -217,6 +217,7 @@ class _Translator(ast.NodeTransformer):
         return _constant(as_builtin(functools.partial(call, self.place(node), *args)))
 
     def _error(self, node: ast.expr, advice: str) -> ast.expr:
+        self.whole.notes.append(advice)  # or Triton's cache might have a kernel without the error
         fail = functools.partial(_fail, f"{self.place(node)} {advice}")
         return ast.copy_location(ast.Call(_constant(fail), [], []), node)
 
