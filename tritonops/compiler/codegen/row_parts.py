@@ -206,7 +206,7 @@ class Span:
         return self.let("mask", " & ".join(masks)) if masks else None
 
     def _from_first_piece(self, part: RowPart, walk: RowWalk) -> tuple[RowPart, str]:
-        """Pieces share an address, since a load or a store adds a constant to it for nothing."""
+        """Pieces share a base address, since a load or a store takes a constant offset free."""
         if not (part.piece and walk.by_col and walk.flat_cols):
             return part, ""
         return self.pieces(part)[0], f" + {part.first}"

@@ -29,7 +29,7 @@ from .shares import share_for
 from .sizing import SizedGraph
 from .tiles import rows
 
-# A node that is read at many indices is computed at each. Triton takes a minute for 1,000.
+# A node that is read at many indices is computed at each. Compile time grows faster than this.
 INSTRUCTION_LIMIT = 400
 MASKED_LIMIT = 4  # parts of a `cat`, each of which is computed in every lane
 _SELECT = ScalarFunction(select)

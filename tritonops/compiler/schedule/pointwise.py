@@ -157,7 +157,7 @@ def _tiled(
 
 
 def _most_elements(functions: Sequence[ScalarFunction], stream_count: int) -> int | None:
-    """For a thread, since each holds registers. A series keeps much for each, often in float64."""
+    """The most elements for one thread. A loop's state takes many registers for each."""
     heavy = [function for function in functions if function.weight > 1]
     if any(ast.While in function.operators for function in heavy):
         return 1

@@ -277,9 +277,8 @@ class SizedGraph:
             x.source.value_index for x in self.nodes if isinstance(x, g.Gathered)
         )
         costly = set[int]()
-        paths = list[
-            set[tuple[int, ...]]
-        ]()  # of each node. A path of gathers is one load an element
+        # For each node, the chains of gathers that lead to memory. Each is one load an element.
+        paths = list[set[tuple[int, ...]]]()
         for n, node in enumerate(self.nodes if len(gather_counts) > 1 else ()):
             if n in self.stored or isinstance(node, g.Kept):
                 paths.append({()})
