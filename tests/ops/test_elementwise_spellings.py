@@ -319,28 +319,81 @@ def cube_root(x):
     return torch.pow(x, 1 / 3)
 
 
+def root_of_a_local(x):
+    y = x + 1
+    return y.sqrt()
+
+
+@triton.jit
+def rooted(x):
+    return x.sqrt()
+
+
+def root_in_a_helper(x):
+    return rooted(x) + 1
+
+
+HALF = 0.5
+
+
+def power_by_a_global(x):
+    return x**HALF
+
+
+def truncated_root(x):
+    return torch.sqrt(x).to(tl.int64)
+
+
+def root_that_is_compared(x):
+    return tl.where(x.sqrt() < 100, x.to(tl.float32).sqrt(), 0.0).to(tl.int64)
+
+
 def whole_root(x):
     return x.to(tl.float32).sqrt().to(tl.int64)
 
 
-def test_a_function_that_casts_by_itself_takes_integers():
+def cast_root(x):
+    return x.to(tl.float32).sqrt()
+
+
+@pytest.mark.parametrize("function", [whole_root, truncated_root, root_that_is_compared, cast_root])
+def test_a_function_that_casts_by_itself_takes_integers(function):
     x = rand(20, dtype=torch.int64).abs() % 50
     with launches(1):
-        assert_same(tritonops.elementwise(whole_root)(x), x.sqrt().long())
+        assert_same(tritonops.elementwise(function)(x), x.sqrt().long())
+
+
+def test_only_a_result_with_no_dtype_of_its_own_is_checked_for_truncation():
+    def root_and_square(x):
+        return x.sqrt(), x * x
+
+    x = rand(20, dtype=torch.int64).abs() % 50
+    with launches(1):
+        found = tritonops.elementwise(outputs=2, out_dtypes=[torch.int32, None])(root_and_square)(x)
+    assert_same(found[0], x.sqrt().int())
+    assert_same(found[1], x * x)
+    with pytest.raises(TypeError, match="gives floats"):
+        tritonops.elementwise(outputs=2, out_dtypes=[None, torch.int32])(root_and_square)(x)
 
 
 def test_a_translation_is_named_alike_in_every_process():
     assert "0x" not in repr(Translation(triton.jit(grows)).notes)
 
 
-@pytest.mark.parametrize("function", [grows, root, bends, length, cube_root])
+@pytest.mark.parametrize(
+    "function",
+    [grows, root, bends, length, cube_root, root_of_a_local, root_in_a_helper, power_by_a_global],
+)
 def test_floats_are_not_truncated_unasked(function):
-    x = rand(20, dtype=torch.int64).abs() % 5
-    with pytest.raises(TypeError, match=r"line \d+: .* gives floats, .*int_to_float"):
-        tritonops.elementwise(function)(x)
-    with launches(1):
+    x, op = rand(20, dtype=torch.int64).abs() % 5, tritonops.elementwise(function)
+    for way in (op, tritonops.fuse(lambda x: op(x + 1) + 1)):
+        with pytest.raises(TypeError, match=r"line \d+: .* gives floats, .*int_to_float"):
+            way(x)
+    with launches(2):
         found = tritonops.elementwise(promotion="int_to_float")(function)(x)
-    torch.testing.assert_close(found, function(x))
+        of_floats = op(x.float())
+    expected = x.sqrt() + 1 if function is root_in_a_helper else function(x)
+    torch.testing.assert_close([found, of_floats], [expected, expected])
 
 
 NEGATIVE_ZERO = -0.0

@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,6 +23,7 @@ from ...runtime.scalars import as_scalar
 from ...runtime.torch_state import unobserved
 from ..formula import PointwiseOp
 from ..publish import foreaches
+from .truncation import TruncationCheck, is_float
 
 TRITON_DTYPES = {
     dtype: tl.int1 if dtype == torch.bool else format.storage
@@ -43,6 +44,13 @@ NOT_POINTWISE = (
     "is no pointwise op that tritonops has. Write it with those, such as torch.where and "
     "torch.exp, or compute it outside and pass the result as an argument, or use tritonops.fuse"
 )
+
+
+class Site(NamedTuple):
+    """A call in a user's function."""
+
+    place: str  # its file, line and text, for errors
+    truncation: TruncationCheck
 
 
 def op_named(name: str) -> PointwiseOp | None:
@@ -87,7 +95,7 @@ def takes_numbers(function: object) -> bool:
 
 
 def call_function(
-    place: str,
+    site: Site,
     function: Any,
     op: PointwiseOp | None,
     call: CallJitted,
@@ -100,29 +108,33 @@ def call_function(
     if not has_tensor and takes_numbers(function):
         return tl.constexpr(as_scalar(function(*args, **kwargs)))
     if op is None:
-        raise SourceError(f"{place} {NOT_POINTWISE}")
+        raise SourceError(f"{site.place} {NOT_POINTWISE}")
     if not has_tensor:
-        raise SourceError(f"{place} is given only constants: use the `math` module for those")
-    return _call_op(place, op, call, args, kwargs)
+        raise SourceError(f"{site.place} is given only constants: use the `math` module for those")
+    return _call_op(site, op, call, args, kwargs)
 
 
 def call_method(
-    place: str, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
+    site: Site, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`x.op(*args)`. A few ops, such as `where`, do not take their input first."""
     position = list(op.signature.parameters).index("input")
-    return call_function(place, None, op, call, *args[:position], x, *args[position:], **kwargs)
+    return call_function(site, None, op, call, *args[:position], x, *args[position:], **kwargs)
 
 
-def widened(place: str, call: CallJitted, x: Any) -> Any:
+def widened(site: Site, call: CallJitted, x: Any) -> Any:
     """Integers and narrow floats as float32, and all else as it is."""
-    is_narrow = isinstance(x, tl.tensor) and x.dtype != tl.float64
-    return call(_cast, x, tl.float32) if is_narrow else x
+    if not isinstance(x, tl.tensor) or x.dtype == tl.float64:
+        return x
+    if not is_float(x):
+        site.truncation.note_float_call(site.place)
+    return call(_cast, x, tl.float32)
 
 
 def _call_op(
-    place: str, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
+    site: Site, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    place = site.place
     try:
         given = op.signature.bind(*args, **kwargs).arguments
     except TypeError as error:
@@ -140,6 +152,8 @@ def _call_op(
     }
     common, promotion = formula.common_dtype(named)
     has_floats = any(isinstance(x, View) and x.dtype.is_floating_point for x in named.values())
+    if common.is_floating_point and not is_bool and not any(map(is_float, values.values())):
+        site.truncation.note_float_call(place)
     if common.is_floating_point and not has_floats and formula.name != "float_power":
         common = torch.float32  # a compiled kernel could not follow PyTorch's default dtype
     compute = Arithmetic.of(common, promotion, counts_bools=True).format.compute

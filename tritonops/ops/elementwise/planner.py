@@ -39,7 +39,9 @@ class UserFunction:
         reference: Callable[..., Any],
     ) -> None:
         self.source = source  # as it was written, to be translated again if what it reads changes
-        self.translation = Translation(source)
+        keeps_integers = promotion in ("default", "none")
+        promoted = [n for n, dtype in enumerate(out_dtypes) if keeps_integers and dtype is None]
+        self.translation = Translation(source, promoted)
         function = ScalarFunction(self.translation.jitted, results)
         self.function, self.promotion, self.out_dtypes = function, promotion, out_dtypes
         self.reads = list(self.translation.reads)  # and those of its backward
@@ -115,14 +117,7 @@ class UserFunction:
     def _result_dtype(
         self, n: int, inputs: Sequence[Input], common: torch.dtype, shape: tuple[int, ...]
     ) -> torch.dtype:
-        if dtype := self.out_dtypes[n] or (torch.bool if self.promotion == "bool" else None):
-            return dtype
-        if not common.is_floating_point and self.translation.float_calls:
-            raise TypeError(
-                f"{self.translation.float_calls[0]} gives floats, but the result is {common}. "
-                'Pass promotion="int_to_float", or out_dtypes= to have it truncated'
-            )
-        return common
+        return self.out_dtypes[n] or (torch.bool if self.promotion == "bool" else common)
 
     def _plan(self, builder: PlanBuilder, wanted: Wanted, constants: str) -> Plan:
         inputs: list[Input] = [

@@ -27,6 +27,7 @@ from ..formula import INT_TO_FLOAT
 from . import calls
 from .branches import checked_condition
 from .reads import Missing, Reading, is_constant, unwrapped
+from .truncation import TruncationCheck
 
 _FIXED_MODULES = ("math", "numpy", "torch", "triton")  # nobody assigns to their attributes
 # Triton has these methods too, where they would work across whatever tile the kernel has.
@@ -44,12 +45,16 @@ _CASTS = {
 
 
 class Translation:
-    """A function and the jitted ones that it calls, with what they read as it is now."""
+    """A function and the jitted ones that it calls, with what they read as it is now.
 
-    def __init__(self, function: triton.JITFunction) -> None:
+    `promoted` are the results that get the arguments' common dtype, even if that is an integer.
+    """
+
+    def __init__(self, function: triton.JITFunction, promoted: Sequence[int] = ()) -> None:
         self.reads: list[Reading] = []  # those that may change
-        self.notes: list[str] = []  # all that the compiled code depends on
-        self.float_calls: list[str] = []  # the places of those that give floats for integers
+        # All that the compiled code depends on. Triton's cache sees only the text before our edits.
+        self.notes: list[str] = [SOURCE_DIGEST, repr(promoted)]
+        self.truncation = TruncationCheck(promoted)
         self._copies: dict[int, triton.JITFunction] = {}
         self.jitted = function if INTERPRETED else self.copy_of(function)
         self.digest = hashlib.sha256(repr(self.notes).encode()).hexdigest()[:16]
@@ -74,23 +79,27 @@ class _Translator(ast.NodeTransformer):
         self.text = function.src
         self.first_line = first_line
         self.locals: set[str] = set()
-        self.inputs: set[str] = set()  # the op's own, unless they are assigned to
 
     def translate(self, tree: ast.Module, is_outermost: bool) -> None:
         (definition,) = tree.body
         assert isinstance(definition, ast.FunctionDef)
-        assigned = set[str]()
         for node in ast.walk(definition):
             if isinstance(node, ast.arg):
                 self.locals.add(node.arg)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                assigned.add(node.id)
-        self.inputs = self.locals - assigned if is_outermost else set()
-        self.locals |= assigned
+                self.locals.add(node.id)
         definition.body = [self.visit(statement) for statement in definition.body]
+        if is_outermost and self.whole.truncation.results:
+            self._check_truncation(definition)
         ast.fix_missing_locations(tree)
-        if any(isinstance(x, ast.Constant) and x.value is _negative_zero for x in ast.walk(tree)):
-            self.whole.notes.append(_negative_zero.src)  # which Triton's cache does not see either
+
+    def _check_truncation(self, definition: ast.FunctionDef) -> None:
+        check = self.whole.truncation
+        for node in list(ast.walk(definition)):
+            if isinstance(node, ast.Return) and node.value:
+                node.value = _call_while_compiling(check.checked, node.value)
+        arguments = [ast.Name(each.arg, ast.Load()) for each in definition.args.args]
+        definition.body.insert(0, ast.Expr(_call_while_compiling(check.begin, *arguments)))
 
     def place(self, node: ast.expr | ast.stmt) -> str:
         line = self.first_line + node.lineno - 1
@@ -106,8 +115,6 @@ class _Translator(ast.NodeTransformer):
     visit_IfExp = visit_While = visit_If
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        if isinstance(node.op, ast.Pow) and _has_fraction(node):
-            self._note_float_call(node, [node.left, node.right])
         self.generic_visit(node)
         if not isinstance(node.op, ast.Pow):
             return node
@@ -123,44 +130,22 @@ class _Translator(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         method = node.func
-        if self._outer_name(method):
-            op = calls.op_for(Reading(self.python, ast.unparse(method)).value)
-            is_root = op is calls.op_named("pow") and _has_fraction(node)
-            if is_root or (op and op.formula.promotion == INT_TO_FLOAT):
-                self._note_float_call(node, [*node.args, *(x.value for x in node.keywords)])
         if not isinstance(method, ast.Attribute) or self._outer_name(method):
             return self.generic_visit(node)
         if method.attr in _ACROSS_ELEMENTS:
             return self._error(node, calls.NOT_POINTWISE)
         op = calls.op_named(method.attr)
         if hasattr(tl.tensor, method.attr) or not hasattr(torch.Tensor, method.attr):
-            if op and op.formula.promotion == INT_TO_FLOAT and self._is_of_inputs(method.value):
-                self._note_float_call(node, [method.value])
             self.generic_visit(node)
             if op and op.formula.promotion == INT_TO_FLOAT:  # Triton's own takes only wide floats
                 method.value = ast.Call(self._formula(calls.widened, node), [method.value], [])
             return node
         if op is None:
             return self._error(node, _advice_on_method(method))
-        if op.formula.promotion == INT_TO_FLOAT:
-            self._note_float_call(node, [method.value])
         self.generic_visit(node)
         node.func = self._formula(calls.call_method, node, op)
         node.args.insert(0, method.value)
         return node
-
-    def _note_float_call(self, node: ast.expr, operands: Sequence[ast.expr]) -> None:
-        """Unless it is on constants alone, as `math.sqrt(2)` is."""
-        names = (x.id for each in operands for x in ast.walk(each) if isinstance(x, ast.Name))
-        if not self.locals.isdisjoint(names):
-            self.whole.float_calls.append(self.place(node))
-
-    def _is_of_inputs(self, node: ast.expr) -> bool:
-        """Whether it is arithmetic on the op's own inputs, and so an integer if they are."""
-        parts = list(ast.walk(node))
-        names = {x.id for x in parts if isinstance(x, ast.Name)}
-        has_call = any(isinstance(x, ast.Call) for x in parts)
-        return names <= self.inputs and not has_call and not _has_fraction(node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if ast.unparse(node) == "-0.0":
@@ -213,13 +198,12 @@ class _Translator(ast.NodeTransformer):
         return self._error(node, _advice_on_value(read))
 
     def _formula(self, call: Callable[..., Any], node: ast.expr, *args: object) -> ast.expr:
-        self.whole.notes.append(SOURCE_DIGEST)  # Triton's cache does not see the formula's source
-        return _constant(as_builtin(functools.partial(call, self.place(node), *args)))
+        site = calls.Site(self.place(node), self.whole.truncation)
+        return _constant(as_builtin(functools.partial(call, site, *args)))
 
     def _error(self, node: ast.expr, advice: str) -> ast.expr:
-        self.whole.notes.append(advice)  # or Triton's cache might have a kernel without the error
         fail = functools.partial(_fail, f"{self.place(node)} {advice}")
-        return ast.copy_location(ast.Call(_constant(fail), [], []), node)
+        return ast.copy_location(_call_while_compiling(fail), node)
 
 
 def _fail(message: str) -> None:
@@ -230,12 +214,8 @@ def _constant(value: Any) -> ast.Constant:
     return ast.Constant(value)
 
 
-def _has_fraction(node: ast.expr) -> bool:
-    """Whether it has a float literal or a true division."""
-    return any(
-        isinstance(x, ast.Div) or (isinstance(x, ast.Constant) and isinstance(x.value, float))
-        for x in ast.walk(node)
-    )
+def _call_while_compiling(function: Callable[..., object], *arguments: ast.expr) -> ast.Call:
+    return ast.Call(_constant(function), list(arguments), [])
 
 
 def _is_literal(node: ast.expr) -> bool:
