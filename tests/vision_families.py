@@ -6,6 +6,7 @@ of JSON for each, and the totals.
 
 import copy
 import functools
+import itertools
 import json
 import sys
 import warnings
@@ -20,7 +21,7 @@ import tritonops
 from tests.models import Untrainable, differing_gradients
 from tests.support import DEVICE, launches
 
-MOST_WEIGHTS = 30e6
+MOST_WEIGHTS = 30e6  # beyond which a model keeps only two of its layers, if it takes a depth
 UNTRAINABLE = set()
 
 
@@ -55,26 +56,31 @@ def step(model, images):
     return {"result": result.detach(), **grads, **buffers}
 
 
-def plain_step(family):
+def model_and_images(name, side, **options):
     """In float64, since batch norms over a few numbers blow rounding up."""
     import timm
 
+    model = timm.create_model(name, num_classes=8, **options).to(DEVICE, torch.float64)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):  # our masks are not ATen's
+            module.p = 0.0
+    side = side or model.default_cfg["input_size"][1]
+    return model, torch.randn(2, 3, side, side, dtype=torch.float64, device=DEVICE)
+
+
+def plain_step(family):
+    """With the first of these options and sides that the model takes."""
     weights, name = smallest(family)
-    if weights > MOST_WEIGHTS:
-        raise ValueError("it is large")
-    for options in ({"img_size": 32}, {"img_size": 64}, {}):
+    depths = [{"depth": 2}, {}] if weights > MOST_WEIGHTS else [{}]
+    attempts = [(side, {"img_size": side}) for side in (32, 64)]
+    attempts += [(side, {}) for side in (64, 56, 96, None)]  # a patch may be 14 or 48 wide
+    for depth, (side, options) in itertools.product(depths, attempts):
         try:
-            model = timm.create_model(name, num_classes=8, **options).to(DEVICE, torch.float64)
-            for module in model.modules():
-                if isinstance(module, nn.Dropout):  # our masks are not ATen's
-                    module.p = 0.0
-            is_fixed = not options and model.default_cfg.get("fixed_input_size")
-            side = model.default_cfg["input_size"][1] if is_fixed else options.get("img_size", 64)
-            images = torch.randn(2, 3, side, side, dtype=torch.float64, device=DEVICE)
+            model, images = model_and_images(name, side, **depth, **options)
             return model, images, step(copy.deepcopy(model), images)
-        except Exception:
-            if not options:
-                raise
+        except Exception as error:
+            failure = error
+    raise failure
 
 
 def outcome(family):
