@@ -50,7 +50,7 @@ def smallest(family):
 def step(model, images):
     torch.manual_seed(0)
     result = model(images)
-    F.cross_entropy(result, torch.arange(len(images), device=DEVICE)).backward()
+    F.cross_entropy(result.flatten(1), torch.arange(len(images), device=DEVICE)).backward()
     grads = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
     buffers = {name: x.double() for name, x in model.named_buffers()}
     return {"result": result.detach(), **grads, **buffers}

@@ -108,7 +108,7 @@ def inputs_of(info, dtype, quick):
             yield within_limits(info, sample if quick or has_layouts else as_vectors(sample))
     if has_layouts and not quick:
         for sample in info.sample_inputs(DEVICE, dtype):
-            yield sample.noncontiguous()
+            yield within_limits(info, sample).noncontiguous()
 
 
 def is_left_to_torch(name, sample, results):
