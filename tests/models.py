@@ -150,11 +150,13 @@ def in_float64(make):
 
 def differing_gradients(found, expected, bound):
     """Each by its own norm. One that is zero but for rounding goes by the largest's last place."""
-    noise = 2**-23 * max(x.norm() for name, x in expected.items() if name != "loss")
+    norms = [x.norm() for name, x in expected.items() if name != "loss"]
+    noise = 2**-23 * max(norm for norm in norms if norm.isfinite())  # a clamp's bound may be inf
     return [
         name
         for name, reference in expected.items()
-        if not (found[name] - reference).norm() <= bound * reference.norm() + noise
+        if not torch.equal(found[name], reference)
+        and not (found[name] - reference).norm() <= bound * reference.norm() + noise
     ]
 
 

@@ -64,6 +64,8 @@ def model_and_images(name, side, **options):
     for module in model.modules():
         if isinstance(module, nn.Dropout):  # our masks are not ATen's
             module.p = 0.0
+        if hasattr(module, "drop_rate"):  # for `F.dropout`
+            module.drop_rate = 0.0
     side = side or model.default_cfg["input_size"][1]
     return model, torch.randn(2, 3, side, side, dtype=torch.float64, device=DEVICE)
 

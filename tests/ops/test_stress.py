@@ -194,6 +194,8 @@ def launches_of(name, args, result):
     touched = result.diagonal(args[-1], -2, -1) if name == "diag_add_" else result
     if not touched.numel():
         return [0]
+    if " of " in name and not args[0].numel():  # PyTorch fills the result, which `out` may copy
+        return [0, 1]
     if " of " in name:  # an index takes two folds, and a cut row or a long reduction a buffer
         return range(1, 7)
     if name in ("cat", "stack") and len(args) <= FEW:
@@ -211,13 +213,15 @@ def check(name, args, out):
     try:
         expected = reference(*(twins[id(arg)] for arg in args), **twin_options)
     except REFUSALS as error:
-        with launches(0), pytest.raises(IndexError if type(error) is IndexError else RuntimeError):
+        kind = IndexError if type(error) is IndexError else RuntimeError
+        # As in PyTorch, a fused function's calls before the refused one may run.
+        with launches(0, any_number=" of " in name), pytest.raises(kind):
             ours(*args, **options)
-        return
-    with launches(any_number=True) as seen:
-        result = ours(*args, **options)
-    assert len(seen) in launches_of(name, args, result)
-    assert_same_values(result, expected)
+    else:
+        with launches(any_number=True) as seen:
+            result = ours(*args, **options)
+        assert len(seen) in launches_of(name, args, result)
+        assert_same_values(result, expected)
     for value in (*args, out):
         if isinstance(value, torch.Tensor):
             assert_same_storage(value, twins[id(value)])
