@@ -173,6 +173,14 @@ def test_one_element_too_far_faults():
         transpose[(1, 1)](torch.ones(63, 64), torch.empty(64, 64), 64, 64, 64)
 
 
+def test_a_fault_between_barriers_leaves_nothing_for_the_next_launch():
+    x, total, running = torch.ones(1024), torch.zeros(1), torch.empty(256)
+    with pytest.raises(simulator.DeviceFault, match="illegal memory access"):
+        reduce[(1,)](torch.zeros(1000), total, running, 1024)  # in the last warp, as others wait
+    reduce[(1,)](x, total.zero_(), running, 1024)
+    assert total == 1024 and running.tolist() == list(range(4, 1025, 4))
+
+
 def test_reusing_an_aligned_kernel_on_an_offset_view_faults():
     x, out = torch.ones(1040), torch.empty(1024)
     compiled = copy[(1,)](x, out, 1024, 1024)
