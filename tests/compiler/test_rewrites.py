@@ -196,3 +196,16 @@ def test_a_chain_whose_reads_multiply_compiles_to_short_kernels():
     tiling, threads = longest.code.tiling, longest.warps * TARGET.warp_size
     assert len(longest.code.body.steps) < 450
     assert tiling.rows.block * tiling.cols.block <= 4 * threads
+
+
+def test_a_long_formula_over_a_whole_row_is_shared_by_more_threads():
+    def normalised(x):
+        for _ in range(80):
+            x = x * x - 0.5
+        return x - x.mean(-1, keepdim=True)
+
+    with compilations() as new:
+        check(normalised, rand(3, 1024).clamp(-1, 1))
+    (variant,) = new
+    assert len(variant.code.body.steps) > rows.LONG_BODY
+    assert variant.code.tiling.cols.block == 1024 <= 4 * variant.warps * TARGET.warp_size

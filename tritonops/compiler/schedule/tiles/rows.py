@@ -233,9 +233,12 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
     threads = _thread_count(rows * cols, is_light, needs.is_heavy)
     if is_long_body and not form.transposed:
         # With 16 elements a thread, it would take minutes to compile and then spill.
-        elements = threads * (2 if needs.steps > 2 * LONG_BODY else 4)
-        cols = min(cols, elements) if is_looped or not needs.passes else cols
-        rows = min(rows, max(elements // cols, 1))
+        per_thread = 2 if needs.steps > 2 * LONG_BODY else 4
+        if is_looped or not needs.passes:
+            cols = min(cols, threads * per_thread)
+        else:  # the row must stay whole, so more threads share it
+            threads = max(threads, min(cols // per_thread, 512))
+        rows = min(rows, max(threads * per_thread // cols, 1))
     return _RowTile(rows, cols, is_looped, 1, threads)
 
 
