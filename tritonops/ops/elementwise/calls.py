@@ -46,7 +46,7 @@ NOT_POINTWISE = (
 )
 
 
-class Site(NamedTuple):
+class UserCall(NamedTuple):
     """A call in a user's function."""
 
     place: str  # its file, line and text, for errors
@@ -95,7 +95,7 @@ def takes_numbers(function: object) -> bool:
 
 
 def call_function(
-    site: Site,
+    site: UserCall,
     function: Any,
     op: PointwiseOp | None,
     call: CallJitted,
@@ -115,14 +115,14 @@ def call_function(
 
 
 def call_method(
-    site: Site, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
+    site: UserCall, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`x.op(*args)`. A few ops, such as `where`, do not take their input first."""
     position = list(op.signature.parameters).index("input")
     return call_function(site, None, op, call, *args[:position], x, *args[position:], **kwargs)
 
 
-def widened(site: Site, call: CallJitted, x: Any) -> Any:
+def widened(site: UserCall, call: CallJitted, x: Any) -> Any:
     """Integers and narrow floats as float32, and all else as it is."""
     if not isinstance(x, tl.tensor) or x.dtype == tl.float64:
         return x
@@ -132,7 +132,7 @@ def widened(site: Site, call: CallJitted, x: Any) -> Any:
 
 
 def _call_op(
-    site: Site, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
+    site: UserCall, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     place = site.place
     try:

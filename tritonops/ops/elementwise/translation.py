@@ -198,7 +198,7 @@ class _Translator(ast.NodeTransformer):
         return self._error(node, _advice_on_value(read))
 
     def _formula(self, call: Callable[..., Any], node: ast.expr, *args: object) -> ast.expr:
-        site = calls.Site(self.place(node), self.whole.truncation)
+        site = calls.UserCall(self.place(node), self.whole.truncation)
         return _constant(as_builtin(functools.partial(call, site, *args)))
 
     def _error(self, node: ast.expr, advice: str) -> ast.expr:
