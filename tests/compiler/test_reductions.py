@@ -421,3 +421,12 @@ def test_random_graphs(seed):
         shapes = shape, rng.choice([shape, shape[2:], [shape[1], 1], [shape[0], 1, shape[2]]])
         args = (scattered(rng, each, f64).requires_grad_() for each in shapes)
         assert_matches_eager(op, function, *args, forward=None, backward=None)
+
+
+def test_moments_of_rows_of_which_only_some_have_unaligned_ends():
+    def normalised(x):
+        y = F.layer_norm(x - x.mean(0, keepdim=True), x.shape[2:])
+        return x.index_add(2, some_places(x, 2), y.sin()), y.sum((1, 2))
+
+    x = rand(2, 140, 261, dtype=f64)[..., :260].requires_grad_()
+    assert_matches_eager(fuse(normalised), normalised, x, forward=None, backward=None)

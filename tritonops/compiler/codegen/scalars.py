@@ -214,10 +214,13 @@ def moments(means, variances, counts, AXIS: tl.constexpr):
     The second also finds the error of the first's mean, so that equal values have no variance.
     """
     total, count = tl.reduce(tl.broadcast(means * counts, counts), AXIS, _both_sums, keep_dims=True)
-    rough = total / count
+    divisor = tl.maximum(count, 1)  # a row that is aligned has no elements at its ends
+    rough = total / divisor
     gaps = means - rough
     terms = tl.broadcast(gaps * counts, variances * counts + gaps * counts * gaps)
-    return _corrected(rough, tl.reduce(terms, AXIS, _both_sums, keep_dims=True), count)
+    sums = tl.reduce(terms, AXIS, _both_sums, keep_dims=True)
+    mean, variance, _ = _corrected(rough, sums, divisor)
+    return mean, variance, count
 
 
 @triton.jit
