@@ -11,7 +11,7 @@ from tritonops import simulator
 pytestmark = pytest.mark.simulator
 on_amd = pytest.mark.skipif(TARGET.backend != "hip", reason="holds for AMD's code only")
 SIMULATORS_OWN = "too_far or offset_view or traffic_figures or buffers or unknown_intrinsic"
-SIMULATORS_OWN += " or stops_the_kernel and gather"
+SIMULATORS_OWN += " or stops_the_kernel and gather or branch_apart"
 
 
 @pytest.mark.nvidia  # so that they do not start themselves
@@ -28,7 +28,7 @@ def test_every_family_runs(target):
     ]
     options = ["-p", "tritonops.simulator.plugin", f"--simulator-target={target}", "-q"]
     printed = run_python("-m", "pytest", *options, *files, "-k", f"families or {SIMULATORS_OWN}")
-    assert printed.splitlines()[-1].startswith("24 passed")
+    assert printed.splitlines()[-1].startswith("27 passed")
 
 
 @triton.jit
@@ -44,6 +44,28 @@ def test_buffers_give_zeros_out_of_range():
         compiled = masked_copy[(1,)](x, out, 5)
     assert "raw.ptr.buffer.load" in compiled.asm["llir"]
     assert out.tolist() == [1] * 5 + [0] * 251 and recorded[0].loads.bytes == 20
+
+
+@triton.jit
+def masked_scatter_add(out, places, values, turns):
+    for turn in range(turns):
+        lanes = turn * 256 + tl.arange(0, 256)
+        place = tl.load(places + lanes)
+        # This scope rules out buffer instructions, as a tensor of over 2 GB would.
+        tl.atomic_add(out + place, tl.load(values + lanes), place >= 0, sem="relaxed", scope="sys")
+
+
+@on_amd
+@pytest.mark.parametrize("distinct", [1, 5, 300])
+def test_lanes_that_branch_apart_meet_again(distinct):
+    """On gfx942 the lanes that are not masked sort and sum their values, in a loop of their own."""
+    torch.manual_seed(distinct)
+    places, values = torch.randint(-1, distinct, (3 * 256,)), torch.randint(99, (3 * 256,)).float()
+    out, kept = torch.zeros(distinct), places >= 0
+    expected = out.index_add(0, places[kept], values[kept])
+    compiled = masked_scatter_add[(1,)](out, places, values, 3)
+    assert ("ds.permute" in compiled.asm["llir"]) == (TARGET.arch == "gfx942")
+    assert torch.equal(out, expected)
 
 
 @on_amd

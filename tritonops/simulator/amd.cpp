@@ -6,12 +6,15 @@
 
 #include "machine.h"
 
+extern u64 active_lanes;  // machine.cpp's. An exchange gives 0 for the other lanes
+
 namespace {
 
 union Slot { u8 bytes[64]; u8 *pointer; u32 word; s32 integer; u64 wide; float single; double real; };
 u64 buffer_size;
 
 u32 lane() { return self->tid % warp_size; }
+bool is_active(u32 source) { return active_lanes >> source & 1; }
 u64 from_lane(u64 value, u32 source) { return exchange(value)[source % warp_size]; }
 double real_of(Slot &slot, u32 size) { return size == 8 ? slot.real : size == 4 ? slot.single : widen(u16(slot.word), F16); }
 
@@ -109,9 +112,22 @@ ATOMIC(umin, a.wide = std::min(unsigned_of(a, size), unsigned_of(b, size)))
 
 INTRINSIC(s_barrier) { sync_block(); }
 INTRINSIC(wave_barrier) { sync_warp(); }
-INTRINSIC(readfirstlane) { slots->wide = from_lane(slots->wide, 0); }
 INTRINSIC(readlane) { slots->wide = from_lane(slots->wide, slots[1].word); }
 INTRINSIC(ds_bpermute) { slots->word = from_lane(slots[1].word, slots->word / 4); }
+
+INTRINSIC(readfirstlane) {
+  const u64 *values = exchange(slots->wide);
+  slots->wide = values[__builtin_ctzll(active_lanes)];
+}
+
+// Each lane sends its value to another. Of several for one lane, the highest sender's arrives.
+INTRINSIC(ds_permute) {
+  u64 receiver = slots->word / 4 % warp_size;
+  const u64 *sent = exchange(receiver << 32 | slots[1].word);
+  slots->word = 0;
+  for (u32 n = 0; n < warp_size; n++)
+    if (is_active(n) && sent[n] >> 32 == lane()) slots->word = sent[n];
+}
 
 INTRINSIC(ballot) {
   const u64 *votes = exchange(slots->bytes[0] & 1);
@@ -138,6 +154,7 @@ INTRINSIC(update_dpp) {
   else if (control < 0x110) source = place + amount < 16 ? own + amount : -1;
   else if (control < 0x120) source = place >= amount ? own - amount : -1;
   else if (control < 0x130) source = row + ((place - amount) & 15);
+  else if (control == 0x130) source = own + 1 < warp_size ? own + 1 : -1;
   else if (control == 0x140) source = own ^ 15;
   else if (control == 0x141) source = own ^ 7;
   else if (control == 0x142) source = row - 1;
@@ -146,6 +163,7 @@ INTRINSIC(update_dpp) {
   else if (control >> 4 == 0x16) source = own ^ amount;
   else return fault("an unknown control of llvm.amdgcn.update.dpp");
   u64 moved = from_lane(slots[1].wide, source);
+  if (source >= 0 && !is_active(source)) source = -1;
   bool is_enabled = slots[3].word >> own / 16 & slots[4].word >> place / 4 & 1;
   if (is_enabled && (source >= 0 || slots[5].bytes[0] & 1)) slots->wide = source >= 0 ? moved : 0;
 }

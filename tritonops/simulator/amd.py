@@ -11,6 +11,7 @@ from typing import Any
 from triton._C import libtriton
 from triton._C.libtriton import llvm
 
+from . import divergence
 from .machine import HERE, HostCode, build, machine
 
 _TYPE = r"<\d+ x \w+>|\{[^}]*\}|ptr|void|i\d+|half|bfloat|float|double"
@@ -68,6 +69,8 @@ def code_of(ir: str, contracts: bool) -> HostCode:
     _intrinsics()
     ir, sites = _instrumented(_without_lane_reads(_NOISE.sub("", _with_assertions(ir))))
     synchronizes = bool(re.search(rf"call .*{_WAITING}", ir))
+    if synchronizes:
+        ir = divergence.with_positions(ir)
     ir = re.sub(r",? addrspace\(\d+\)", "", ir).replace("addrspacecast", "bitcast")
     ir = _INTRINSIC.sub(_definition, ir).replace("@llvm.amdgcn.", "@amdgcn.")
     called = sorted({*re.findall(r"call void (@amd_\w+)", ir)})
