@@ -35,10 +35,11 @@ test-oldest: $(OLDEST)/ready
 	$(MAKE) test PYTHON=$(OLDEST)/bin/python
 
 # The sanitizer's runtime must come first in a process, and finds C++'s exceptions only if that is there.
+# LLVM replaces a compiling thread's signal stack, which the sanitizer would fail to unmap at its end.
 test-sanitized: $(ENVIRONMENT)
 	CXX=$(CURDIR)/tools/sanitized-c++ TRITON_CACHE_DIR=$(abspath $(OUT))/sanitized TEST_TIMEOUT=1800 \
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -s -m "not slow" $(NATIVE_TESTS)
+		ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 $(PYTEST) -s -m "not slow" $(NATIVE_TESTS)
 
 test-full: $(MODELS) test-sanitized
 	$(RESUMED) --journal=$(OUT)/sm_90.journal
