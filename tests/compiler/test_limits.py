@@ -45,7 +45,7 @@ CASES = {  # with the most instructions a byte
     "SwiGLU": (swiglu, [(ROWS, 1024)] * 2, 2.5),
     "GELU": (lambda x: F.gelu(x), [(ROWS, 1024)], 5),
     "softmax": (row_cases.softmax, [(ROWS, 2048)], 4),
-    "dropout": (lambda x: F.dropout(x.softmax(-1), 0.1), [(ROWS, 2048)], 10),
+    "dropout": (lambda x: F.dropout(x.softmax(-1), 0.1), [(ROWS, 2048)], 6.4),
     "softmax of 49": (row_cases.softmax, [(8 * ROWS, 49)], 14),
     "a user's own": (row_cases.gated_norm, [(ROWS, 1536), (1536,)], 12),
 }
@@ -54,7 +54,7 @@ CASES = {  # with the most instructions a byte
 @pytest.mark.simulator
 @pytest.mark.nvidia
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(every=3, always=["RMSNorm", "LayerNorm of 768", "softmax of 49"])
+@pytest.mark.sweep(every=3, always=["RMSNorm", "LayerNorm of 768", "dropout", "softmax of 49"])
 def test_row_kernels_keep_within_the_limits(name):
     function, shapes, most = CASES[name]
     for kernel in both_ways(function, *shapes):

@@ -165,7 +165,9 @@ class Span:
         lanes = self.let("lanes", f"tl.arange(0, {self.tiling.cols.block})[None, :]")
         firsts = self.let("firsts", f"{part.first} + ({lanes} & -{walk.width})")
         offsets = self.offsets(part._replace(cols=firsts), walk, indices, "position")
-        return self.let("positions", f"{offsets} | ({lanes} & {walk.width - 1})")
+        # Unless the sum itself is aligned, LLVM draws a vector's random bits twice.
+        aligned = _aligned(offsets, walk.width)
+        return self.let("positions", f"{aligned} | ({lanes} & {walk.width - 1})")
 
     def _run(self, part: RowPart, walk: RowWalk, name: str) -> str:
         """The offsets along the axis that vectors run along."""
