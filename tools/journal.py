@@ -5,10 +5,11 @@ was skipped or hung, and prints one total for all. It runs all again once the so
 unless it is given `--keep-older`. `python -m tools.journal FILE` lists failures and seconds.
 """
 
+import argparse
 import functools
 import hashlib
 import platform
-import sys
+import re
 import zlib
 from collections import Counter
 from importlib import metadata
@@ -20,6 +21,7 @@ import triton
 
 ROOT = Path(__file__).parents[1]
 SETTLED = {"passed", "skipped", "hung"}
+HEADING = re.compile(r"\d+\.\d+\.\S+ \S+ \S+ \w+\n")
 
 
 def digest_of(*folders):
@@ -53,6 +55,8 @@ class Journal:
         start = f"{' '.join(versions)} "
         heading = f"{start}{digest_of('tritonops', 'tests', 'perf')}\n"
         old = self.path.read_text() if self.path.exists() else ""
+        if old and not HEADING.match(old):
+            raise pytest.UsageError(f"{self.path} is not a journal, and would be overwritten")
         if not old.startswith(start if keeps_older else heading):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(heading)
@@ -115,6 +119,8 @@ class Keeper:
         self.journal.add("started", nodeid)
 
     def pytest_runtest_logreport(self, report):
+        if report.skipped and report.when == "teardown":  # which must not hide a failure
+            return
         if not report.passed or report.when == "call":
             crash = getattr(report.longrepr, "reprcrash", None)
             is_skip = isinstance(report.longrepr, tuple)
@@ -123,8 +129,11 @@ class Keeper:
             self.journal.add(report.outcome, report.nodeid, note=note, seconds=seconds)
 
     def pytest_sessionfinish(self, session, exitstatus):
-        if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self.settled:
-            session.exitstatus = pytest.ExitCode.OK
+        """The tests that were left out count too."""
+        if self.tests and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            states = {x.state for test, x in self.journal.read().items() if test in self.tests}
+            has_failed = states & {"failed", "hung"}
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if has_failed else pytest.ExitCode.OK
 
     def pytest_unconfigure(self):
         print(f"total: {self.journal.total(self.tests)}")
@@ -133,12 +142,12 @@ class Keeper:
 def shard(text):
     number, count = map(int, text.split("/"))
     if not 1 <= number <= count:
-        raise ValueError(text)
+        raise argparse.ArgumentTypeError(f"{text} is not i/n with i from 1 to n")
     return number, count
 
 
 def pytest_addoption(parser):
-    parser.addoption("--journal", help="the file of results")
+    parser.addoption("--journal", default="build/tests.journal", help="the file of results")
     parser.addoption("--once", action="store_true", help="leave out what has failed too")
     parser.addoption("--keep-older", action="store_true", help="trust results of older source")
     parser.addoption("--shard", type=shard, default=(1, 1), help="i/n runs the i-th of n parts")
@@ -165,8 +174,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item.nodeid not in settled]
 
 
-def main(path):
-    journal, seconds, counts = Journal(path), Counter(), Counter()
+def main():
+    parser = argparse.ArgumentParser(description="List a journal's failures and slowest tests.")
+    parser.add_argument("file", type=argparse.FileType())
+    journal, seconds, counts = Journal(parser.parse_args().file.name), Counter(), Counter()
     for test, result in journal.read().items():
         function = test.partition("[")[0]
         seconds[function] += result.seconds
@@ -179,4 +190,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

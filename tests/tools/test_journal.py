@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tools import journal
 from tools.journal import ROOT, Journal
 
@@ -14,16 +16,30 @@ def test_it(n):
     print(n, file=open("ran", "a"))
     assert n != 3 or os.path.exists("mended")
 """
+SKIP_IN_TEARDOWN = """
+import pytest
+
+@pytest.fixture
+def skips_afterwards():
+    yield
+    pytest.skip()
+
+def test_it(skips_afterwards):
+    assert False
+"""
+
+
+def run(folder, *options):
+    command = [sys.executable, "-m", "pytest", "-p", "tools.journal", "--journal=j", "--keep-older"]
+    environment = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return subprocess.run(
+        [*command, *options], cwd=folder, env=environment, capture_output=True, text=True
+    )
 
 
 def test_shards_make_one_whole_and_only_what_failed_runs_again(tmp_path):
     def total(*options):
-        command = [sys.executable, "-m", "pytest", "-p", "tools.journal", "--journal=j", *options]
-        environment = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        done = subprocess.run(
-            [*command, "--keep-older"], cwd=tmp_path, env=environment, capture_output=True
-        )
-        return done.stdout.decode().splitlines()[-1]
+        return run(tmp_path, *options).stdout.splitlines()[-1]
 
     (tmp_path / "test_them.py").write_text(TESTS)
     total("--shard=1/2")
@@ -32,6 +48,22 @@ def test_shards_make_one_whole_and_only_what_failed_runs_again(tmp_path):
     (tmp_path / "mended").touch()
     assert total("-p", "xdist.plugin", "-n", "1") == "total: 8 passed, 0 failed, 0 skipped"
     assert sorted((tmp_path / "ran").read_text().split()) == [*"012334567"]
+    assert run(tmp_path).returncode == pytest.ExitCode.OK
+    assert run(tmp_path, "-k", "misspelt").returncode == pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def test_a_failure_outlasts_a_later_skip_and_a_run_that_leaves_it_out(tmp_path):
+    (tmp_path / "test_them.py").write_text(SKIP_IN_TEARDOWN)
+    for done in (run(tmp_path), run(tmp_path, "--once")):
+        assert done.stdout.endswith("total: 0 passed, 1 failed, 0 skipped\n")
+        assert done.returncode == pytest.ExitCode.TESTS_FAILED
+
+
+def test_another_kind_of_file_is_not_overwritten(tmp_path):
+    (path := tmp_path / "test_them.py").write_text(TESTS)
+    with pytest.raises(pytest.UsageError, match="is not a journal"):
+        Journal(path).begin(keeps_older=False)
+    assert path.read_text() == TESTS
 
 
 def test_results_of_older_source_are_counted_or_dropped(tmp_path, monkeypatch):
