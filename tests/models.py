@@ -151,7 +151,8 @@ def in_float64(make):
 def differing_gradients(found, expected, bound):
     """Each by its own norm. One that is zero but for rounding goes by the largest's last place."""
     norms = [x.norm() for name, x in expected.items() if name != "loss"]
-    noise = 2**-23 * max(norm for norm in norms if norm.isfinite())  # a clamp's bound may be inf
+    finite = [norm for norm in norms if norm.isfinite()]  # a clamp's bound may be inf
+    noise = 2**-23 * max(finite, default=0)
     return [
         name
         for name, reference in expected.items()

@@ -1,6 +1,6 @@
 """usage: python -m tests.vision_families [NAME ...]
 
-Trains the smallest model of each of timm's architectures for a step, plain and fused. Prints a line
+Trains a small model of each of timm's architectures for a step, plain and fused. Prints a line
 of JSON for each, and the totals.
 """
 
@@ -22,7 +22,7 @@ from tests.models import Untrainable, differing_gradients
 from tests.support import DEVICE, launches
 
 MOST_WEIGHTS = 30e6  # beyond which a model keeps only two of its layers, if it takes a depth
-UNTRAINABLE = set()
+UNTRAINABLE = set()  # the only families that `outcome_or_skip` may skip
 
 
 def names():
@@ -34,7 +34,7 @@ def names():
 
 
 @functools.cache
-def smallest(family):
+def small_model(family):
     import timm
 
     def weights(name):
@@ -52,11 +52,18 @@ def step(model, images):
     result = model(images)
     F.cross_entropy(result.flatten(1), torch.arange(len(images), device=DEVICE)).backward()
     grads = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
-    buffers = {name: x.double() for name, x in model.named_buffers()}
-    return {"result": result.detach(), **grads, **buffers}
+    return {"result": result.detach(), **grads}, dict(model.named_buffers())
 
 
-def model_and_images(name, side, **options):
+def differing_buffers(found, expected):
+    """Apart from the gradients, whose allowance for noise a large buffer would raise."""
+    floats = {name: x for name, x in expected.items() if x.is_floating_point()}
+    integers = expected.keys() - floats.keys()
+    differing = [name for name in integers if not torch.equal(found[name], expected[name])]
+    return differing + (differing_gradients(found, floats, 1e-5) if floats else [])
+
+
+def model_and_images(name, size, **options):
     """In float64, since batch norms over a few numbers blow rounding up."""
     import timm
 
@@ -66,19 +73,19 @@ def model_and_images(name, side, **options):
             module.p = 0.0
         if hasattr(module, "drop_rate"):  # for `F.dropout`
             module.drop_rate = 0.0
-    side = side or model.default_cfg["input_size"][1]
-    return model, torch.randn(2, 3, side, side, dtype=torch.float64, device=DEVICE)
+    size = size or model.default_cfg["input_size"][1]
+    return model, torch.randn(2, 3, size, size, dtype=torch.float64, device=DEVICE)
 
 
 def plain_step(family):
-    """With the first of these options and sides that the model takes."""
-    weights, name = smallest(family)
+    """With the first of these options and image sizes that the model takes."""
+    weights, name = small_model(family)
     depths = [{"depth": 2}, {}] if weights > MOST_WEIGHTS else [{}]
-    attempts = [(side, {"img_size": side}) for side in (32, 64)]
-    attempts += [(side, {}) for side in (64, 56, 96, None)]  # a patch may be 14 or 48 wide
-    for depth, (side, options) in itertools.product(depths, attempts):
+    attempts = [(size, {"img_size": size}) for size in (32, 64)]
+    attempts += [(size, {}) for size in (64, 56, 96, None)]  # 56 and 96 suit patches of 14 and 48
+    for depth, (size, options) in itertools.product(depths, attempts):
         try:
-            model, images = model_and_images(name, side, **depth, **options)
+            model, images = model_and_images(name, size, **depth, **options)
             return model, images, step(copy.deepcopy(model), images)
         except Exception as error:
             failure = error
@@ -88,14 +95,21 @@ def plain_step(family):
 def outcome(family):
     torch.manual_seed(0)
     try:
-        model, images, expected = plain_step(family)
+        model, images, (expected_grads, expected_buffers) = plain_step(family)
     except Exception as error:
         raise Untrainable(repr(error)[:200]) from error
     report = tritonops.fuse_model(model)
     with launches(any_number=True) as seen:
-        differing = differing_gradients(step(model, images), expected, 1e-5)
+        grads, buffers = step(model, images)
+    differing = differing_gradients(grads, expected_grads, 1e-5)
+    differing += differing_buffers(buffers, expected_buffers)
     calls = {"fused": report.fused.total(), "left": report.left.total(), "launches": len(seen)}
-    return {"model": smallest(family)[1], "matches": not differing, "differing": differing, **calls}
+    return {
+        "model": small_model(family)[1],
+        "matches": not differing,
+        "differing": differing,
+        **calls,
+    }
 
 
 if __name__ == "__main__":

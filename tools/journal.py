@@ -33,10 +33,16 @@ def digest_of(*folders):
 
 
 class Result(NamedTuple):
+    """A test is "waiting", then "started", and then "passed", "failed" or "skipped".
+
+    tools.gpu_check marks one that never ended as "hung". A file that had failed to import, and
+    now imports, is "collected".
+    """
+
     state: str
     note: str = ""
     seconds: float = 0
-    package: str = ""  # a digest of the source that gave it
+    package_digest: str = ""  # of the source that gave it
 
 
 class Journal:
@@ -46,44 +52,50 @@ class Journal:
         self.path = Path(path)
 
     @functools.cached_property
-    def package(self):
+    def package_digest(self):
         return digest_of("tritonops")
 
     def begin(self, keeps_older):
         """The heading has the versions, and a digest of the source that the run began with."""
         versions = [platform.python_version(), metadata.version("torch"), triton.__version__]
-        start = f"{' '.join(versions)} "
-        heading = f"{start}{digest_of('tritonops', 'tests', 'perf')}\n"
+        prefix = f"{' '.join(versions)} "
+        heading = f"{prefix}{digest_of('tritonops', 'tests', 'perf')}\n"
         old = self.path.read_text() if self.path.exists() else ""
         if old and not HEADING.match(old):
             raise pytest.UsageError(f"{self.path} is not a journal, and would be overwritten")
-        if not old.startswith(start if keeps_older else heading):
+        if not old.startswith(prefix if keeps_older else heading):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(heading)
 
     def add(self, state, *tests, note="", seconds=0):
-        rest = f"{state}\t{' '.join(note.split())}\t{seconds:.2f}\t{self.package}\n"
+        rest = f"{state}\t{' '.join(note.split())}\t{seconds:.2f}\t{self.package_digest}\n"
         with self.path.open("a") as file:
             file.writelines(f"{test}\t{rest}" for test in tests)
 
     def read(self):
         lines = self.path.read_text().splitlines()[1:] if self.path.exists() else []
         rows = (line.split("\t") for line in lines if line.count("\t") == 4)
-        return {test: Result(state, note, float(took), of) for test, state, note, took, of in rows}
+        return {
+            test: Result(state, note, float(seconds), digest)
+            for test, state, note, seconds, digest in rows
+        }
 
     def total(self, tests=None):
         """Of these tests, or of all that it has."""
         results = [x for test, x in self.read().items() if tests is None or test in tests]
         counts = Counter(x.state for x in results)
         failed, left = counts["failed"] + counts["hung"], counts["waiting"] + counts["started"]
-        older = sum(x.state in SETTLED and x.package != self.package for x in results)
+        older = sum(x.state in SETTLED and x.package_digest != self.package_digest for x in results)
         total = f"{counts['passed']} passed, {failed} failed, {counts['skipped']} skipped"
-        total += f", {left} not run" * bool(left)
-        return total + f". {older} results predate the last change to the package" * bool(older)
+        if left:
+            total += f", {left} not run"
+        if older:
+            total += f". {older} results predate the last change to the package"
+        return total
 
 
-class Keeper:
-    """The hooks of the process that hears all results."""
+class JournalPlugin:
+    """The hooks of pytest's main process, to which xdist's workers report."""
 
     def __init__(self, journal, settled):
         self.journal = journal
@@ -104,6 +116,9 @@ class Keeper:
         known = self.journal.read()
         self.journal.add("waiting", *(test for test in ids if test not in known))
         self.tests.update(ids)
+        # xdist reports no collection that passed, so a file that now imports shows by its tests.
+        files = {test.partition("::")[0] for test in ids}
+        self.journal.add("collected", *self.failed & files)
 
     def pytest_collection_finish(self, session):
         self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
@@ -112,15 +127,13 @@ class Keeper:
         if not report.passed:
             self.tests.add(report.nodeid)
             self.pytest_runtest_logreport(report)
-        elif report.nodeid in self.failed:
-            self.journal.add("collected", report.nodeid)
 
     def pytest_runtest_logstart(self, nodeid):
         self.journal.add("started", nodeid)
 
     def pytest_runtest_logreport(self, report):
-        if report.skipped and report.when == "teardown":  # which must not hide a failure
-            return
+        if report.skipped and report.when == "teardown":
+            return  # or it would overwrite the call's failure
         if not report.passed or report.when == "call":
             crash = getattr(report.longrepr, "reprcrash", None)
             is_skip = isinstance(report.longrepr, tuple)
@@ -129,7 +142,7 @@ class Keeper:
             self.journal.add(report.outcome, report.nodeid, note=note, seconds=seconds)
 
     def pytest_sessionfinish(self, session, exitstatus):
-        """The tests that were left out count too."""
+        """The run fails if a test that it left out had failed before."""
         if self.tests and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             states = {x.state for test, x in self.journal.read().items() if test in self.tests}
             has_failed = states & {"failed", "hung"}
@@ -158,7 +171,7 @@ def pytest_configure(config):
         journal = Journal(config.getoption("journal"))
         journal.begin(config.getoption("keep_older"))
         settled = SETTLED | {"failed"} if config.getoption("once") else SETTLED
-        config.pluginmanager.register(Keeper(journal, settled), "keeper")
+        config.pluginmanager.register(JournalPlugin(journal, settled), "journal")
 
 
 @pytest.hookimpl(trylast=True)  # after `-m` and `-k` have selected
@@ -166,11 +179,11 @@ def pytest_collection_modifyitems(config, items):
     number, count = config.getoption("shard")
     items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == number - 1]
     selected = [item.nodeid for item in items]
-    if keeper := config.pluginmanager.get_plugin("keeper"):
-        keeper.tests.update(selected)
+    if plugin := config.pluginmanager.get_plugin("journal"):
+        plugin.tests.update(selected)
     else:
         config.workeroutput["selected"] = selected
-    settled = {*(keeper.settled if keeper else config.workerinput["settled"])}
+    settled = {*(plugin.settled if plugin else config.workerinput["settled"])}
     items[:] = [item for item in items if item.nodeid not in settled]
 
 

@@ -184,7 +184,8 @@ def test_a_scan_joins_the_ops_around_it(shape, dim):
 
 
 def test_a_scan_of_integers_and_of_narrow_floats():
-    check(lambda mask: mask.cumsum(-1) - 1, rand(3, 9001, dtype=torch.bool))
+    op = fuse(lambda mask: mask.cumsum(-1) - 1, strict=True)
+    assert_matches_eager(op, op.__wrapped__, rand(3, 9001, dtype=torch.bool))
     x = rand(3, 600, dtype=bf16).abs()
     with launches(1):
         found = fuse(lambda x: x.cumsum(-1))(x)

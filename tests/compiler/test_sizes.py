@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from tests.support import assert_matches_eager, leaves, rand
 from tritonops import fuse
 from tritonops.capture import analysis
+from tritonops.compiler.ir import operations
 from tritonops.compiler.ir.tensors import TensorSpec
 from tritonops.compiler.schedule.sized_builder import Traced
 from tritonops.dispatch.sized import SizedOp
@@ -139,6 +140,13 @@ def test_other_sizes_are_right_and_mostly_not_planned(name, monkeypatch):
     assert len(planned) < 80
 
 
+def test_a_plan_for_aligned_rows_does_not_take_others():
+    op = fuse(FUNCTIONS["norm"])
+    for rows, cols in [(40, 32), (41, 28), (42, 28), (43, 27), (44, 30)]:
+        args = leaves((rows, cols), (cols,))
+        assert_matches_eager(op, FUNCTIONS["norm"], *args, forward=None, backward=None)
+
+
 def convolution(x, w):
     return F.conv1d(x.sin()[:, None], w[None, None, :3] * 2).tanh()
 
@@ -156,7 +164,7 @@ def test_python_fits_plans_when_it_has_to_launch(function, monkeypatch):
     assert 0 < len(planned) < 24
 
 
-def test_no_size_outlives_its_plan():
+def test_no_size_outlives_its_plan(monkeypatch):
     """One that a cache kept would stand in for an equal int, in a plan that pins nothing."""
 
     def swapped(x):  # whose kernel has compiled in which half of a pair it takes
@@ -171,7 +179,11 @@ def test_no_size_outlives_its_plan():
         assert_matches_eager(
             fuse(function), function, *leaves((6, 8), (8,)), forward=None, backward=None
         )
-    assert_matches_eager(fuse(swapped), swapped, rand(6, 4, 64, dtype=torch.int16).transpose(0, 1))
+    op = fuse(swapped)
+    assert_matches_eager(op, swapped, rand(6, 4, 64, dtype=torch.int16).transpose(0, 1))
+    monkeypatch.setattr(operations, "_operations", {})  # or the ints that it has would be found
+    assert_matches_eager(op, swapped, rand(6, 4, 256, dtype=torch.int16).transpose(0, 1))
+    del op
     assert not sizes().keys() - before
 
 

@@ -333,6 +333,10 @@ def root_in_a_helper(x):
     return rooted(x) + 1
 
 
+def grows_by_halves(x):
+    return torch.exp(x / 2)
+
+
 HALF = 0.5
 
 
@@ -382,7 +386,8 @@ def test_a_translation_is_named_alike_in_every_process():
 
 @pytest.mark.parametrize(
     "function",
-    [grows, root, bends, length, cube_root, root_of_a_local, root_in_a_helper, power_by_a_global],
+    [grows, root, bends, length, cube_root, grows_by_halves]
+    + [root_of_a_local, root_in_a_helper, power_by_a_global],
 )
 def test_floats_are_not_truncated_unasked(function):
     x, op = rand(20, dtype=torch.int64).abs() % 5, tritonops.elementwise(function)

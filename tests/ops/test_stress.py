@@ -44,7 +44,7 @@ REDUCTIONS = {
 }
 
 
-class Recipe:
+class RandomLayout:
     """A way to lay out a tensor, at any size."""
 
     def __init__(self, rng, rank, dtype, may_broadcast=False):
@@ -127,13 +127,15 @@ def pointwise_calls(rng):
         dtype = torch.complex64
     how = rng.choice(["new", "new", "out", "in place", "out is input", "same twice"])
     how = "new" if name in ("copy_", "clone", "relu", "isnan") else how
-    first = Recipe(rng, rank, dtype, how in ("new", "same twice") and name != "copy_")
-    second = Recipe(rng, rank, dtype if dtype.is_complex else rng.choice([dtype] * 15 + REAL), True)
+    first = RandomLayout(rng, rank, dtype, how in ("new", "same twice") and name != "copy_")
+    second = RandomLayout(
+        rng, rank, dtype if dtype.is_complex else rng.choice([dtype] * 15 + REAL), True
+    )
     if name == "copy_" and second.dtype.is_floating_point and dtype in INTEGERS:
         second.dtype = torch.int64  # a negative float has no defined unsigned value
     if second.dropped == rank:
         second.dtype = dtype  # a GPU rounds a 0-dim operand first, and the CPU's mul does not
-    out = Recipe(rng, rank, rng.choice([dtype, torch.float64]))
+    out = RandomLayout(rng, rank, rng.choice([dtype, torch.float64]))
     is_number = rng.random() < 0.2 and name not in ("maximum", "minimum")
     if how == "in place" and hasattr(tritonops, f"{name}_"):
         name += "_"
@@ -149,7 +151,10 @@ def pointwise_calls(rng):
 def matrix_calls(rng):
     name, rank = rng.choice(MATRIX), rng.randint(2, 4)
     dtype = rng.choice([*REAL, torch.complex64])
-    matrix, values = Recipe(rng, rank, dtype, name[-1] != "_"), Recipe(rng, rank - 1, dtype, True)
+    matrix, values = (
+        RandomLayout(rng, rank, dtype, name[-1] != "_"),
+        RandomLayout(rng, rank - 1, dtype, True),
+    )
     matrix.dropped = 0
     for shape in shapes(rng, rank):
         x, offset = matrix(shape), rng.choice([0, 0, 1, -1, rng.randint(-40, 40), 10**12])
@@ -159,8 +164,8 @@ def matrix_calls(rng):
 
 def list_calls(rng):
     name, rank, dtype = rng.choice(LISTS), rng.randint(1, 3), rng.choice(REAL)
-    recipes = [Recipe(rng, rank, dtype) for _ in range(2)]
-    flat = Recipe(rng, 1, dtype)
+    recipes = [RandomLayout(rng, rank, dtype) for _ in range(2)]
+    flat = RandomLayout(rng, 1, dtype)
     for shape in shapes(rng, rank):
         count = 4 if name == "foreach" else rng.choice([2, 6])
         tensors = [recipes[n % 2](shape) for n in range(count)]
@@ -171,7 +176,7 @@ def list_calls(rng):
 def fused_calls(rng):
     view, reduction = rng.choice([*VIEWS]), rng.choice([*REDUCTIONS])
     name, rank, dim = f"{reduction} of {view}", rng.randint(2, 4), rng.choice([0, -1, -1])
-    recipe, destination = Recipe(rng, rank, rng.choice(REAL), True), rng.random()
+    recipe, destination = RandomLayout(rng, rank, rng.choice(REAL), True), rng.random()
     recipe.dropped = 0
 
     def function(x, dim):
@@ -186,22 +191,27 @@ def fused_calls(rng):
         with contextlib.suppress(*REFUSALS):
             if destination < 0.5:
                 like = function(on_cpu(x), dim)
-                out = Recipe(random.Random(destination), like.ndim, like.dtype)(like.shape)
+                out = RandomLayout(random.Random(destination), like.ndim, like.dtype)(like.shape)
         yield name, [x, dim], out
 
 
-def launches_of(name, args, result):
+def is_fused(name):
+    """`fused_calls` names its cases like "amax of flip"."""
+    return " of " in name
+
+
+def allowed_launch_counts(name, args, result):
     touched = result.diagonal(args[-1], -2, -1) if name == "diag_add_" else result
     if not touched.numel():
         return [0]
-    if " of " in name and not args[0].numel():  # PyTorch fills the result, which `out` may copy
+    if is_fused(name) and not args[0].numel():  # PyTorch fills the result, which `out` may copy
         return [0, 1]
-    if " of " in name:  # an index takes two folds, and a cut row or a long reduction a buffer
+    if is_fused(name):  # argmin takes two reductions, and a split row or a long one a buffer
         return range(1, 7)
     if name in ("cat", "stack") and len(args) <= FEW:
         return [1]
     # A list takes one for each layout that it has, and a slot of a flat buffer is aligned or not.
-    return range(1, 5) if name in LISTS[:4] else [1]
+    return range(1, 5) if name in LISTS and name != "foreach" else [1]
 
 
 def check(name, args, out):
@@ -215,12 +225,12 @@ def check(name, args, out):
     except REFUSALS as error:
         kind = IndexError if type(error) is IndexError else RuntimeError
         # As in PyTorch, a fused function's calls before the refused one may run.
-        with launches(0, any_number=" of " in name), pytest.raises(kind):
+        with launches(0, any_number=is_fused(name)), pytest.raises(kind):
             ours(*args, **options)
     else:
         with launches(any_number=True) as seen:
             result = ours(*args, **options)
-        assert len(seen) in launches_of(name, args, result)
+        assert len(seen) in allowed_launch_counts(name, args, result)
         assert_same_values(result, expected)
     for value in (*args, out):
         if isinstance(value, torch.Tensor):

@@ -59,6 +59,13 @@ def test_a_failure_outlasts_a_later_skip_and_a_run_that_leaves_it_out(tmp_path):
         assert done.returncode == pytest.ExitCode.TESTS_FAILED
 
 
+def test_a_file_that_imports_again_is_no_longer_a_failure(tmp_path):
+    for text, failures in [("import misspelt", 1), ("def test_it(): pass", 0)]:
+        (tmp_path / "test_them.py").write_text(text)
+        run(tmp_path, "-p", "xdist.plugin", "-n", "1")
+        assert f"{failures} failed" in Journal(tmp_path / "j").total()
+
+
 def test_another_kind_of_file_is_not_overwritten(tmp_path):
     (path := tmp_path / "test_them.py").write_text(TESTS)
     with pytest.raises(pytest.UsageError, match="is not a journal"):

@@ -6,8 +6,6 @@
 
 #include "machine.h"
 
-extern u64 active_lanes;  // machine.cpp's. An exchange gives 0 for the other lanes
-
 namespace {
 
 union Slot { u8 bytes[64]; u8 *pointer; u32 word; s32 integer; u64 wide; float single; double real; };

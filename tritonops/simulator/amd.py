@@ -116,7 +116,10 @@ def _with_assertions(ir: str) -> str:
 
 
 def _without_lane_reads(ir: str) -> str:
-    """Most kernels ask the first lane only for its thread's number, which needs no waiting."""
+    """Most kernels ask the first lane only for its thread's number, which needs no waiting.
+
+    Triton takes the warp's number from that, so it does not matter which lanes are active.
+    """
     for number in {*re.findall(r"(%\w+) = call i32 @llvm\.amdgcn\.workitem\.id\.x", ir)}:
         ir = ir.replace(f"readfirstlane.i32(i32 {number})", "first.workitem.id()")
     return ir + "\ndeclare i32 @llvm.amdgcn.first.workitem.id()\n"

@@ -1,11 +1,12 @@
-"""Make the lanes of an AMD warp meet again after a branch that only some of them took.
+"""Reconverge the lanes of an AMD warp after a divergent branch.
 
 The simulator runs each lane by itself, but an instruction that reads other lanes must see just
 those that a GPU would run with it. PTX names them in a mask. LLVM IR does not, and Triton's atomics
 for AMD use such instructions inside branches and loops.
 
-So the kernel's blocks are numbered in an order in which only a loop's repetition goes backwards.
-Of the lanes that wait for one another, machine.cpp runs those with the lowest number first.
+So the kernel's basic blocks are numbered in topological order, ignoring back edges. A lane's
+position is the number of its basic block. Of the lanes that wait at a cross-lane instruction,
+machine.cpp resumes those at the lowest position.
 """
 
 import itertools
@@ -24,7 +25,7 @@ declare void @wait_for_loop(i32)
 
 
 def with_positions(ir: str) -> str:
-    """The IR, with each block of its kernel telling the machine its number."""
+    """The IR, with each basic block of its kernel telling the machine its number."""
     ir = _BODY.sub(lambda kernel: kernel[1] + _numbered(kernel[2]) + "}", ir, count=1)
     return ir + _DECLARATIONS
 
@@ -34,9 +35,10 @@ def _numbered(body: str) -> str:
     blocks = dict(zip([_ENTRY, *parts[1::2]], parts[::2], strict=True))
     branches = {label: re.findall(rf"label %({_LABEL})", text) for label, text in blocks.items()}
     calls = dict.fromkeys(blocks, "")
-    for position, (label, ends_loop) in enumerate(_in_order(networkx.DiGraph(branches))):
-        if ends_loop:
-            # A lane starts the next turn only once the others have finished this one.
+    for position, (label, is_back_edge) in enumerate(_in_order(networkx.DiGraph(branches))):
+        if is_back_edge:
+            # A header waits at a position after its loop's body, and then takes its own.
+            # So no lane starts an iteration before the others have finished the last.
             calls[label] = f"call void @wait_for_loop(i32 {position})\n{calls[label]}"
         else:
             calls[label] = f"call void @note_position(i32 {position})\n"
@@ -44,14 +46,15 @@ def _numbered(body: str) -> str:
 
 
 def _in_order(graph: networkx.DiGraph) -> Iterator[tuple[str, bool]]:
-    """Each block after those that lead to it, and a loop's first block again after its last."""
-    loops = networkx.condensation(graph)
-    for component in networkx.topological_sort(loops):
-        members = loops.nodes[component]["members"]
+    """Each basic block after its predecessors, and a loop's header again for its back edges."""
+    components = networkx.condensation(graph)
+    for component in networkx.topological_sort(components):
+        members = components.nodes[component]["members"]
         inside = graph.subgraph(members).copy()
         if not inside.edges:
             yield next(iter(members)), False
             continue
+        # Only an irreducible loop has several entries, and any of them will do.
         header = min(label for label in members if graph.in_degree(label) > inside.in_degree(label))
         inside.remove_edges_from(list(inside.in_edges(header)))
         yield from _in_order(inside)

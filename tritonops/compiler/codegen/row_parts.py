@@ -165,7 +165,7 @@ class Span:
         lanes = self.let("lanes", f"tl.arange(0, {self.tiling.cols.block})[None, :]")
         firsts = self.let("firsts", f"{part.first} + ({lanes} & -{walk.width})")
         offsets = self.offsets(part._replace(cols=firsts), walk, indices, "position")
-        # Unless the sum itself is aligned, LLVM draws a vector's random bits twice.
+        # Unless LLVM sees that these are multiples of the width, it draws a vector's bits twice.
         aligned = _aligned(offsets, walk.width)
         return self.let("positions", f"{aligned} | ({lanes} & {walk.width - 1})")
 

@@ -214,7 +214,7 @@ def moments(means, variances, counts, AXIS: tl.constexpr):
     The second also finds the error of the first's mean, so that equal values have no variance.
     """
     total, count = tl.reduce(tl.broadcast(means * counts, counts), AXIS, _both_sums, keep_dims=True)
-    divisor = tl.maximum(count, 1)  # a row that is aligned has no elements at its ends
+    divisor = tl.maximum(count, 1)  # the count is 0 for the peeled ends of an aligned row
     rough = total / divisor
     gaps = means - rough
     terms = tl.broadcast(gaps * counts, variances * counts + gaps * counts * gaps)

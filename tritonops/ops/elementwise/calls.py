@@ -46,7 +46,7 @@ NOT_POINTWISE = (
 )
 
 
-class UserCall(NamedTuple):
+class CallSite(NamedTuple):
     """A call in a user's function."""
 
     place: str  # its file, line and text, for errors
@@ -95,7 +95,7 @@ def takes_numbers(function: object) -> bool:
 
 
 def call_function(
-    site: UserCall,
+    site: CallSite,
     function: Any,
     op: PointwiseOp | None,
     call: CallJitted,
@@ -115,15 +115,15 @@ def call_function(
 
 
 def call_method(
-    site: UserCall, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
+    site: CallSite, op: PointwiseOp, call: CallJitted, x: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`x.op(*args)`. A few ops, such as `where`, do not take their input first."""
     position = list(op.signature.parameters).index("input")
     return call_function(site, None, op, call, *args[:position], x, *args[position:], **kwargs)
 
 
-def widened(site: UserCall, call: CallJitted, x: Any) -> Any:
-    """Integers and narrow floats as float32, and all else as it is."""
+def widened(site: CallSite, call: CallJitted, x: Any) -> Any:
+    """Integers and narrow floats as float32, and all else as it is. Notes a call on integers."""
     if not isinstance(x, tl.tensor) or x.dtype == tl.float64:
         return x
     if not is_float(x):
@@ -132,7 +132,7 @@ def widened(site: UserCall, call: CallJitted, x: Any) -> Any:
 
 
 def _call_op(
-    site: UserCall, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
+    site: CallSite, op: PointwiseOp, call: CallJitted, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     place = site.place
     try:
@@ -152,7 +152,7 @@ def _call_op(
     }
     common, promotion = formula.common_dtype(named)
     has_floats = any(isinstance(x, View) and x.dtype.is_floating_point for x in named.values())
-    if common.is_floating_point and not is_bool and not any(map(is_float, values.values())):
+    if common.is_floating_point and not is_bool:
         site.truncation.note_float_call(place)
     if common.is_floating_point and not has_floats and formula.name != "float_power":
         common = torch.float32  # a compiled kernel could not follow PyTorch's default dtype

@@ -40,8 +40,10 @@ class UserFunction:
     ) -> None:
         self.source = source  # as it was written, to be translated again if what it reads changes
         keeps_integers = promotion in ("default", "none")
-        promoted = [n for n, dtype in enumerate(out_dtypes) if keeps_integers and dtype is None]
-        self.translation = Translation(source, promoted)
+        checked_results = [
+            n for n, dtype in enumerate(out_dtypes) if keeps_integers and dtype is None
+        ]
+        self.translation = Translation(source, checked_results)
         function = ScalarFunction(self.translation.jitted, results)
         self.function, self.promotion, self.out_dtypes = function, promotion, out_dtypes
         self.reads = list(self.translation.reads)  # and those of its backward

@@ -47,14 +47,14 @@ _CASTS = {
 class Translation:
     """A function and the jitted ones that it calls, with what they read as it is now.
 
-    `promoted` are the results that get the arguments' common dtype, even if that is an integer.
+    `checked_results` are those that get the arguments' common dtype, even if that is an integer.
     """
 
-    def __init__(self, function: triton.JITFunction, promoted: Sequence[int] = ()) -> None:
+    def __init__(self, function: triton.JITFunction, checked_results: Sequence[int] = ()) -> None:
         self.reads: list[Reading] = []  # those that may change
         # All that the compiled code depends on. Triton's cache sees only the text before our edits.
-        self.notes: list[str] = [SOURCE_DIGEST, repr(promoted)]
-        self.truncation = TruncationCheck(promoted)
+        self.notes: list[str] = [SOURCE_DIGEST, repr(checked_results)]
+        self.truncation = TruncationCheck(checked_results)
         self._copies: dict[int, triton.JITFunction] = {}
         self.jitted = function if INTERPRETED else self.copy_of(function)
         self.digest = hashlib.sha256(repr(self.notes).encode()).hexdigest()[:16]
@@ -89,7 +89,7 @@ class _Translator(ast.NodeTransformer):
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 self.locals.add(node.id)
         definition.body = [self.visit(statement) for statement in definition.body]
-        if is_outermost and self.whole.truncation.results:
+        if is_outermost and self.whole.truncation.checked_results:
             self._check_truncation(definition)
         ast.fix_missing_locations(tree)
 
@@ -97,7 +97,7 @@ class _Translator(ast.NodeTransformer):
         check = self.whole.truncation
         for node in list(ast.walk(definition)):
             if isinstance(node, ast.Return) and node.value:
-                node.value = _call_while_compiling(check.checked, node.value)
+                node.value = _call_while_compiling(check.check_return, node.value)
         arguments = [ast.Name(each.arg, ast.Load()) for each in definition.args.args]
         definition.body.insert(0, ast.Expr(_call_while_compiling(check.begin, *arguments)))
 
@@ -198,7 +198,7 @@ class _Translator(ast.NodeTransformer):
         return self._error(node, _advice_on_value(read))
 
     def _formula(self, call: Callable[..., Any], node: ast.expr, *args: object) -> ast.expr:
-        site = calls.UserCall(self.place(node), self.whole.truncation)
+        site = calls.CallSite(self.place(node), self.whole.truncation)
         return _constant(as_builtin(functools.partial(call, site, *args)))
 
     def _error(self, node: ast.expr, advice: str) -> ast.expr:

@@ -15,26 +15,27 @@ from ...runtime.compiler import SourceError
 class TruncationCheck(threading.local):
     """Each thread has its own state, since several may compile one function at once."""
 
-    def __init__(self, results: Collection[int]) -> None:
-        self.results = results  # those whose dtype the user has left to the arguments
+    def __init__(self, checked_results: Collection[int]) -> None:
+        self.checked_results = checked_results  # whose dtype the user has left to the arguments
         self.has_only_integers = False
-        self.float_call: str | None = None
+        self.first_float_place: str | None = None
 
     def begin(self, *arguments: object) -> None:
         self.has_only_integers = not any(map(is_float, arguments))
-        self.float_call = None
+        self.first_float_place = None
 
     def note_float_call(self, place: str) -> None:
-        """The call at `place` gave floats for integers."""
-        self.float_call = self.float_call or place
+        """The call at `place` gave floats."""
+        self.first_float_place = self.first_float_place or place
 
-    def checked(self, returned: object) -> object:
+    def check_return(self, returned: object) -> object:
         values = returned.values if isinstance(returned, tl.tuple) else [returned]
-        has_floats = any(is_float(x) for n, x in enumerate(values) if n in self.results)
-        if self.float_call and self.has_only_integers and has_floats:
+        floats = [n for n, x in enumerate(values) if n in self.checked_results and is_float(x)]
+        if self.first_float_place and self.has_only_integers and floats:
             raise SourceError(
-                f"{self.float_call} gives floats, but the result is an integer. "
-                'Pass promotion="int_to_float", or out_dtypes= to have it truncated'
+                f"{self.first_float_place} gives floats, and result {floats[0]} is a float that "
+                "would be truncated, as all arguments are integers. "
+                'Pass promotion="int_to_float", or choose its dtype with out_dtypes='
             )
         return returned
 
