@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tests.support import ROOT, TARGET, run_python
 from tritonops import simulator
+from tritonops.simulator import divergence
 
 pytestmark = pytest.mark.simulator
 on_amd = pytest.mark.skipif(TARGET.backend != "hip", reason="holds for AMD's code only")
@@ -66,6 +67,13 @@ def test_lanes_that_branch_apart_meet_again(distinct):
     compiled = masked_scatter_add[(1,)](out, places, values, 3)
     assert ("ds.permute" in compiled.asm["llir"]) == (TARGET.arch == "gfx942")
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("label", ["", "inlined.exit:\n"])
+def test_the_entry_block_is_numbered_once_with_or_without_a_label(label):
+    kernel = f"define void @kernel() {{\n{label}  ret void\n}}"
+    numbered = kernel.replace("  ret", "call void @note_position(i32 0)\n  ret")
+    assert divergence.with_positions(kernel).startswith(numbered)
 
 
 @on_amd

@@ -17,7 +17,7 @@ import networkx  # which torch brings
 
 _LABEL = r'[\w.$-]+|"[^"]*"'
 _BODY = re.compile(r"(?ms)^(define void @[^\n]*\n)(.*?)^}")
-_ENTRY = "entry block"  # which has no label in the IR
+_ENTRY = "entry block"  # which usually has no label in the IR
 _DECLARATIONS = """
 declare void @note_position(i32)
 declare void @wait_for_loop(i32)
@@ -33,6 +33,8 @@ def with_positions(ir: str) -> str:
 def _numbered(body: str) -> str:
     parts = re.split(rf"(?m)^({_LABEL}):.*\n", body)
     blocks = dict(zip([_ENTRY, *parts[1::2]], parts[::2], strict=True))
+    if not blocks[_ENTRY].strip():  # it has taken the label of an inlined function's block
+        del blocks[_ENTRY]
     branches = {label: re.findall(rf"label %({_LABEL})", text) for label, text in blocks.items()}
     calls = dict.fromkeys(blocks, "")
     for position, (label, is_back_edge) in enumerate(_in_order(networkx.DiGraph(branches))):
