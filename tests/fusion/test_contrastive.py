@@ -111,10 +111,11 @@ def test_a_contrastive_loss(name):
     assert_spared(report)
 
 
-def test_each_way_takes_three_matmuls_and_never_waits_for_the_device():
+@pytest.mark.parametrize("loss, ways", [(cosines, 1), (clip, 2)])
+def test_each_way_takes_three_matmuls_and_never_waits_for_the_device(loss, ways):
     with Ops() as ops:
-        fused_outcome(clip, embeddings())
-    assert ops.products == 6 * MATMUL and "nonzero" not in ops.names
+        fused_outcome(loss, embeddings())
+    assert ops.products == 3 * ways * MATMUL and "_local_scalar_dense" not in ops.names
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
