@@ -140,6 +140,8 @@ class JournalPlugin:
             note = report.longrepr[2] if is_skip else crash.message[:300] if crash else ""
             seconds = getattr(report, "duration", 0)
             self.journal.add(report.outcome, report.nodeid, note=note, seconds=seconds)
+        if report.failed:  # pytest's own report comes at the end, which the run may not reach
+            print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
 
     def pytest_sessionfinish(self, session, exitstatus):
         """The run fails if a test that it left out had failed before."""
