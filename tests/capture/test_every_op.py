@@ -1,5 +1,7 @@
 """Whatever op a model calls between fused ones, it gives PyTorch's values and gradients."""
 
+import contextlib
+import itertools
 import random
 
 import pytest
@@ -60,6 +62,42 @@ def test_between_fused_calls(name):
             found = results_and_leaves(op, sample)
         torch.testing.assert_close(with_gradients(*found), expected, equal_nan=True)
         assert seen or not any(y.ndim and y.numel() and y.requires_grad for y in expected[0])
+
+
+def writes_unseen(op, sample):
+    """Whether a write to a copy-on-write clone, in place or as `out=`, reaches its original."""
+    x, rest, named = sample.input, sample.args, sample.kwargs
+    written = []
+    if op.inplace_variant and not sample.broadcasts_input:
+        original = x.clone()
+        op.inplace_variant(torch._lazy_clone(original), *rest, **named)
+        written.append((original, x))
+    if op.supports_out and isinstance(result := op.op(x, *rest, **named), torch.Tensor):
+        original = torch.full_like(result, 77)
+        op.op(x, *rest, **named, out=torch._lazy_clone(original))
+        written.append((original, torch.full_like(result, 77)))
+    return any(not torch.equal(now.nan_to_num(), before.nan_to_num()) for now, before in written)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of ops that are deprecated
+@pytest.mark.parametrize("part", range(8))
+def test_pytorchs_kernels_ask_for_a_mutable_pointer_to_write_a_tensor(part):
+    """Our write hook relies on that. Writes to lists are in test_unseen_writes.py."""
+    unseen, count = [], 0
+    for op in op_db[part::8]:
+        is_writer = op.inplace_variant or op.supports_out
+        if not is_writer or "sparse" in op.name or not op.supports_dtype(torch.float32, DEVICE):
+            continue
+        samples = op.sample_inputs(DEVICE, torch.float32)
+        dense = (x for x in samples if torch.is_tensor(x.input) and x.input.numel() > 1)
+        for sample in itertools.islice(dense, 2):
+            # Such as `narrow_copy` with `out=`, which a GPU has no kernel for.
+            with contextlib.suppress(RuntimeError):
+                unseen += [op.full_name] * writes_unseen(op, sample)
+                count += 1
+    assert count > 40 and not unseen
 
 
 def test_an_op_that_changes_its_own_intermediates_shapes():

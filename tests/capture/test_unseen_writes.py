@@ -44,6 +44,20 @@ def through_shared_memory(x):
     return lambda: alias.mul_(2)
 
 
+def by_an_optimiser(kind, **options):
+    def prepare(x):
+        alias = x.data
+        alias.grad = torch.ones_like(alias)
+        return kind([alias], lr=1, **options).step
+
+    return prepare
+
+
+def unscale(x):
+    has_infinity = torch.zeros(1, device=DEVICE)
+    torch._amp_foreach_non_finite_check_and_unscale_([x], has_infinity, has_infinity + 2)
+
+
 def by_swapping(x):
     return lambda: torch.utils.swap_tensors(x, torch.zeros_like(x))
 
@@ -62,6 +76,15 @@ CHANGES = {
     "a lazy clone": lambda x: lambda: (torch._lazy_clone(x), x.mul_(2)),
     "swapping": by_swapping,
 }
+# On a GPU, these kernels never ask for a mutable pointer.
+WRITES_TO_LISTS = {
+    "a foreach op": through_an_old_alias(lambda x: torch._foreach_mul_([x], 2)),
+    "a foreach copy": through_an_old_alias(lambda x: torch._foreach_copy_([x], [x + 1])),
+    "a gradient scaler": through_an_old_alias(unscale),
+    "a foreach optimiser": by_an_optimiser(torch.optim.SGD, foreach=True),
+    "a fused optimiser": by_an_optimiser(torch.optim.AdamW, fused=True),
+}
+CHANGES |= WRITES_TO_LISTS
 if DEVICE == "cpu":
     CHANGES["shared memory"] = through_shared_memory
     CHANGES["sharing just before the write"] = lambda x: lambda: through_shared_memory(x)()

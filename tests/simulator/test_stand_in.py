@@ -18,6 +18,8 @@ FILES = [
     "simulator/test_stand_in_races.py",
     "capture/test_barriers.py",
     "capture/test_offloading.py",
+    "capture/test_unseen_writes.py::test_the_heads_weight_changes_while_logits_are_held",
+    "compare/test_scripts.py::test_where_a_step_ends[steps in backward]",
     "fusion/test_head_waits.py",
     "frontend/test_stacks.py",
     "frontend/test_peak.py",

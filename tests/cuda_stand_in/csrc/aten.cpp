@@ -450,7 +450,12 @@ void prepare_for_writing(const Tensor& tensor, const Layout& layout) {
     tensor.resize_(layout.sizes);
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides);
   }
-  tensor.mutable_data_ptr();  // as a real kernel's request for it does, this ends copy-on-write
+}
+
+// Those that go through `multi_tensor_apply` ask for constant pointers only, even to write.
+bool asks_for_mutable_pointers(const OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return name.find("_foreach_") == std::string::npos && !name.starts_with("aten::_fused_");
 }
 
 void queued_kernel(const OperatorHandle& op, Stack* stack) {
@@ -466,6 +471,9 @@ void queued_kernel(const OperatorHandle& op, Stack* stack) {
   for (size_t n = 0; n < tensors.size(); n++) {
     if (is_written[n]) {
       prepare_for_writing(tensors[n], metadata->arguments[n]);
+      if (asks_for_mutable_pointers(op)) {
+        tensors[n].mutable_data_ptr();  // which ends copy-on-write
+      }
     }
   }
   std::vector<Tensor> results;

@@ -98,6 +98,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   properties->maxThreadsPerBlock = 1024;
   properties->maxThreadsPerMultiProcessor = 2048;
   properties->l2CacheSize = 50 << 20;
+  properties->memoryBusWidth = 5120;
   properties->regsPerBlock = REGISTERS;
   properties->regsPerMultiprocessor = REGISTERS;
   properties->sharedMemPerBlock = 49152;
@@ -118,6 +119,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
       return give(value, REGISTERS);
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
       return give(value, MOST_SHARED_BYTES);
+    case cudaDevAttrClockRate:
+      return give(value, 1'980'000);  // in kHz, as the next is
+    case cudaDevAttrMemoryClockRate:
+      return give(value, 2'619'000);
     default:
       return give(value, 0);
   }

@@ -392,6 +392,11 @@ void recorder_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   make_eagerly(op, op_info, keys, stack, eager);
 }
 
+void redispatch_to_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  op.redispatchBoxed(keys & below, stack);
+}
+
 // For an op that needs its first tensor's storage to have no hook of ours, in any thread and at any time.
 void unhooked_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   Tensor tensor = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
@@ -409,8 +414,40 @@ void unhooked_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
       set_write_hook(storage);
     }
   });
-  c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  op.redispatchBoxed(keys & below, stack);
+  redispatch_to_backend(op, keys, stack);
+}
+
+bool writes_a_list(const c10::OperatorHandle& op) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (size_t n = 0; n < arguments.size(); n++) {
+    if (arguments[n].type()->kind() == c10::TypeKind::ListType && is_written_argument(op, n)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// The GPU kernels of PyTorch's foreach ops and fused optimisers write through constant pointers, which
+// fire no write hook. So we go by their schemas, in any thread and at any time.
+void list_writer_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  c10::ArrayRef<IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  for (size_t n = 0; n < arguments.size() && is_any_write_hook_set(); n++) {
+    if (is_written_argument(op, n)) {
+      for_each_tensor(arguments[n], before_write);
+    }
+  }
+  redispatch_to_backend(op, keys, stack);
+}
+
+void register_list_writers(torch::Library& aten) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (op && name.getNamespace() == "aten" && writes_a_list(*op)) {
+      aten.impl(c10::toString(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunction<&list_writer_kernel>());
+    }
+  }
 }
 
 }  // namespace
@@ -422,6 +459,7 @@ void install_recorder() {
   auto* aten =
       new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   aten->impl("_lazy_clone", torch::CppFunction::makeFromBoxedFunction<&unhooked_kernel>());
+  register_list_writers(*aten);
   if (WRITE_HOOK_OWNS_MEMORY) {
     // The allocator would not know a hooked pointer for its own, and would ignore the call.
     aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&unhooked_kernel>());
