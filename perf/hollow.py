@@ -39,7 +39,8 @@ class Hollow(TorchDispatchMode):
 
     def __init__(self, classes=None):
         super().__init__()
-        self.classes = range(classes, classes + 64) if classes else ()  # rows may be padded
+        # Rows may be padded, and the last few classes may have a matmul of their own.
+        self.classes = range(classes // 8 * 8, classes + 64) if classes else ()
         self.known = {}  # the limits of each launch, by its key
         self.start_again()
 
@@ -93,7 +94,7 @@ class Hollow(TorchDispatchMode):
 
     def count_matmul(self, a, b, result, addend):
         added = sum(x.nbytes for x in addend if x.ndim > 1)
-        if any(n in self.classes for n in (*a.shape, *b.shape, *a.stride())):
+        if any(n in self.classes for n in (*a.shape, *b.shape, *a.stride(), *result.stride())):
             self.head_bytes += a.nbytes + b.nbytes + result.nbytes + added
             self.head_products += a.numel() * b.shape[1]
         else:

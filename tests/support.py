@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -61,17 +62,22 @@ def compilations():
 
 @tritonops.fuse_under
 class Ops(TorchDispatchMode):
-    """The names of the ATen calls in a block, and the multiplications of its matmuls."""
+    """The names of the ATen calls in a block, and the three sizes of each of its matmuls."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.products = [], 0
+        self.names = []
+        self.matmuls = []
+
+    @property
+    def products(self):
+        return sum(map(math.prod, self.matmuls))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(name := func.overloadpacket.__name__)
         if name in ("mm", "addmm", "addmm_"):
             a, b = args[:2] if name == "mm" else args[1:3]
-            self.products += a.numel() * b.shape[1]
+            self.matmuls.append((*a.shape, b.shape[1]))
         return func(*args, **kwargs or {})
 
 

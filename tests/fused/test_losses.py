@@ -18,12 +18,14 @@ from perf.hollow import Hollow
 from perf.memory import peak_bytes
 from tests.support import (
     DEVICE,
+    Ops,
     assert_as_exact_as,
     assert_matches_eager,
     assert_same,
     launches,
     leaves,
     rand,
+    widened,
 )
 from tritonops import fused, simulator
 from tritonops.fusion.chunks.weight_sum import add_matmul
@@ -171,6 +173,31 @@ def test_matrix_products(reduction, trains, count):
         loss = chunked(x, weight.requires_grad_(trains != "input"), target, reduction=reduction)
         loss.sum().backward() if trains else None
     assert flops.get_total_flops() == count * 2 * 8 * 6 * 11
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_all_classes_but_the_last_few_are_in_matmuls_with_aligned_sizes(has_bias):
+    """cuBLAS takes up to seven times as long over GPT-2's 50,257 classes as over 50,256."""
+    inputs = leaves((16, 24), (43, 24), (43,), dtype=bf16)[: 2 + has_bias]
+    target = 27 + torch.arange(16, device=DEVICE)  # of which three are among those last few
+
+    def ours(x, weight, bias=None):
+        return fused.linear_cross_entropy(x, weight, target, linear_bias=bias)
+
+    def eager(*args):
+        return F.cross_entropy(F.linear(*args), target)
+
+    def gradients(loss_of, *args):
+        return torch.autograd.grad(loss_of(*args), args)
+
+    with launches(), Ops() as seen:
+        found = gradients(ours, *inputs)
+    logits = [(16, 24, 3), (16, 24, 40)]
+    input_gradient = [(16, 3, 24), (16, 40, 24)]
+    weight_gradient = [(3, 16, 24), (40, 16, 24)]
+    assert seen.matmuls == logits + input_gradient + weight_gradient
+    exact = gradients(eager, *map(widened, inputs))
+    assert_as_exact_as(found, gradients(eager, *inputs), exact)
 
 
 def test_no_target():

@@ -85,6 +85,26 @@ struct ChunkGroup {
   std::vector<Layout> results;
 };
 
+// Consecutive classes, which one matmul takes.
+struct ClassRange {
+  Tensor of(const Tensor& tensor, int64_t dim) const {
+    return tensor.size(dim) == count ? tensor : tensor.narrow(dim, first, count);
+  }
+
+  int64_t first;
+  int64_t count;
+};
+
+// cuBLAS takes its fast kernels only for a multiple of 8 classes, even if the rows are padded. So the
+// last few have a matmul of their own. They come first, which rounds a sum over many classes only once.
+c10::SmallVector<ClassRange, 2> aligned_ranges(int64_t classes) {
+  int64_t aligned = classes / 8 * 8;
+  if (aligned == 0 || aligned == classes) {
+    return {{.first = 0, .count = classes}};
+  }
+  return {{.first = aligned, .count = classes - aligned}, {.first = 0, .count = aligned}};
+}
+
 // As `LogitsBuffer` in Python.
 struct LogitsBuffer {
   explicit LogitsBuffer(py::handle buffer)
@@ -92,11 +112,23 @@ struct LogitsBuffer {
         bias(tensor_field(buffer, "bias")),
         logits(tensor_field(buffer, "logits")) {}
 
-  void fill(Tensor& rows, const Tensor& input) const {
-    if (bias.defined()) {
-      at::addmm_out(rows, bias, input, weight.t());
-    } else {
-      at::mm_out(rows, input, weight.t());
+  void fill(const Tensor& rows, const Tensor& input) const {
+    for (const ClassRange& range : aligned_ranges(weight.size(0))) {
+      Tensor columns = range.of(rows, 1);
+      if (bias.defined()) {
+        at::addmm_out(columns, range.of(bias, 0), input, range.of(weight, 0).t());
+      } else {
+        at::mm_out(columns, input, range.of(weight, 0).t());
+      }
+    }
+  }
+
+  // Fills `rows` with the input's gradient, given that of the logits.
+  void fill_input_gradient(Tensor& rows, const Tensor& grad) const {
+    int64_t beta = 0;
+    for (const ClassRange& range : aligned_ranges(weight.size(0))) {
+      rows.addmm_(range.of(grad, 1), range.of(weight, 0), beta);
+      beta = 1;
     }
   }
 
@@ -338,7 +370,7 @@ class ChunkLoop {
   void add_to_projection(ProjectionLoop& projection, const Tensor& grad) {
     if (projection.input_gradient.defined()) {
       Tensor rows = rows_of(projection.input_gradient);
-      at::mm_out(rows, grad, projection.buffer.weight);
+      projection.buffer.fill_input_gradient(rows, grad);
     }
     add_to_weight_sums(projection, grad);
     if (projection.column_sums) {
@@ -346,27 +378,36 @@ class ChunkLoop {
     }
   }
 
-  // Some GPUs refuse a 16-bit matmul with a float32 output. So a group's first chunk goes through
-  // Python's `add_matmul`, which has a fallback. If it needed none, later chunks call `addmm` here.
   void add_to_weight_sums(ProjectionLoop& projection, const Tensor& grad) {
-    int64_t beta = chunk_number_ > 0 ? 1 : 0;
     int64_t first_class = 0;
     bool took_one_call = true;
-    for (Tensor& total : projection.weight_sums) {
-      Tensor columns = grad.t().slice(0, first_class, first_class + total.size(0));
+    for (const Tensor& total : projection.weight_sums) {
+      Tensor columns = grad.t().narrow(0, first_class, total.size(0));
       first_class += total.size(0);
-      if (total.scalar_type() == grad.scalar_type()) {
-        total.addmm_(columns, projection.chunk_input, beta);
-      } else if (projection.supports_float32_output) {
-        at::addmm_out(total, total, columns, projection.chunk_input, total.scalar_type(), beta, 1);
-      } else {
-        py::gil_scoped_acquire gil;
-        py::object answer =
-            add_matmul_(wrapped(total), wrapped(columns), wrapped(projection.chunk_input), py::int_(beta));
-        took_one_call &= answer.ptr() == Py_True;
+      for (const ClassRange& range : aligned_ranges(total.size(0))) {
+        took_one_call &= add_to_weight_sum(projection, range.of(total, 0), range.of(columns, 0));
       }
     }
     projection.supports_float32_output = took_one_call;
+  }
+
+  // Some GPUs refuse a 16-bit matmul with a float32 output. So a group's first chunk goes through
+  // Python's `add_matmul`, which has a fallback. If it needed none, later chunks call `addmm` here.
+  // Gives false if it took that fallback.
+  bool add_to_weight_sum(const ProjectionLoop& projection, Tensor total, const Tensor& columns) {
+    int64_t beta = chunk_number_ > 0 ? 1 : 0;
+    if (total.scalar_type() == columns.scalar_type()) {
+      total.addmm_(columns, projection.chunk_input, beta);
+      return true;
+    }
+    if (projection.supports_float32_output) {
+      at::addmm_out(total, total, columns, projection.chunk_input, total.scalar_type(), beta, 1);
+      return true;
+    }
+    py::gil_scoped_acquire gil;
+    py::object answer =
+        add_matmul_(wrapped(total), wrapped(columns), wrapped(projection.chunk_input), py::int_(beta));
+    return answer.ptr() == Py_True;
   }
 
   Tensors tensors_;
