@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ...compat.autograd import backward_pass
 from ...compat.modules import FUNCTION_NAMESPACES
 
 Function = Callable[..., object]
@@ -28,13 +29,19 @@ def _replaced(owner: object, name: str, function: Function) -> Iterator[None]:
 def intercepted(
     owner: object, name: str, handler: Function
 ) -> contextlib.AbstractContextManager[None]:
-    """This thread's calls of a function go to `handler(original, ...)`."""
+    """This thread's calls of a function go to `handler(original, ...)`.
+
+    So do those in a backward pass, which on a GPU runs on a thread of autograd's.
+    """
     original: Function = getattr(owner, name)
-    caller = os.getpid(), threading.get_ident()  # a data loader's forked worker has this thread too
+    process = os.getpid()  # a data loader's forked worker has this thread too
+    thread = threading.get_ident()
 
     @functools.wraps(original)
     def stand_in(*args: object, **kwargs: object) -> object:
-        if is_dynamo_compiling() or (os.getpid(), threading.get_ident()) != caller:
+        if is_dynamo_compiling() or os.getpid() != process:
+            return original(*args, **kwargs)
+        if threading.get_ident() != thread and backward_pass() < 0:
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
