@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.support import DEVICE, assert_same, launches, rand
+from tests.support import DEVICE, assert_same, launches, rand, run_python
 from tools.samples import sample
 from tritonops.dispatch.aten import binders, covered
 from tritonops.frontend import switch
@@ -36,6 +36,18 @@ def test_disable_restores_pytorch_exactly_and_nothing_is_printed(capfd):
         assert all(map(str.__ne__, before, tables()))
         tritonops.disable(), tritonops.disable()
     assert tables() == before and capfd.readouterr() == ("", "")
+
+
+def test_nothing_is_printed_for_an_op_with_no_kernel_of_its_own_for_the_device():
+    """PyTorch warns of an override only once in a process."""
+    script = """
+import os, tests.support, tritonops
+from tritonops.runtime.native import fast_path
+fast_path.native_module(waits=True)
+os.dup2(1, 2)
+tritonops.enable(include=["diag_embed"])
+"""
+    assert run_python("-c", script) == ""
 
 
 def test_no_composite_is_overridden():
@@ -108,7 +120,7 @@ PROGRAMS = {
     "number with no kernel": lambda x: x.cfloat() ** 2,
     "wide unsigned": lambda x: x.abs().to(torch.uint16).clone().to(torch.int32),
     "sparse": lambda x: (x.to_sparse() * 2 + x.to_sparse()).to_dense(),
-    "resized out": lambda x: torch.add(x, 1, out=x.new_empty(3)),
+    "resized out": lambda x: torch.add(x.sin(), 1, out=x.new_empty(3)),
     "expanded fill": lambda x: x[0].clone().expand(3, 4).fill_(2),
     "slice assignment": lambda x: (
         y := x.clone(),
@@ -130,7 +142,7 @@ PROGRAMS = {
         x.std(0),
     ),
     "cpu scalar": lambda x: x * torch.tensor(2.0, dtype=torch.float64),
-    "transfer": lambda x: x.cpu().double().to(x.device),
+    "transfer": lambda x: x.cpu().double().to(x.device).sin(),
     "empty": lambda x: x[:0].exp() + x[0],
 }
 

@@ -84,9 +84,10 @@ class Override:
         types = (str(argument.type) for argument in schema.arguments)
         # An argument that is neither a tensor nor a scalar is guarded by its value.
         is_exact = ["Tensor" not in type_ and "number" not in type_ for type_ in types]
-        self.native_kernel = fast_path.native_module().register_override(
-            schema.name, schema.overload_name, self.parsed_key, self.aten_kernel, is_exact
-        )
+        with warnings.catch_warnings(action="ignore"):  # as for the Python kernel
+            self.native_kernel = fast_path.native_module().register_override(
+                schema.name, schema.overload_name, self.parsed_key, self.aten_kernel, is_exact
+            )
 
     def remove(self) -> None:
         if self.native_kernel:

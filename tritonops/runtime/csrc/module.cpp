@@ -47,7 +47,7 @@ void define_fast_path(py::module_& module) {
   module.def("new_fast_path", new_fast_path);
   module.def("cache_plan", cache_plan);
   module.def("allow_joined_lists", allow_joined_lists);
-  module.def("register_override", register_override);
+  module.def("register_override", wrap_pybind_function(register_override));
   module.def("cache_override_plan", cache_override_plan);
   py::class_<torch::Library>(module, "Overrides", py::module_local()).def("destroy", &torch::Library::reset);
   py::class_<Kernels, std::shared_ptr<Kernels>>(module, "Kernels", py::module_local())
