@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch._inductor.exc import InductorError
 
 from tests.support import launches
 
@@ -37,8 +38,11 @@ def pytest_generate_tests(metafunc):
 def time_on_the_device(benchmark, case, who, save):
     sets, moved = argument_sets(case)
     function, context = implementations(case)[who]
-    with context(), launches() if who == "tritonops" else nullcontext():
-        replay = Replay(function, sets, moved)
+    try:
+        with context(), launches() if who == "tritonops" else nullcontext():
+            replay = Replay(function, sets, moved)
+    except InductorError:
+        pytest.skip("torch.compile cannot compile this case")
     label = case.label(sets[0])
     benchmark.group = label
     benchmark.extra_info["bytes"] = moved

@@ -74,11 +74,14 @@ class Replay:
 
 
 def large_copy():
-    """The replay of a 1 GiB device-to-device copy, and the bytes that one copy reads and writes."""
+    """The replay of a kernel that copies 1 GiB, and the bytes that one copy reads and writes.
+
+    `copy_` would be captured as a memcpy node, which on an H100 is a fifth slower than a kernel.
+    """
     source = torch.randn(1 << (10 if IS_REHEARSAL else 28), device="cuda")
     target = torch.empty_like(source)
     moved = 2 * source.nbytes
-    return Replay(torch.Tensor.copy_, [(target, source)], moved), moved
+    return Replay(partial(torch.mul, out=target), [(source, 1)], moved), moved
 
 
 def repeat(function, calls):
