@@ -94,7 +94,10 @@ def fused_model(rank):
             for optimiser in (ours, theirs):
                 optimiser.step(), optimiser.zero_grad()
             torch.testing.assert_close(ours.grad_norm, norm)
-            torch.testing.assert_close(logits, expected.chunk(2)[rank], rtol=1e-4, atol=1e-4)
+            stored = logits.tolist()
+            torch.testing.assert_close(
+                stored, expected.chunk(2)[rank].tolist(), rtol=1e-4, atol=1e-4
+            )
         weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
         torch.testing.assert_close(weights, [*plain.parameters()])
         model(tokens[rank], tokens[rank])[0].logsumexp(
@@ -157,6 +160,13 @@ def clipping_of_shards(rank):
         assert_refused(model, optimiser, "FullyShardedDataParallel")
 
 
+def gather_through_a_list(x, group_size, group_name):
+    """gloo's coalesced gather, which DTensor uses, takes a GPU's memory for the host's."""
+    parts = [torch.empty_like(x) for _ in range(group_size)]
+    dist.all_gather(parts, x.contiguous())
+    return torch.cat(parts)
+
+
 if __name__ == "__main__":
     store, rank = sys.argv[1], int(sys.argv[2])
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -164,6 +174,10 @@ if __name__ == "__main__":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"  # NCCL needs a GPU for each
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=2)
+    if backend == "gloo" and DEVICE == "cuda":
+        torch.library.impl(
+            "_c10d_functional::all_gather_into_tensor", "cuda", gather_through_a_list
+        )
     for check in (bucket, data_parallel, sharded, sharded_loss, fused_model, clipping_of_shards):
         check(rank)
     with small_stretches():

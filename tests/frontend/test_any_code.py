@@ -55,7 +55,10 @@ LEFT = {
 
 @pytest.mark.parametrize("function", LEFT)
 def test_the_rest_is_fused_and_explain_names_the_op_and_its_line(function):
-    op, (x,), (name, line) = fuse(function), leaves((4, 4)), LEFT[function]
+    # A GPU has no attention kernel for float64, and PyTorch then calls other ops instead.
+    (x,) = leaves((4, 4), dtype=torch.float32 if function is attended else torch.float64)
+    op = fuse(function)
+    name, line = LEFT[function]
     assert_matches_eager(op, function, x, forward=None, backward=None)
     for _ in range(2):  # the second counts no more than the first
         report = op.explain(x)

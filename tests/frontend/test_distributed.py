@@ -5,7 +5,13 @@ from tests.support import ROOT
 
 
 def test_two_processes(tmp_path):
-    command = [sys.executable, "-m", "tests.distributed_worker", tmp_path / "store"]
+    command = [
+        sys.executable,
+        "-Xfaulthandler",
+        "-m",
+        "tests.distributed_worker",
+        tmp_path / "store",
+    ]
     workers = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
     try:
         assert [worker.wait(240) for worker in workers] == [0, 0]

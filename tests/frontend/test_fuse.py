@@ -121,7 +121,7 @@ USES_OF_VALUES = {
     "method": lambda x, s: x * 3 if s.is_integer() else x * 2,
     "library": lambda x, s: x * float(Fraction(s)),
     "tensor": lambda x, s: x * torch.tensor(s),
-    "rounded": lambda x, s: x * s + torch.tensor(s, dtype=torch.int64) + x.new_tensor(s).half(),
+    "rounded": lambda x, s: x.new_tensor(s).half() + x * s + torch.tensor(s, dtype=torch.int64),
     "derived by PyTorch": lambda x, s: F.celu(x, s) + (x * x) ** s,
     "strides": lambda x, s: x * (2 if x.is_contiguous() else 3),
 }

@@ -307,7 +307,6 @@ ERRORS = {
     "bool": (lambda x, s: 1 - (x > 0), None, 0),
     "growth": (lambda x, s: grown(x, s), "same", "larger"),
     "fill": (lambda x, s: x.char().masked_fill(x > 0, s), 3, 300),
-    "clamp": (lambda x, s: x.half().clamp(max=s), 3.0, 1e6),
     "alpha": (lambda x, s: torch.add(x.char(), 1, alpha=s), 3, 300),
     "power": (lambda x, s: x.int() ** s, 2, -1),
     "bounds": (lambda x, s: F.hardtanh(x, s, 1.0), 0.5, 2.0),
@@ -328,6 +327,23 @@ def test_eagers_errors_are_raised(name):
         with pytest.raises(expected.type) as found:
             fused(x, bad)
         assert str(found.value) == str(expected.value)
+
+
+def test_a_bound_past_the_dtype_is_an_error_only_where_it_is_in_eager():
+    """It is one on the CPU. A GPU's kernel takes the bound in float32."""
+
+    def outcome(function):
+        try:
+            return function(x, 1e6).tolist()
+        except RuntimeError as error:
+            return str(error)
+
+    def clamped(x, bound):
+        return x.half().clamp(max=bound)
+
+    op, x = fuse(clamped), rand(1, 8)
+    assert_matches_eager(op, clamped, x, 3.0)
+    assert outcome(op) == outcome(fuse(clamped)) == outcome(clamped)
 
 
 def test_long_arithmetic_on_a_number_and_a_step_counter_trace_once(traces):

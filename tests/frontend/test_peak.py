@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -55,9 +56,20 @@ def stack(rows=ROWS, **options):
     return model, report, lambda: model(x).backward(gradient)
 
 
+def without_other_memory():
+    """On a GPU, cuBLAS's workspaces take 65 MiB, beside which these models need no advice."""
+    return mock.patch.object(torch.cuda, "memory_allocated", return_value=0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def workspaces():
+    """cuBLAS allocates them at its first call on each thread, which must not be one we measure."""
+    nn.Linear(WIDTH, WIDTH, device=DEVICE)(rand(ROWS, WIDTH)).sum().backward()
+
+
 def measure(report, step, **options):
     gc.collect()
-    with report.measuring_peak(**options):
+    with without_other_memory(), report.measuring_peak(**options):
         step()
     return report.peak
 
@@ -320,6 +332,17 @@ def test_it_keeps_nothing_alive():
     assert reference() is None
     with pytest.raises(ReferenceError, match="has been freed"), report.measuring_peak():
         pass
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_memory_that_is_not_the_models_counts_too():
+    _, report, step = stack()
+    gc.collect()
+    allocated = torch.cuda.memory_allocated()
+    with report.measuring_peak():
+        step()
+    assert report.peak.bytes_before == allocated
+    assert report.peak.by_kind[OTHER] == allocated - 6 * WEIGHT_BYTES > 0
 
 
 def test_a_lazy_module():

@@ -190,7 +190,7 @@ def test_all_that_is_held_has_its_whole_gradient(look, place):
 
 REASONS = {
     "topk read them": lambda z: z.topk(2).values,
-    "they were read": lambda z: z.sum() * len(z.tolist()),
+    "they were read": lambda z: z.sum() * bool(z.data_ptr()),
     "softmax does not take them row by row": lambda z: z.softmax(0).sum(-1),
     "something watches their gradient": lambda z: (z.register_hook(torch.neg), z.sum(-1))[1],
 }

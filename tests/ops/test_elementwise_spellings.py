@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import tritonops
 from tests.support import assert_same, compilations, launches, rand, run_python
+from tritonops.frontend.backend import compile_graph
 from tritonops.ops.elementwise.translation import Translation
 
 SCALE = 2.0
@@ -108,7 +109,7 @@ WAYS = {
     "foreach": lambda: lambda x: scaled.foreach([x])[0],
     "fuse": lambda: tritonops.fuse(lambda x: scaled(x)),
     "compile": lambda: compiled("aot_eager"),
-    "backend": lambda: compiled("tritonops"),
+    "backend": lambda: compiled(compile_graph),
 }
 
 

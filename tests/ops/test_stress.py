@@ -151,10 +151,8 @@ def pointwise_calls(rng):
 def matrix_calls(rng):
     name, rank = rng.choice(MATRIX), rng.randint(2, 4)
     dtype = rng.choice([*REAL, torch.complex64])
-    matrix, values = (
-        RandomLayout(rng, rank, dtype, name[-1] != "_"),
-        RandomLayout(rng, rank - 1, dtype, True),
-    )
+    matrix = RandomLayout(rng, rank, dtype, name[-1] != "_")
+    values = RandomLayout(rng, rank - 1, dtype, True)
     matrix.dropped = 0
     for shape in shapes(rng, rank):
         x, offset = matrix(shape), rng.choice([0, 0, 1, -1, rng.randint(-40, 40), 10**12])

@@ -264,8 +264,8 @@ def test_a_momentum_buffer_that_is_gone_begins_again(change):
 
 @pytest.mark.parametrize("name, settings", SETTINGS[:1] + SETTINGS[3:5])
 def test_an_infinite_parameter_and_a_huge_gradient(name, settings):
-    def outcome(module):
-        params = parameters()
+    def outcome(module, device):
+        params = [nn.Parameter(x.detach().to(device)) for x in parameters()]
         params[0].data[0, 0] = -torch.inf
         optimiser = getattr(module, name)(params, 0.01, **settings)
         for param in params:
@@ -273,8 +273,11 @@ def test_an_infinite_parameter_and_a_huge_gradient(name, settings):
         optimiser.step()
         return params
 
+    # On a GPU, PyTorch squares the gradient before it scales it, and overflows.
+    expected = outcome(torch.optim, "cpu")
     with launches():
-        torch.testing.assert_close(found := outcome(optim), outcome(torch.optim))
+        found = outcome(optim, DEVICE)
+    torch.testing.assert_close(found, expected, check_device=False)
     assert found[0][0, 0] == -torch.inf
 
 

@@ -204,15 +204,20 @@ def helper(x):
     return x * {factor}
 
 
-@tritonops.elementwise
+@tritonops.elementwise(name="scaled")
 def scaled(x):
     return helper(x)
 
 
+def as_exported(x):  # which names the op as it was then, whatever its source is now
+    return torch.ops.tritonops.elementwise("scaled@earlier", [], "t", [x], [], [])[0]
+
+
 x = rand(64)
-with launches(1):
-    found = tritonops.fuse(lambda x: scaled(x.abs()) + 1)(x)
-torch.testing.assert_close(found, x.abs() * {factor} + 1)
+for op in (scaled, as_exported):
+    with launches(1):
+        found = tritonops.fuse(lambda x: op(x.abs()) + 1)(x)
+    torch.testing.assert_close(found, x.abs() * {factor} + 1)
 """
 
 
