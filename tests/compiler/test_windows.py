@@ -67,11 +67,22 @@ def test_with_its_neighbours(name, memory_format):
         found = fuse(function)(x)
     with launches(), Ops() as backward:
         (grad,) = torch.autograd.grad(found, x, expected)
-    torch.testing.assert_close(
-        (found, grad), (expected, *torch.autograd.grad(expected, x, expected))
-    )
+    # On the CPU, since torch 2.11's CUDA kernel is wrong for a padded average in channels last.
+    (wanted,) = torch.autograd.grad(function(x.cpu()), x, expected.cpu())
+    torch.testing.assert_close((found, grad), (expected, wanted))
     assert have_same_strides(found, expected)
     assert all(re.search("mm|empty|detach|alias|view", x) for x in forward.names + backward.names)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+def test_upsampling_keeps_a_few_channels_last(mode):
+    def function(x):
+        return F.interpolate(x * 2, scale_factor=2, mode=mode)
+
+    x = rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    with launches():
+        found = fuse(function)(x)
+    torch.testing.assert_close(found, function(x), check_stride=True)
 
 
 @pytest.mark.simulator

@@ -20,6 +20,7 @@ FILES = [
     "capture/test_offloading.py",
     "capture/test_unseen_writes.py::test_the_heads_weight_changes_while_logits_are_held",
     "compare/test_scripts.py::test_where_a_step_ends[steps in backward]",
+    "compiler/test_windows.py::test_upsampling_keeps_a_few_channels_last",
     "fusion/test_head_waits.py",
     "frontend/test_stacks.py",
     "frontend/test_peak.py",

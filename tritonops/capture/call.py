@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatcher import OpOverload, op_named, schema_of
+from ..compat.tensors import suggest_memory_format
 from ..compiler.ir.tensors import TensorSpec
 from ..runtime.device import device_type
 from ..runtime.plan import Values
@@ -140,4 +141,7 @@ class ConcreteCall(NamedTuple):
     def on_fakes(self, fakes: Sequence[Tensor]) -> tuple[object, list[Tensor]]:
         """What the op returns, and the call's results: those tensors, and then its `updates`."""
         returned = self.operation(fakes, self.scalars)
+        if "upsample" in self.name and isinstance(returned, Tensor) and returned.is_cuda:
+            # PyTorch's fake kernels drop channels last for few channels. Its real ones keep it.
+            returned = returned.contiguous(memory_format=suggest_memory_format(fakes[0]))
         return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]

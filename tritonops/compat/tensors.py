@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 
 has_storage = torch._C._has_storage
 materialise = has_storage  # the cheapest question that makes a lazy tensor compute itself
