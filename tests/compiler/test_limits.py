@@ -129,8 +129,16 @@ def test_rows_of_the_largest_vocabularies_are_few_enough_for_the_cache():
 
 @pytest.mark.simulator
 @pytest.mark.nvidia
+@pytest.mark.parametrize("width", [32000, 49152])
+def test_the_cache_keeps_rows_of_a_common_vocabulary_for_their_second_pass(width):
+    for kernel in both_ways(row_cases.softmax, (1024, width)):
+        assert kernel.loads["memory"] < 1.02 and not kernel.spills, kernel
+
+
+@pytest.mark.simulator
+@pytest.mark.nvidia
 def test_the_cache_forgets_what_too_many_rows_in_flight_would_need():
-    few, many = (both_ways(row_cases.softmax, (rows, 65536))[0] for rows in (128, 1024))
+    few, many = (both_ways(row_cases.softmax, (rows, 98304))[0] for rows in (128, 1024))
     assert few.loads["memory"] == 1 and 1.1 < many.loads["memory"] < 1.4  # and 1.5 if forwards
     assert many.tightest == "memory" and few.busy == 128 / 132
 

@@ -29,6 +29,7 @@ LEAST_PIECE = 32  # columns
 SHORT_PIECES = 8  # of a short row that has no vectors
 MANY_ROWS = 16384  # from which those are worth the longer compilation
 LONG_BODY = 150  # steps for each element. A thread's code has them once for each of its elements
+SHORT_BODY = 32  # the same, for a kernel that must do with few registers
 ROWS_A_SHARE = 24  # with fewer, partial sums would add a tenth to the bytes of 16-bit rows
 
 
@@ -231,6 +232,8 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
     is_light = form.heft + needs.held <= 4 and needs.passes > 1 and form.width > 1
     is_light &= not (is_looped or is_shared or form.transposed)
     threads = _thread_count(rows * cols, is_light, needs.is_heavy)
+    if is_looped and cols >= RESIDENT_COLS and _takes_most_threads(form, needs, gpu):
+        threads = 1024
     if is_long_body and not form.transposed:
         # With 16 elements a thread, it would take minutes to compile and then spill.
         per_thread = 2 if needs.steps > 2 * LONG_BODY else 4
@@ -244,8 +247,6 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
 
 def _thread_count(elements: int, is_light: bool, is_heavy: bool) -> int:
     """Each thread does what is done once a row, so a light kernel's take more of the row."""
-    if elements == LARGEST_TILE:
-        return 1024
     if is_light:
         return min(max(elements // 32, 64), 512)
     return min(max(elements // (8 if is_heavy else 16), 128), 512)
@@ -313,12 +314,27 @@ def _whole_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> tuple[int, in
     most = RESIDENT_COLS // (1 if heft <= 4 and needs.held <= 3 else 2)
     most = most if needs.passes > 1 and not needs.is_heavy else 4096
     if needs.cols_a_share or length > most:
-        # Large programs are few, so that the cache still has their rows for a second pass.
         if needs.passes < 2 or needs.is_heavy:
             return 1, 4096, True
-        has_room = is_fixed and heft <= 2 and needs.held <= 2 and not needs.cols_a_share
-        # The GPUs with waves of 64 have a last-level cache that is five times an H100's.
-        is_longest = gpu.warp == 32 and length > 6 * LARGEST_TILE and needs.accumulators == 1
-        largest = LARGEST_TILE if is_longest else RESIDENT_COLS
-        return 1, largest if has_room and length > 6 * RESIDENT_COLS else 8192, True
+        return 1, _looped_cols(form, needs, gpu, is_fixed), True
     return max(2048 // cols, 1), min(cols, most), False
+
+
+def _looped_cols(form: _RowForm, needs: RowNeeds, gpu: GpuSizes, is_fixed: bool) -> int:
+    """Of a row that is read twice. Large programs are few, so that the cache keeps their rows."""
+    has_room = is_fixed and form.heft <= 2 and needs.held <= 2 and not needs.cols_a_share
+    if not _takes_most_threads(form, needs, gpu):
+        return RESIDENT_COLS if has_room and form.length > 6 * RESIDENT_COLS else 8192
+    return LARGEST_TILE if has_room and form.length > 6 * LARGEST_TILE else RESIDENT_COLS
+
+
+def _takes_most_threads(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> bool:
+    """Whether a looped row's program has 1,024 threads, which leaves each of them 64 registers."""
+    # The GPUs with waves of 64 have a last-level cache that is five times an H100's.
+    has_small_cache = gpu.warp == 32
+    is_light = form.heft <= 3 and needs.held <= 2 and needs.accumulators == 1
+    fits_registers = is_light and needs.steps <= SHORT_BODY
+    if not (has_small_cache and fits_registers) or needs.cols_a_share:
+        return False
+    # With a quarter of their lanes idle, such tiles made a loss a fifth slower on an H100.
+    return 8 * form.length >= 7 * _rounded_up(form.length, RESIDENT_COLS)
