@@ -11,7 +11,7 @@ import triton
 from hypothesis import HealthCheck, settings
 
 from tools.sweeps import SWEEP_SEED
-from tritonops import simulator
+from tritonops import progress, simulator
 from tritonops.compiler.ir.kernel import Kernel
 from tritonops.compiler.ir.verifier import verify_graph, verify_kernel
 from tritonops.compiler.schedule.launches import Launches
@@ -69,6 +69,12 @@ def traces():
     """A spy on the traces that fused functions make."""
     with mock.patch.object(traces_module, "trace", wraps=traces_module.trace) as spy:
         yield spy
+
+
+@pytest.fixture
+def no_progress_lines(monkeypatch):
+    """Whether one is printed depends on the clock, and on the tests before."""
+    monkeypatch.setattr(progress.logger, "disabled", True)
 
 
 @pytest.fixture(scope="module")

@@ -57,8 +57,9 @@ def test_engines_share_parameters_and_threads_share_an_engine(exported, tmp_path
     net.up.weight.data.mul_(2)
     params["down.bias"] = net.down.bias = nn.Parameter(rand(4))
     with launches(32), ThreadPoolExecutor(8) as pool:
-        for found in pool.map(lambda engine: engine(x, shift), engines * 8):
-            torch.testing.assert_close(found, net(x, shift))
+        found = list(pool.map(lambda engine: engine(x, shift), engines * 8))
+    # Only now, since waiting for a GPU launches what the other threads have deferred so far.
+    torch.testing.assert_close(found, [net(x, shift)] * 16)
 
 
 def test_another_device_leaves_the_program_alone(exported):

@@ -24,7 +24,7 @@ def switched_off():
     tritonops.disable()
 
 
-def test_disable_restores_pytorch_exactly_and_nothing_is_printed(capfd):
+def test_disable_restores_pytorch_exactly_and_nothing_is_printed(capfd, no_progress_lines):
     def tables():
         return [torch._C._dispatch_dump_table(overload.name()) for overload in EVERY]
 

@@ -534,7 +534,7 @@ def test_without_promotion_integers_keep_their_bits(op):
     assert scale.grad.tolist() == [3, 15, 7]
 
 
-def test_a_branch_on_elements_is_named_with_its_line(capfd):
+def test_a_branch_on_elements_is_named_with_its_line(capfd, no_progress_lines):
     def expression(x, y):
         return x if x > 0 else y
 

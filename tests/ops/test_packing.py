@@ -232,7 +232,9 @@ class Net(nn.Module):
 
 def test_flatten_parameters_changes_nothing_but_addresses():
     nets, x = [(torch.manual_seed(1), Net())[1] for _ in "ab"], channels_last(2, 3, 6, 6)
-    optimisers = [torch.optim.SGD(net.parameters(), 1e-3, momentum=0.9) for net in nets]
+    # Two weights share memory, and on a GPU their updates would race in one foreach kernel.
+    settings = {"lr": 1e-3, "momentum": 0.9, "foreach": False}
+    optimisers = [torch.optim.SGD(net.parameters(), **settings) for net in nets]
 
     def step():
         for net, optimiser in zip(nets, optimisers, strict=True):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch._prims_common import suggest_memory_format as suggest_memory_format
 
 has_storage = torch._C._has_storage
 materialise = has_storage  # the cheapest question that makes a lazy tensor compute itself
@@ -12,6 +11,7 @@ is_functional = torch._is_functional_tensor
 storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 foreach_add_ = torch._foreach_add_
 assert_on_device = torch._assert_async
+suggest_memory_format = torch._prims_common.suggest_memory_format
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which `nn.DataParallel` copies a module
 
