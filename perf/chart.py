@@ -2,7 +2,7 @@
 
 from html import escape
 
-from .report import copy_bandwidth
+from .report import copy_bandwidth, selection
 
 COLOURS = ["#1f6feb", "#8c959f", "#d4a72c", "#bf3989", "#2da44e", "#8250df"]
 LEFT, FULL, BAR = 270, 420, 8  # pixels: the labels, 100%, and a bar's height
@@ -10,7 +10,7 @@ LEFT, FULL, BAR = 270, 420, 8  # pixels: the labels, 100%, and a bar's height
 
 def shares(results):
     if results["gpu"]:
-        rows = results["kernels"].items()
+        rows = selection(results)["kernels"].items()
         ceiling = copy_bandwidth(results)
         return f"Share of the copy ceiling, {results['gpu']}", {
             case: {name: row["bytes"] / s / ceiling for name, s in row["seconds"].items()}

@@ -1,7 +1,7 @@
 """usage: python -m perf.report RESULTS.json
 
 Results as tables, which are Markdown and also read well in a terminal. `text` has every figure, and
-`summary` the rows that docs/performance.md shows. In a partial run any figure may be absent.
+`summary` the rows that the manual shows. In a partial run any figure may be absent.
 """
 
 import json
@@ -454,7 +454,22 @@ ROW_KERNELS = [
 ]
 # The rows that a user decides by, losses included. A table that is not named here is kept whole.
 SUMMARY = {
-    "kernels": ROW_KERNELS,
+    "kernels": [
+        *ROW_KERNELS,
+        "gated norm, 4096 x 1536",
+        "softmax, rows of 50257",
+        "swiglu, with backward bf16",
+        "llama rope, with backward bf16",
+        "gpt2 mul f32",
+        "gelu bf16",
+        "row broadcast 1000 bf16",
+        "llama rotate_half cat bf16",
+        "transposed copy bf16",
+        "diag_fill 16x16 f32",
+        "batch_diag f32",
+        "triu_ f32",
+        "gpt2 AdamW f32",
+    ],
     "steps": [
         "Llama 3.2 1B",
         "Qwen3 0.6B",
@@ -520,14 +535,20 @@ SUMMARY = {
 }
 
 
-def summary(results):
+def selection(results):
+    """With only the rows that `SUMMARY` names."""
+
     def named(rows, names):
         """A timed kernel's label has the size that was timed, so it is found by its case."""
         labels = {row.get("case", label): label for label, row in rows.items()}
         return {labels[name]: rows[labels[name]] for name in names if name in labels}
 
     chosen = {key: named(results[key], names) for key, names in SUMMARY.items() if key in results}
-    return text(results | chosen, MAIN_TABLES)
+    return results | chosen
+
+
+def summary(results):
+    return text(selection(results), MAIN_TABLES)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Replay:
 def large_copy():
     """The replay of a kernel that copies 1 GiB, and the bytes that one copy reads and writes.
 
-    `copy_` would be captured as a memcpy node, which on an H100 is a fifth slower than a kernel.
+    `copy_` would be captured as a memcpy node, and the ceiling is to be that of a kernel.
     """
     source = torch.randn(1 << (10 if IS_REHEARSAL else 28), device="cuda")
     target = torch.empty_like(source)

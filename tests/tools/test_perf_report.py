@@ -23,6 +23,11 @@ def test_the_page_has_at_most_60_table_rows():
     assert 0 < rows <= 60
 
 
+def test_every_chosen_kernel_was_timed():
+    timed = json.loads((ROOT / "perf/results/h100.json").read_text())
+    assert len(report.selection(timed)["kernels"]) == len(report.SUMMARY["kernels"])
+
+
 def test_every_chosen_row_is_published():
     absent = [
         (table, name)
