@@ -83,6 +83,16 @@ SCRIPTS = {
         "for _ in range(99): loss().backward()",
         2,
     ),
+    "an optimiser for each weight, in backward": (
+        """
+        def update(weight):
+            optimizers[weight].step()
+            optimizers[weight].zero_grad()
+        optimizers = {x: torch.optim.Adam([x]) for x in model.parameters()}
+        for x in optimizers: x.register_post_accumulate_grad_hook(update)
+        for _ in range(99): loss().backward()""",
+        2,
+    ),
     "a reentrant checkpoint": (
         f"""{ADAM}for _ in range(99):
             x = torch.randn(8, 16).to("{DEVICE}").requires_grad_()

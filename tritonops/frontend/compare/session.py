@@ -59,6 +59,9 @@ class Session:
         if is_dynamo_compiling():
             return
         self.known.add_optimizer(optimizer)
+        if self.reader and backward_pass() >= 0:  # it may clear them before the pass ends
+            own = {x for group in optimizer.param_groups for x in group["params"]}
+            self.reader.read_gradients(only=own)
         # Gradients from `autograd.grad`, or that the optimiser alone knows of.
         if self.reader and self.has_work and not self.is_inside and not self.reader.has_gradients:
             self.reader.read_gradients()

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import torch
 from torch import Tensor, nn
@@ -85,9 +85,9 @@ class StepReader:
         """The loss and the gradients stand for logits that training never stores."""
         self._unread.clear()
 
-    def read_gradients(self) -> None:
+    def read_gradients(self, only: Set[Tensor] | None = None) -> None:
         for name, parameter in self._known.parameters():
-            if parameter.grad is not None:
+            if parameter.grad is not None and (only is None or parameter in only):
                 self._read(self.record.gradients, name, parameter.grad)
 
     def note_autocast(self) -> None:
