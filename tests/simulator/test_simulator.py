@@ -428,3 +428,16 @@ def test_negative_byte_argument():
     else:
         store_byte[(1,)](out, -5)
         assert out == -5
+
+
+def test_a_loaded_kernel_still_runs_once_tritons_cache_has_moved(tmp_path, monkeypatch):
+    @triton.jit
+    def double(x):
+        tl.store(x, 2 * tl.load(x))
+
+    x = torch.ones(1)
+    with simulator.dry():  # which loads it, and reads none of its files
+        double[(1,)](x)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    double[(1,)](x)
+    assert x.item() == 2

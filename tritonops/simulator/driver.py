@@ -42,9 +42,11 @@ state = SimpleNamespace(
 class Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self.types, self.metadata = tuple(source.signature.values()), metadata
+        # Now, since Inductor moves Triton's cache when it first compiles.
+        self._cache = get_cache_manager(metadata.hash)
 
     def file(self, suffix: str) -> Path:
-        files = get_cache_manager(self.metadata.hash).get_group(f"{self.metadata.name[:150]}.json")
+        files = self._cache.get_group(f"{self.metadata.name[:150]}.json")
         return Path(next(path for path in files.values() if path.endswith(suffix)))
 
     @property
