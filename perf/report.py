@@ -57,7 +57,7 @@ def kernels(results):
         theirs = cells(seconds, peers, lambda s: f"{moved / s / 1e9:.0f} ({s / ours:.2f}x)")
         return [name, *own, *theirs]
 
-    caption = "A peer's column has its GB/s, and how many times as fast tritonops is."
+    caption = "A peer's cell is its GB/s and, in brackets, its time divided by ours."
     if ceiling:
         caption += f" A 1 GiB copy reaches {ceiling / 1e9:.0f} GB/s."
     return Table(

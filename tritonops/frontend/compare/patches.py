@@ -41,7 +41,8 @@ def intercepted(
     def stand_in(*args: object, **kwargs: object) -> object:
         if is_dynamo_compiling() or os.getpid() != process:
             return original(*args, **kwargs)
-        if threading.get_ident() != thread and backward_pass() < 0:
+        is_in_backward = backward_pass() >= 0
+        if threading.get_ident() != thread and not is_in_backward:
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 

@@ -59,7 +59,8 @@ class Session:
         if is_dynamo_compiling():
             return
         self.known.add_optimizer(optimizer)
-        if self.reader and backward_pass() >= 0:  # it may clear them before the pass ends
+        # One that steps during backward may clear its gradients before the pass ends.
+        if self.reader and backward_pass() >= 0:
             own = {x for group in optimizer.param_groups for x in group["params"]}
             self.reader.read_gradients(only=own)
         # Gradients from `autograd.grad`, or that the optimiser alone knows of.

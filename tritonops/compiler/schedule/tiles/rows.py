@@ -232,7 +232,7 @@ def _choose_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> _RowTile:
     is_light = form.heft + needs.held <= 4 and needs.passes > 1 and form.width > 1
     is_light &= not (is_looped or is_shared or form.transposed)
     threads = _thread_count(rows * cols, is_light, needs.is_heavy)
-    if is_looped and cols >= RESIDENT_COLS and _takes_most_threads(form, needs, gpu):
+    if is_looped and cols >= RESIDENT_COLS and _uses_1024_threads(form, needs, gpu):
         threads = 1024
     if is_long_body and not form.transposed:
         # With 16 elements a thread, it would take minutes to compile and then spill.
@@ -321,20 +321,23 @@ def _whole_tile(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> tuple[int, in
 
 
 def _looped_cols(form: _RowForm, needs: RowNeeds, gpu: GpuSizes, is_fixed: bool) -> int:
-    """Of a row that is read twice. Large programs are few, so that the cache keeps their rows."""
+    """The tile's width for a looped row that is read twice.
+
+    Large programs are few, so the cache keeps their rows for the second pass.
+    """
     has_room = is_fixed and form.heft <= 2 and needs.held <= 2 and not needs.cols_a_share
-    if not _takes_most_threads(form, needs, gpu):
+    if not _uses_1024_threads(form, needs, gpu):
         return RESIDENT_COLS if has_room and form.length > 6 * RESIDENT_COLS else 8192
     return LARGEST_TILE if has_room and form.length > 6 * LARGEST_TILE else RESIDENT_COLS
 
 
-def _takes_most_threads(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> bool:
+def _uses_1024_threads(form: _RowForm, needs: RowNeeds, gpu: GpuSizes) -> bool:
     """Whether a looped row's program has 1,024 threads, which leaves each of them 64 registers."""
     # The GPUs with waves of 64 have a last-level cache that is five times an H100's.
     has_small_cache = gpu.warp == 32
-    is_light = form.heft <= 3 and needs.held <= 2 and needs.accumulators == 1
-    fits_registers = is_light and needs.steps <= SHORT_BODY
+    has_few_values = form.heft <= 3 and needs.held <= 2 and needs.accumulators == 1
+    fits_registers = has_few_values and needs.steps <= SHORT_BODY
     if not (has_small_cache and fits_registers) or needs.cols_a_share:
         return False
-    # With a quarter of their lanes idle, such tiles made a loss a fifth slower on an H100.
+    # The row must fill seven eighths of its tiles. At three quarters, a loss is a fifth slower.
     return 8 * form.length >= 7 * _rounded_up(form.length, RESIDENT_COLS)

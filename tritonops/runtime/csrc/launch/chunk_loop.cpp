@@ -96,7 +96,7 @@ struct ClassRange {
 };
 
 // cuBLAS takes its fast kernels only for a multiple of 8 classes, even if the rows are padded. So the
-// last few have a matmul of their own. They come first, which rounds a sum over many classes only once.
+// last few have a matmul of their own. It comes first, so the large one adds to it and is rounded once.
 c10::SmallVector<ClassRange, 2> aligned_ranges(int64_t classes) {
   int64_t aligned = classes / 8 * 8;
   if (aligned == 0 || aligned == classes) {
