@@ -46,9 +46,8 @@ def through_shared_memory(x):
 
 def by_an_optimiser(kind, **options):
     def prepare(x):
-        alias = x.data
-        alias.grad = torch.ones_like(alias)
-        return kind([alias], lr=1, **options).step
+        x.grad = torch.ones_like(x)
+        return kind([x], lr=1, **options).step
 
     return prepare
 
@@ -76,11 +75,12 @@ CHANGES = {
     "a lazy clone": lambda x: lambda: (torch._lazy_clone(x), x.mul_(2)),
     "swapping": by_swapping,
 }
-# On a GPU, these kernels never ask for a mutable pointer.
+# On a GPU, these kernels never ask for a mutable pointer. None takes an alias, since a weight that
+# has one is copied at once.
 WRITES_TO_LISTS = {
-    "a foreach op": through_an_old_alias(lambda x: torch._foreach_mul_([x], 2)),
-    "a foreach copy": through_an_old_alias(lambda x: torch._foreach_copy_([x], [x + 1])),
-    "a gradient scaler": through_an_old_alias(unscale),
+    "a foreach op": lambda x: lambda: torch._foreach_mul_([x], 2),
+    "a foreach copy": lambda x: lambda: torch._foreach_copy_([x], [torch.zeros_like(x)]),
+    "a gradient scaler": lambda x: lambda: unscale(x),
     "a foreach optimiser": by_an_optimiser(torch.optim.SGD, foreach=True),
     "a fused optimiser": by_an_optimiser(torch.optim.AdamW, fused=True),
 }
