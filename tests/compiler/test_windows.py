@@ -80,8 +80,8 @@ def test_upsampling_keeps_a_few_channels_last(mode):
         return F.interpolate(x * 2, scale_factor=2, mode=mode)
 
     x = rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
-    with launches():
-        found = fuse(function)(x)
+    with launches(1):
+        found = fuse(function, strict=True)(x)
     torch.testing.assert_close(found, function(x), check_stride=True)
 
 
