@@ -99,7 +99,7 @@ def _analyse(call: ConcreteCall) -> CallAnalysis:
         with kernels():
             symbolic, formulas = _metadata_or_failure(call.with_values(symbols.values))
         general = symbols.formula(formulas)
-        if symbolic == metadata and _agree(metadata, general(call.values), layouts):
+        if symbolic == metadata and _agree(general(call.values), layouts):
             sizes = general
             if not symbols.has_pinned_any():
                 break
@@ -117,15 +117,8 @@ def _metadata_or_failure(call: ConcreteCall) -> tuple[OutputMetadata | Failure, 
         return Failure.RAISED, []
 
 
-def _agree(
-    metadata: OutputMetadata | Failure, found: Values | None, expected: Sequence[int]
-) -> bool:
-    """The stride of a dimension of size 1 means nothing."""
-    if found is None or isinstance(metadata, Failure):
-        return found is not None
-    ignored = {stride for size, stride in metadata.size_positions() if expected[size] == 1}
-    pairs = enumerate(zip(found, expected, strict=True))
-    return all(type(a) is int and (a == b or n in ignored) for n, (a, b) in pairs)
+def _agree(found: Values | None, expected: Sequence[int]) -> bool:
+    return found == tuple(expected) and all(type(number) is int for number in found)
 
 
 def _lower(metadata: OutputMetadata, call: ConcreteCall) -> LoweredCall:

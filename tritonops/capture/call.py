@@ -141,7 +141,8 @@ class ConcreteCall(NamedTuple):
     def on_fakes(self, fakes: Sequence[Tensor]) -> tuple[object, list[Tensor]]:
         """What the op returns, and the call's results: those tensors, and then its `updates`."""
         returned = self.operation(fakes, self.scalars)
-        if "upsample" in self.name and isinstance(returned, Tensor) and returned.is_cuda:
-            # PyTorch's fake kernels drop channels last for few channels. Its real ones keep it.
-            returned = returned.contiguous(memory_format=suggest_memory_format(fakes[0]))
+        if "upsample" in self.name and isinstance(returned, Tensor):
+            # PyTorch's fake kernels drop channels last for few channels, and its real ones keep it.
+            # `real_strides` cannot mend that, since with symbols the op comes to it in pieces.
+            returned = returned.clone(memory_format=suggest_memory_format(fakes[0]))
         return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]

@@ -106,11 +106,10 @@ def is_layout(value: object) -> TypeGuard[Layout]:
 
 
 def integers_of(values: Sequence[object]) -> Iterator[int]:
-    """Each size, stride and integer. The stride of a dimension of size 1 means nothing, so is 0."""
+    """Each size, stride and integer."""
     for value in values:
         if is_layout(value):
             yield from value.shape
-            for size, stride in zip(value.shape, value.strides, strict=True):
-                yield stride if size > 1 else 0
+            yield from value.strides
         elif type(value) is int or isinstance(value, Size):
             yield cast(int, value)

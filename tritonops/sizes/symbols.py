@@ -49,8 +49,8 @@ class Symbols:
         products = dict[int, Number]()  # size times stride of faster dimensions, by its value
         for dim in sorted(range(len(shape)), key=lambda dim: (layout.strides[dim], -dim)):
             size, stride = layout.shape[dim], layout.strides[dim]
-            if size <= 1:
-                strides[dim] = products.get(stride, Number.of(1))
+            if size <= 1:  # its stride addresses nothing, but can decide a result's memory format
+                strides[dim] = algebra.integer(self._count + dim)
                 continue
             strides[dim] = algebra.integer(self._count + dim, products.get(stride))
             products[size * stride] = algebra.apply("mul", shape[dim], strides[dim])

@@ -2,19 +2,38 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from ...compat.autograd import hide_saved_tensor_hooks
-from ...compat.dispatcher import popping_dispatch_modes
+from ...compat.dispatcher import OpOverload, popping_dispatch_modes
 from ...compat.tracers import FakeTensorMode
 from ...runtime.torch_state import is_asking, thread_cache, unobserved
+from .real_strides import real_strides
 
 
 class _Fakes(FakeTensorMode):
     # The devices are real. Told otherwise, torch 2.11 keeps a pointer into a thread that may end.
     avoid_device_init = False
+
+    def dispatch(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        """PyTorch's dispatch, but a result has the strides that the real kernel would give it."""
+        result = super().dispatch(func, types, args, kwargs or {})
+        if not isinstance(result, Tensor):
+            return result
+        strides = real_strides(func, args, result)
+        if strides is None or strides == result.stride():
+            return result
+        restrided = result, result.shape, strides
+        return super().dispatch(torch.ops.aten.as_strided.default, types, restrided, {})
 
 
 def _threads_mode() -> FakeTensorMode:
