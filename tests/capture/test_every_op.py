@@ -95,7 +95,8 @@ def test_pytorchs_kernels_ask_for_a_mutable_pointer_to_write_a_tensor(part):
         for sample in itertools.islice(dense, 2):
             # Such as `narrow_copy` with `out=`, which a GPU has no kernel for.
             with contextlib.suppress(RuntimeError):
-                unseen += [op.full_name] * writes_unseen(op, sample)
+                if writes_unseen(op, sample):
+                    unseen.append(op.full_name)
                 count += 1
     assert count > 40 and not unseen
 

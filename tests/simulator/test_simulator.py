@@ -15,7 +15,8 @@ import triton.language as tl
 from triton.backends.nvidia import driver as nvidia
 from triton.language.extra import libdevice
 
-from tests.support import TARGET
+import tritonops
+from tests.support import TARGET, is_lazy
 from tritonops import simulator
 
 pytestmark = pytest.mark.simulator
@@ -347,6 +348,18 @@ def test_pointer_table_reaches_subclasses_and_bare_storages():
     storage = torch.ones(256).untyped_storage()
     gc.collect()
     assert sum_at(subclass.data_ptr()) == sum_at(storage.data_ptr()) == 256
+
+
+def test_the_search_for_a_pointers_memory_computes_no_lazy_tensor():
+    """That would launch one kernel in the middle of another."""
+    x, table = torch.ones(8, 8), torch.ones(256)
+    address, out = torch.tensor([table.data_ptr()]), torch.empty(1)
+    with tritonops.fusing():
+        y = (x * 2).tanh()
+        sum_through[(1,)](address, out)
+        assert is_lazy(y)
+    assert out.item() == 256
+    torch.testing.assert_close(y, (x * 2).tanh())
 
 
 def test_pointer_table_reaches_a_tensor_older_than_the_simulator():

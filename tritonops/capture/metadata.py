@@ -87,11 +87,11 @@ class OutputMetadata:
             return self.updates[result - returned_count]
         return 0 if self.writes else None
 
-    def size_positions(self) -> Iterator[tuple[int, int]]:
-        """For each dimension of each result, where its layouts have its size and its stride."""
+    def size_positions(self) -> Iterator[int]:
+        """For each dimension of each result, where its layouts have its size."""
         first = 0
         for result in self.results:
-            yield from ((n, n + result.rank) for n in range(first, first + result.rank))
+            yield from range(first, first + result.rank)
             first += 2 * result.rank + 1
 
     def interned(self) -> "OutputMetadata":

@@ -1,7 +1,7 @@
 """The strides that PyTorch's real kernels give a result, where its fake kernels give others.
 
-Most differences are in the stride of a dimension of size 1. That addresses nothing, but it decides
-whether the next convolution takes an image for channels last, and so whether `view` accepts its result.
+Most differences are in the stride of a dimension of size 1. That addresses nothing. But it decides
+whether a convolution takes an image for channels last, and so whether `view` accepts the result.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from ...compat.dispatcher import OpOverload, schema_of
 from ...strides import contiguous_strides, is_dense, result_strides
 
 aten = torch.ops.aten
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 # Pointwise ops that allocate their own result, and do not leave that to TensorIterator.
 _ALWAYS_CONTIGUOUS = {aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.pow.Scalar}
@@ -38,11 +39,9 @@ def _is_pointwise(op: OpOverload) -> bool:
     return has_tag and not schema_of(op).is_mutable and op is not aten.clone.default
 
 
-def _operand_layouts(
-    op: OpOverload, args: Sequence[object]
-) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """The 2 in `x * 2` is an operand with no dimensions. The 2 in `x.clamp(max=2)` is no operand."""
-    layouts = list[tuple[tuple[int, ...], tuple[int, ...]]]()
+def _operand_layouts(op: OpOverload, args: Sequence[object]) -> list[_Layout]:
+    """The 2 in `x * 2` is an operand with no dimensions, and that in `x.clamp(max=2)` is none."""
+    layouts = list[_Layout]()
     for declared, value in zip(schema_of(op).arguments, args, strict=False):
         if isinstance(value, Tensor):
             layouts.append((value.shape, value.stride()))

@@ -49,7 +49,7 @@ class Policy(abc.ABC):
         if metadata.returned_input is not None:
             return traced.deferred(metadata, layouts)
         numbers = layouts(call.values) or ()
-        if not metadata.results or any(numbers[n] == 0 for n, _ in metadata.size_positions()):
+        if not metadata.results or any(numbers[n] == 0 for n in metadata.size_positions()):
             return traced.exactly(Action.RUN)
         return self.decide(traced, metadata, layouts)
 

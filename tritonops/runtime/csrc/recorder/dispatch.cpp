@@ -281,6 +281,17 @@ bool is_written_argument(const c10::OperatorHandle& op, size_t index) {
   return alias && alias->isWrite();
 }
 
+// Visits each tensor that the op's schema says it writes.
+void for_each_written_tensor(const c10::OperatorHandle& op, const c10::Stack& stack,
+                             c10::function_ref<void(const Tensor&)> visit) {
+  c10::ArrayRef<IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
+  for (size_t n = 0; n < arguments.size(); n++) {
+    if (is_written_argument(op, n)) {
+      for_each_tensor(arguments[n], visit);
+    }
+  }
+}
+
 // Afterwards, whatever the op reads has been computed, and whatever it may write has been read.
 void prepare_arguments(const c10::OperatorHandle& op, const OperatorInfo* op_info,
                        c10::ArrayRef<IValue> arguments) {
@@ -349,15 +360,10 @@ void make_eagerly(const c10::OperatorHandle& op, const OperatorInfo* op_info, c1
 void stop_before_late_write(Scope& scope, const c10::OperatorHandle& op, const c10::Stack& stack) {
   RecorderLock lock;
   bool writes_only_temporaries = true;
-  c10::ArrayRef<IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
-  for (size_t n = 0; n < arguments.size(); n++) {
-    if (is_written_argument(op, n)) {
-      for_each_tensor(arguments[n], [&](const Tensor& target) {
-        const LazyTensor* lazy = find_lazy(target);
-        writes_only_temporaries &= lazy && !lazy->operand->is_in_input_memory();
-      });
-    }
-  }
+  for_each_written_tensor(op, stack, [&](const Tensor& target) {
+    const LazyTensor* lazy = find_lazy(target);
+    writes_only_temporaries &= lazy && !lazy->operand->is_in_input_memory();
+  });
   if (writes_only_temporaries || !is_past_the_end(scope.state.checkpoint)) {
     return;
   }
@@ -430,11 +436,8 @@ bool writes_a_list(const c10::OperatorHandle& op) {
 // The GPU kernels of PyTorch's foreach ops and fused optimisers write through constant pointers, which
 // fire no write hook. So we go by their schemas, in any thread and at any time.
 void list_writer_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  c10::ArrayRef<IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  for (size_t n = 0; n < arguments.size() && is_any_write_hook_set(); n++) {
-    if (is_written_argument(op, n)) {
-      for_each_tensor(arguments[n], before_write);
-    }
+  if (is_any_write_hook_set()) {
+    for_each_written_tensor(op, *stack, [](const Tensor& tensor) { before_write(tensor); });
   }
   redispatch_to_backend(op, keys, stack);
 }
