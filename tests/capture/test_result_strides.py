@@ -35,6 +35,12 @@ FUNCTIONS = {
     "padding": lambda x: F.pad(x, (1, 1, 1, 1)),
     "pooling": lambda x: F.max_pool2d(x, 3, 1, 1),
     "a join": lambda x: torch.cat([x, x], 1),
+    "a norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "a softmax": lambda x: x.log_softmax(-1),
+    "a triangle": torch.tril,
+    "a flip": lambda x: x.flip(3),
+    "zeros like it": torch.zeros_like,
+    "a view": lambda x: x.clone().flatten(2),
     "a reduction": lambda x: x - x.mean((2, 3), keepdim=True),
 }
 

@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 import tritonops
 from tests.support import TARGET, is_lazy
 from tritonops import simulator
+from tritonops.simulator import machine
 
 pytestmark = pytest.mark.simulator
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -351,11 +352,13 @@ def test_pointer_table_reaches_subclasses_and_bare_storages():
 
 
 def test_the_search_for_a_pointers_memory_computes_no_lazy_tensor():
-    """That would launch one kernel in the middle of another."""
+    """That would launch one kernel in the middle of another, which hangs."""
     x, table = torch.ones(8, 8), torch.ones(256)
     address, out = torch.tensor([table.data_ptr()]), torch.empty(1)
     with tritonops.fusing():
         y = (x * 2).tanh()
+        machine.extents([x, y])
+        assert is_lazy(y)  # asked first, so that a fault fails and does not hang
         sum_through[(1,)](address, out)
         assert is_lazy(y)
     assert out.item() == 256

@@ -25,15 +25,22 @@ class _Fakes(FakeTensorMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        """PyTorch's dispatch, but a result has the strides that the real kernel would give it."""
-        result = super().dispatch(func, types, args, kwargs or {})
-        if not isinstance(result, Tensor):
-            return result
-        strides = real_strides(func, args, result)
-        if strides is None or strides == result.stride():
-            return result
-        restrided = result, result.shape, strides
-        return super().dispatch(torch.ops.aten.as_strided.default, types, restrided, {})
+        """PyTorch's dispatch, but each result has the strides that the real kernel gives it."""
+        keywords, plain_dispatch = kwargs or {}, super().dispatch
+
+        def restrided(result: object) -> object:
+            if not isinstance(result, Tensor):
+                return result
+            strides = real_strides(func, args, keywords, result)
+            if strides is None or strides == result.stride():
+                return result
+            arguments = result, result.shape, strides
+            return plain_dispatch(torch.ops.aten.as_strided.default, types, arguments, {})
+
+        returned = plain_dispatch(func, types, args, keywords)
+        if isinstance(returned, tuple):
+            return tuple(map(restrided, returned))
+        return restrided(returned)
 
 
 def _threads_mode() -> FakeTensorMode:

@@ -39,6 +39,17 @@ void register_fork_handlers() {
   pthread_atfork(before_fork, in_parent, in_child);
 }
 
+// For the simulator: the address and size of a tensor's or a storage's memory, or None if it has none on
+// the CPU. Unlike PyTorch's ways to ask, this runs no graph and fires no write hook.
+py::object peek_cpu_memory(py::handle owner) {
+  c10::StorageImpl* storage = THPVariable_Check(owner.ptr()) ? storage_of(THPVariable_Unpack(owner.ptr()))
+                                                             : impl_of(THPStorage_Unpack(owner.ptr()));
+  if (!storage || storage->device_type() != c10::kCPU || data_address_of(storage) == 0) {
+    return py::none();
+  }
+  return py::make_tuple(data_address_of(storage), storage->nbytes());
+}
+
 // For dispatch/ and runtime/native/.
 void define_fast_path(py::module_& module) {
   module.def("set_launch_hooks", set_launch_hooks);
@@ -161,6 +172,7 @@ void define_safety(py::module_& module) {
 PYBIND11_MODULE(tritonops_native, module) {
   tritonops::register_fork_handlers();
   module.def("prepare", tritonops::prepare);
+  module.def("peek_cpu_memory", tritonops::peek_cpu_memory);
   tritonops::define_fast_path(module);
   tritonops::define_scopes(module);
   tritonops::define_gradients(module);

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ def _prepare(module: ModuleType) -> None:
         TensorSpec, set_eval_frame, _recover, torch.cuda.is_initialized, dynamo_callback
     )
     module.prepare(SCALAR_CLASSES, functions)
+    sys.modules[module.__name__] = module  # for the simulator, which imports nothing of ours
     torch_state.is_in_fused_function = module.is_in_fused_function
     # ATen's calls arrive without the GIL, so C++ cannot look these up for itself.
     _on_change_of_knobs(lambda: module.set_launch_hooks(launch_hooks()))
