@@ -7,7 +7,8 @@ from torch.nn import functional as F
 import tritonops
 from tests.support import DEVICE, assert_same, is_lazy, launches, rand
 
-# Those of one shape differ only in strides that address nothing, or else in their gaps.
+# Shapes and strides. Those of one shape are easy to confuse: they differ only in gaps, or in the
+# stride of a dimension of size 1.
 IMAGES = {
     "grey, channels last": ((2, 1, 4, 6), (24, 1, 6, 1)),
     "grey": ((2, 1, 4, 6), (24, 24, 6, 1)),
@@ -50,8 +51,9 @@ def image(name):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_layout_after_those_that_resemble_it(name):
-    function, found = FUNCTIONS[name], {}
+def test_strides_match_eagers_after_similar_layouts(name):
+    function = FUNCTIONS[name]
+    found = {}
 
     @tritonops.fuse
     def note_strides(x, layout):
@@ -64,17 +66,23 @@ def test_each_layout_after_those_that_resemble_it(name):
     assert found == {layout: function(image(layout)).stride() for layout in IMAGES}
 
 
-@pytest.mark.parametrize("layout", ["grey", "one image, permuted from rows of pixels"])
-def test_a_convolutions_result_can_be_viewed_as_in_eager(layout):
+@pytest.mark.parametrize(
+    "layout, prepare",
+    [("grey", torch.relu), ("one image, permuted from rows of pixels", lambda x: x - 1)],
+    ids=["grey", "permuted"],
+)
+def test_a_convolutions_result_can_be_viewed_as_in_eager(layout, prepare):
     x = image(layout)
     weight = torch.ones(4, x.shape[1], 1, 1, device=DEVICE)
 
     def features(x):
-        return F.conv2d((x / 255).relu() if len(x) > 1 else x / 255 - 1, weight)
+        return F.conv2d(prepare(x * 2), weight)
 
+    expected = features(x)
     with tritonops.fusing():
+        # A similar layout comes first, so that an answer that is wrongly reused would show.
         features(x.clone(memory_format=torch.channels_last))
         with launches():
             found = features(x)
-    assert found.stride() == features(x).stride()
-    assert_same(found.view(len(x), -1), features(x).view(len(x), -1))
+    assert found.stride() == expected.stride()
+    assert_same(found.view(len(x), -1), expected.view(len(x), -1))

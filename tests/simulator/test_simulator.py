@@ -358,7 +358,7 @@ def test_the_search_for_a_pointers_memory_computes_no_lazy_tensor():
     with tritonops.fusing():
         y = (x * 2).tanh()
         machine.extents([x, y])
-        assert is_lazy(y)  # asked first, so that a fault fails and does not hang
+        assert is_lazy(y)  # before the launch, so that a fault fails the test and does not hang it
         sum_through[(1,)](address, out)
         assert is_lazy(y)
     assert out.item() == 256

@@ -99,7 +99,7 @@ def _analyse(call: ConcreteCall) -> CallAnalysis:
         with kernels():
             symbolic, formulas = _metadata_or_failure(call.with_values(symbols.values))
         general = symbols.formula(formulas)
-        if symbolic == metadata and _agree(general(call.values), layouts):
+        if symbolic == metadata and _are_same_integers(general(call.values), layouts):
             sizes = general
             if not symbols.has_pinned_any():
                 break
@@ -117,7 +117,8 @@ def _metadata_or_failure(call: ConcreteCall) -> tuple[OutputMetadata | Failure, 
         return Failure.RAISED, []
 
 
-def _agree(found: Values | None, expected: Sequence[int]) -> bool:
+def _are_same_integers(found: Values | None, expected: Sequence[int]) -> bool:
+    """A float that equals its integer does not count."""
     return found == tuple(expected) and all(type(number) is int for number in found)
 
 

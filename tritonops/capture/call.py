@@ -142,7 +142,7 @@ class ConcreteCall(NamedTuple):
         """What the op returns, and the call's results: those tensors, and then its `updates`."""
         returned = self.operation(fakes, self.scalars)
         if "upsample" in self.name and isinstance(returned, Tensor):
-            # PyTorch's fake kernels drop channels last for few channels, and its real ones keep it.
-            # `real_strides` cannot mend that, since with symbols the op comes to it in pieces.
+            # The fake kernels drop channels last for one channel, and on CUDA for up to three.
+            # With symbolic sizes the op is decomposed, so `real_strides` does not see it.
             returned = returned.clone(memory_format=suggest_memory_format(fakes[0]))
         return returned, tensors_of(returned) + [fakes[n].detach().clone() for n in self.updates]

@@ -25,22 +25,23 @@ class _Fakes(FakeTensorMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        """PyTorch's dispatch, but each result has the strides that the real kernel gives it."""
-        keywords, plain_dispatch = kwargs or {}, super().dispatch
+        """PyTorch's dispatch, with the strides that `real_strides` corrects."""
+        keywords = kwargs or {}
+        plain_dispatch = super().dispatch
 
-        def restrided(result: object) -> object:
+        def with_real_strides(result: object) -> object:
             if not isinstance(result, Tensor):
-                return result
+                return result  # such as the list of views that `split` gives
             strides = real_strides(func, args, keywords, result)
             if strides is None or strides == result.stride():
                 return result
-            arguments = result, result.shape, strides
-            return plain_dispatch(torch.ops.aten.as_strided.default, types, arguments, {})
+            as_strided_args = result, result.shape, strides
+            return plain_dispatch(torch.ops.aten.as_strided.default, types, as_strided_args, {})
 
         returned = plain_dispatch(func, types, args, keywords)
         if isinstance(returned, tuple):
-            return tuple(map(restrided, returned))
-        return restrided(returned)
+            return tuple(map(with_real_strides, returned))
+        return with_real_strides(returned)
 
 
 def _threads_mode() -> FakeTensorMode:

@@ -4,6 +4,7 @@ Most differences are in the stride of a dimension of size 1. That addresses noth
 whether a convolution takes an image for channels last, and so whether `view` accepts the result.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,13 +17,22 @@ aten = torch.ops.aten
 _Strides = tuple[int, ...]
 _Layout = tuple[tuple[int, ...], _Strides]  # a shape and its strides
 
-# Ops that look pointwise, but allocate their own result and do not leave that to TensorIterator.
+# These allocate their own results, and do not leave that to TensorIterator.
 _ALWAYS_CONTIGUOUS = {aten.masked_fill, aten.tril, aten.triu}
-_LIKE_THEIR_INPUT = {aten.deg2rad, aten.rad2deg, aten.hardtanh, aten.nan_to_num}
-_LIKE_THEIR_INPUT |= {aten.flip, aten._prelu_kernel}
-_POINTWISE_WITHOUT_THE_TAG = {aten.rsub, aten.floor_divide, aten.hardswish}
-# Parts of the names of ops that choose a layout, and whose fake kernels choose the same one.
-_CHOOSE_A_LAYOUT = ("::cat", "pad", "pool", "convolution", "shuffle", "strided", "permuted")
+_LIKE_THEIR_INPUT = {
+    aten.deg2rad,
+    aten.fill,
+    aten.flip,
+    aten.frexp,
+    aten.hardtanh,
+    aten.nan_to_num,
+    aten._prelu_kernel,
+    aten.rad2deg,
+}
+# These do leave it to TensorIterator, though some of their overloads lack `Tag.pointwise`.
+_ALSO_POINTWISE = {aten.floor_divide, aten.hardswish, aten.rsub}
+# The names of ops that choose a layout, and whose fake kernels choose the same one.
+_HAS_RIGHT_FAKE_STRIDES = re.compile(r"(^|_)(cat|pad|pool|convolution|shuffle|strided|permuted)")
 
 
 def real_strides(
@@ -34,18 +44,19 @@ def real_strides(
     operands = _operand_layouts(op, args)
     if op in (aten.view.default, aten._unsafe_view.default):
         return _view_strides(operands[0], fake)
-    if op.is_view or any(part in op.name() for part in _CHOOSE_A_LAYOUT):
+    if op.is_view or _HAS_RIGHT_FAKE_STRIDES.search(op.overloadpacket.__name__):
         return None
-    if op.overloadpacket in _ALWAYS_CONTIGUOUS or op is aten.pow.Scalar:
+    if op.overloadpacket in _ALWAYS_CONTIGUOUS or op is aten.pow.Scalar:  # as in `2**x`
         return contiguous_strides(fake.shape)
     if kwargs.get("memory_format") not in (None, torch.preserve_format):
         return None
     if operands and (op.overloadpacket in _LIKE_THEIR_INPUT or _takes_a_memory_format(op)):
         shape, strides = operands[0]
         return strides if is_dense(shape, strides) else result_strides(operands[0])
-    if torch.Tag.pointwise in op.tags or op.overloadpacket in _POINTWISE_WITHOUT_THE_TAG:
+    if torch.Tag.pointwise in op.tags or op.overloadpacket in _ALSO_POINTWISE:
         return result_strides(*operands)
-    # Most other kernels allocate a contiguous result. For the rest, `view` accepts more if they do.
+    # A guess: most other kernels allocate a contiguous result. Where it is wrong, the values are
+    # the same, and a convolution's result is contiguous, which `view` always accepts.
     if 1 in fake.shape and is_contiguous(fake.shape, fake.stride()):
         return contiguous_strides(fake.shape)
     return None
@@ -57,7 +68,7 @@ def _takes_a_memory_format(op: OpOverload) -> bool:
 
 
 def _operand_layouts(op: OpOverload, args: Sequence[object]) -> list[_Layout]:
-    """The 2 in `x * 2` is an operand with no dimensions, and that in `x.clamp(max=2)` is none."""
+    """A number for `self` or `other`, as in `x * 2`, is a 0-dim operand. Other numbers are not."""
     layouts = list[_Layout]()
     for declared, value in zip(schema_of(op).arguments, args, strict=False):
         if isinstance(value, Tensor):
@@ -72,7 +83,8 @@ def _view_strides(source: _Layout, fake: Tensor) -> _Strides | None:
     _, source_strides = source
     if not source_strides or 0 in fake.shape:
         return None
-    strides, step = list(fake.stride()), source_strides[-1]
+    strides = list(fake.stride())
+    step = source_strides[-1]
     for dim in reversed(range(fake.ndim)):
         if fake.shape[dim] == 1:
             strides[dim] = step
