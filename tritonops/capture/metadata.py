@@ -88,7 +88,7 @@ class OutputMetadata:
         return 0 if self.writes else None
 
     def size_positions(self) -> Iterator[int]:
-        """The indices of the results' sizes in the flat list of layouts that `run_on_fakes` gives."""
+        """Where the results' sizes are in the flat list of layouts that `run_on_fakes` gives."""
         first = 0
         for result in self.results:
             yield from range(first, first + result.rank)
