@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import traceback
 import weakref
 
 import pytest
@@ -20,6 +21,7 @@ import tritonops
 from tests import models
 from tests.capture.test_thread_states import Logs
 from tests.support import DEVICE, Calls, Ops, assert_as_exact_as, is_lazy, launches, leaves, rand
+from tritonops.compat.checkpoint import saving_hooks
 
 aten = torch.ops.aten
 
@@ -264,8 +266,12 @@ def test_a_gradient_inside_is_right_or_refused_by_name():
     (x,) = leaves((8,))
     with launches():
         torch.testing.assert_close(outcome(True, False), outcome(False, False))
-    with pytest.raises(CheckpointError, match="Keep those the same in both runs"):
+    with pytest.raises(CheckpointError, match="Keep those the same in both runs") as raised:
         outcome(True, True)
+    # When a checkpointed function raises, torch 2.11 leaves its hook in force until the frame is
+    # freed. If another thread's collection frees it, this thread has the hook for good.
+    traceback.clear_frames(raised.tb)
+    assert saving_hooks() is None
 
 
 def test_a_loss_that_only_forwards_hook_collects():

@@ -26,6 +26,7 @@ FUNCTIONS = {
     "one operand": torch.relu,
     "two operands": lambda x: x + x,
     "a broadcast operand": lambda x: torch.copysign(x, x.new_ones(x.shape[1], 1, 1)),
+    "operands in reverse": lambda x: torch.rsub(x, x.contiguous()),
     "allocated like its input": F.hardtanh,
     "always contiguous": lambda x: 2**x,
     "a masked fill": lambda x: x.masked_fill(x > 0, 0),

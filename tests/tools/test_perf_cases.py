@@ -15,8 +15,10 @@ def outcome(case, function, change=lambda x: x):
     args = tree_map_only(torch.Tensor, change, args)
     result = case.calling(function)(*args)
     given = tree_leaves(args[0] if case.kind == "clipped" else args)  # PyTorch writes the gradients
-    written = [leaf for leaf in given if torch.is_tensor(leaf) and leaf._version]
-    return written or tree_leaves(result)
+    tensors = [leaf for leaf in given if torch.is_tensor(leaf)]
+    # Versions do not show all that was written: on a GPU, torch 2.11's AdamW leaves them alone.
+    is_in_place = result is None or any(tensor._version for tensor in tensors)
+    return tensors if is_in_place else tree_leaves(result)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -18,7 +18,13 @@ _Strides = tuple[int, ...]
 _Layout = tuple[tuple[int, ...], _Strides]  # a shape and its strides
 
 # These allocate their own results, and do not leave that to TensorIterator.
-_ALWAYS_CONTIGUOUS = {aten.masked_fill, aten.tril, aten.triu}
+_ALWAYS_CONTIGUOUS = {
+    aten.masked_fill,
+    aten.mvlgamma,
+    aten.native_dropout_backward,
+    aten.tril,
+    aten.triu,
+}
 _LIKE_THEIR_INPUT = {
     aten.deg2rad,
     aten.fill,
@@ -26,11 +32,12 @@ _LIKE_THEIR_INPUT = {
     aten.frexp,
     aten.hardtanh,
     aten.nan_to_num,
+    aten.native_dropout,
     aten._prelu_kernel,
     aten.rad2deg,
 }
 # These do leave it to TensorIterator, though some of their overloads lack `Tag.pointwise`.
-_ALSO_POINTWISE = {aten.floor_divide, aten.hardswish, aten.rsub}
+_ALSO_POINTWISE = {aten.floor_divide, aten.hardswish, aten.leaky_relu}
 # The names of ops that choose a layout, and whose fake kernels choose the same one.
 _HAS_RIGHT_FAKE_STRIDES = re.compile(r"(^|_)(cat|pad|pool|convolution|shuffle|strided|permuted)")
 
