@@ -287,7 +287,7 @@ def test_several_ranks_build_it_once(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "tritonops"]
     ranks = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in "abc"]
     assert all("fast path: native" in rank.communicate()[0] for rank in ranks)
-    assert len([*tmp_path.rglob("*.so")]) == 1
+    assert len([*tmp_path.rglob("tritonops*.so")]) == 1  # on a GPU, Triton builds one too
 
 
 def test_a_list_whose_members_keep_changing_is_joined_from_theirs():
