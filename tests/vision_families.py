@@ -87,7 +87,7 @@ def plain_step(family):
         try:
             model, images = model_and_images(name, size, **depth, **options)
             grads, buffers = step(copy.deepcopy(model), images)
-            # Up to timm 1.0.30, Swin V2 divides 0 by 0 on an image that shrinks to one pixel.
+            # In timm 1.0.30, Swin V2 divides 0 by 0 on an image that shrinks to one pixel.
             assert grads["result"].isfinite().all(), "the plain model's result is not finite"
             return model, images, (grads, buffers)
         except Exception as error:

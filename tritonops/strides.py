@@ -201,6 +201,11 @@ def result_strides(*layouts: tuple[Sequence[int], Sequence[int]]) -> _Ints:
     return dense_strides(shape, order)
 
 
+def clone_strides(shape: Sequence[int], strides: Sequence[int]) -> _Ints:
+    """The strides of `clone()` and `empty_like()`, which keep those of a dense tensor."""
+    return tuple(strides) if is_dense(shape, strides) else result_strides((shape, strides))
+
+
 def has_self_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether two indices name one element. Exact, within the limit that `overlaps` has."""
     dims = sorted(dim for dim in zip(strides, shape, strict=True) if dim[1] != 1)

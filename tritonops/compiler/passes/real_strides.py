@@ -1,7 +1,8 @@
 """The strides that PyTorch's real kernels give a result, where its fake kernels give others.
 
-Most differences are in the stride of a dimension of size 1. That addresses nothing. But it decides
-whether a convolution takes an image for channels last, and so whether `view` accepts the result.
+Most differences are in the stride of a dimension of size 1. No address depends on that stride.
+But it decides whether a convolution treats an image as channels last, and so whether `view` accepts
+the convolution's result.
 """
 
 import re
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatcher import OpOverload, schema_of
-from ...strides import contiguous_strides, is_contiguous, is_dense, result_strides
+from ...strides import clone_strides, contiguous_strides, is_contiguous, result_strides
 
 aten = torch.ops.aten
 _Strides = tuple[int, ...]
@@ -45,21 +46,20 @@ _HAS_RIGHT_FAKE_STRIDES = re.compile(r"(^|_)(cat|pad|pool|convolution|shuffle|st
 def real_strides(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], fake: Tensor
 ) -> _Strides | None:
-    """For one result of the call. None if the strides of the `fake` one stand."""
+    """For one result of the call. None if the `fake` result needs no correction."""
     if op.namespace != "aten" or schema_of(op).is_mutable:
         return None
-    operands = _operand_layouts(op, args)
     if op in (aten.view.default, aten._unsafe_view.default):
-        return _view_strides(operands[0], fake)
+        return _view_strides(_operand_layouts(op, args)[0], fake)
     if op.is_view or _HAS_RIGHT_FAKE_STRIDES.search(op.overloadpacket.__name__):
         return None
     if op.overloadpacket in _ALWAYS_CONTIGUOUS or op is aten.pow.Scalar:  # as in `2**x`
         return contiguous_strides(fake.shape)
     if kwargs.get("memory_format") not in (None, torch.preserve_format):
         return None
+    operands = _operand_layouts(op, args)
     if operands and (op.overloadpacket in _LIKE_THEIR_INPUT or _takes_a_memory_format(op)):
-        shape, strides = operands[0]
-        return strides if is_dense(shape, strides) else result_strides(operands[0])
+        return clone_strides(*operands[0])
     if torch.Tag.pointwise in op.tags or op.overloadpacket in _ALSO_POINTWISE:
         return result_strides(*operands)
     # A guess: most other kernels allocate a contiguous result. Where it is wrong, the values are
@@ -86,7 +86,7 @@ def _operand_layouts(op: OpOverload, args: Sequence[object]) -> list[_Layout]:
 
 
 def _view_strides(source: _Layout, fake: Tensor) -> _Strides | None:
-    """A dimension of size 1 continues the one after it, as in PyTorch's `computeStride`."""
+    """As in `computeStride`, a dimension of size 1 gets the next one's size times its stride."""
     _, source_strides = source
     if not source_strides or 0 in fake.shape:
         return None

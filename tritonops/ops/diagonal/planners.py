@@ -21,7 +21,7 @@ from ...compiler.schedule.pointwise import Output, copy_calls, pointwise_calls, 
 from ...refusals import require
 from ...runtime.plan import Plan
 from ...runtime.scalars import as_scalar
-from ...strides import contiguous_strides, has_self_overlap, is_dense, result_strides
+from ...strides import clone_strides, contiguous_strides, has_self_overlap
 from . import checks
 from .passes import Cycle, band_calls, diagonal_of, set_diagonal_calls, sum_calls, triangle_calls
 from .references import band_row_count
@@ -48,12 +48,8 @@ def _result(
     return builder.out(inputs, tuple(shape), strides)
 
 
-def _clone_strides(x: View) -> tuple[int, ...]:
-    return x.strides if is_dense(x.shape, x.strides) else result_strides((x.shape, x.strides))
-
-
 def _like_clone(builder: PlanBuilder, x: View) -> View:
-    return builder.allocate(x.dtype, x.shape, _clone_strides(x))
+    return builder.allocate(x.dtype, x.shape, clone_strides(x.shape, x.strides))
 
 
 def _matrices_last(view: View, dim1: int, dim2: int) -> View:
@@ -95,7 +91,7 @@ def _updated(builder: PlanBuilder, x: View, dtype: torch.dtype) -> View:
     out_dtype = builder.tensor(2, "out").dtype
     require_castable(builder.name, dtype, out_dtype)
     require(out_dtype == dtype, "out of another dtype")  # the result is rounded, and then cast
-    return builder.out(2, x.shape, _clone_strides(x))
+    return builder.out(2, x.shape, clone_strides(x.shape, x.strides))
 
 
 def diag_fill(builder: PlanBuilder, offset: int) -> Plan:
